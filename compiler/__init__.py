@@ -1,0 +1,1 @@
+"""Tracing, targets, schedules, the pass pipeline, ptxas and the kernel cache."""

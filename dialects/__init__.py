@@ -1,0 +1,1 @@
+"""The attn, tile and pipe dialects, and the layout algebra."""

@@ -1,0 +1,1 @@
+"""Attention programs, masks, score functions, and their schedules."""

@@ -1,0 +1,1 @@
+"""One rewrite a file, grouped by the level that it works on."""

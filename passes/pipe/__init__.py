@@ -1,0 +1,1 @@
+"""Passes over warp roles joined by channels."""

@@ -1,0 +1,1 @@
+"""The lowering of tiles to the code of one thread."""

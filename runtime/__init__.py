@@ -1,0 +1,1 @@
+"""Launch plans, arguments, tensor maps and the CUDA driver. Imports no MLIR."""

@@ -1,0 +1,76 @@
+"""A launch plan: what the host must do to run one entry, as plain data.
+
+Every number in a plan is a *formula*: a Python expression made of names, numbers, `+ - * // %`,
+comparisons, `a if c else b`, `min`, `max` and `cdiv`. A call binds these names:
+
+- For each array `x`: `x` (its address, 0 if the call has none), `x_size0`, `x_size1`, ... and
+  `x_stride0`, ... (in elements; sizes and strides are 0 if the call has none).
+  - `q`, `k`, `v`, `out`: [batch, tokens, heads, depth]. A ragged array has a batch of 1, and a paged one
+    is [pages, page_size, heads, depth]. Depth is contiguous; the address and the other strides are
+    multiples of 16 bytes. An empty `k` or `v` still has some aligned address far from 0.
+  - `lse`: f32 [batch or 1, heads, tokens]; optional.
+  - `q_lens`, `kv_lens`, `q_offsets`, `kv_offsets`: i32 [batch]; optional.
+  - `cu_seqlens_q`, `cu_seqlens_k`: i32 [batch + 1]. `page_table`: i32 [batch, max_pages].
+  - Every array that the program looks up, under the name in its `lookup` node. Never empty.
+- `batch`, `scale`, `sm_count`, `l2_bytes`, `num_splits` (0 to let the kernel choose).
+- `q_offset` and `kv_offset`, used where `q_offsets` or `kv_offsets` is absent; `has_q_offset` is 0 or 1.
+- `workspace`: the address of `workspace_bytes` bytes of any content, aligned to 256.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+Formula = str
+
+
+@dataclass(frozen=True)
+class Scalar:
+    kind: str  # "i32", "i64", "f32" or "pointer"
+    value: Formula
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled tensor map, passed by value. Reads out of bounds give zeros."""
+
+    address: Formula
+    element_bytes: int
+    dims: tuple[Formula, ...]  # innermost first
+    strides: tuple[Formula, ...]  # in bytes, of dims[1:]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: str
+    grid: tuple[Formula, ...]  # x, y, z; skipped if any is 0
+    threads: int
+    shared_bytes: int
+    parameters: tuple[Scalar | TensorMap, ...]
+    roles: dict[str, tuple[int, ...]]  # each role's first warp, and one past its last
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    workspace_bytes: Formula
+    zeroed_bytes: Formula  # cleared at the workspace's start before the first launch; a multiple of 4
+    launches: tuple[Launch, ...]  # in stream order
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Plan:
+        """Invert `dataclasses.asdict`, also after a trip through JSON."""
+        launches = tuple(_launch(launch) for launch in data["launches"])
+        return Plan(data["workspace_bytes"], data["zeroed_bytes"], launches)
+
+
+def _frozen(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+
+
+def _launch(data: dict[str, Any]) -> Launch:
+    parameters = [Scalar(**p) if "kind" in p else TensorMap(**_frozen(p)) for p in data["parameters"]]
+    return Launch(**_frozen({**data, "parameters": parameters, "roles": _frozen(data["roles"])}))
