@@ -1,0 +1,37 @@
+"""Names and sizes of element types. This module imports nothing, so every layer may use it."""
+
+# Each short name, with the one that NumPy, JAX, CuPy and PyTorch use.
+LONG_NAMES = {
+    "bool": "bool",
+    "i8": "int8",
+    "u8": "uint8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "e4m3": "float8_e4m3fn",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+}
+ELEMENT_BYTES = {
+    **dict.fromkeys(("bool", "i8", "u8", "e4m3"), 1),
+    **dict.fromkeys(("i16", "f16", "bf16"), 2),
+    **dict.fromkeys(("i32", "f32"), 4),
+    **dict.fromkeys(("i64", "f64"), 8),
+}
+
+_SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {
+    "fp8": "e4m3",
+    "fp16": "f16",
+    "fp32": "f32",
+    "fp64": "f64",
+    "int": "i64",
+    "float": "f64",
+}
+
+
+def dtype_name(dtype: object) -> str:
+    """Return the short name of any framework's dtype, or the framework's own name if it has none."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)

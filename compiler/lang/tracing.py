@@ -1,0 +1,174 @@
+"""Runs a program, with a spec's mask and score functions, and checks the graph that results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...errors import ArgumentError, TraceError
+from ..graph import KEYS, QUERIES, Node, in_order
+from . import functions
+from .lines import defining_line, raising_line, trace_error
+from .operands import whole_operand
+from .tables import Source, lookup, recorded_sources
+from .value import Value, as_value, cast, constant, constant_of, describe_shape, make, where
+
+Function = Callable[..., Any]
+
+
+def program(function: Function) -> Function:
+    """Mark `function(q, k, v, at)` as whole-sequence attention for one head of one sequence."""
+    if not callable(function):
+        raise ArgumentError(f"program got {function!r}; put @program on a function of (q, k, v, at)")
+    return function
+
+
+def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
+    try:
+        result = function(*args)
+    except TraceError:
+        raise
+    except Exception as error:
+        raise trace_error(
+            f"the {role} raised {type(error).__name__}: {error}",
+            f"it is called once as {signature}, on traced values; docs/language.md lists what they allow",
+            raising_line(error) or defining_line(function),
+        ) from error
+    if result is None or not (isinstance(result, (Value, int, float)) or hasattr(result, "dtype")):
+        raise trace_error(
+            f"the {role} returns a {type(result).__name__}",
+            "return one number, computed from its arguments and fully indexed tables",
+            defining_line(function),
+        )
+    return as_value(result)
+
+
+class Position:
+    """A program's `at`: where each score is, and what the spec asks for there."""
+
+    def __init__(self, mask: Function | None, score: Function | None, sinks: bool) -> None:
+        self._mask, self._score = mask, score
+        self._scored: list[Node] = []
+        self.batch, self.kv_head = make("batch", (), "i32"), make("kv_head", (), "i32")
+        self.head, self.query = make("head", (), "i32", (QUERIES, 1)), make("query", (), "i32", (QUERIES, 1))
+        self.key = make("key", (), "i32", (1, KEYS))
+        self.q_len, self.kv_len = functions.q_len(), functions.kv_len()
+        self.q_offset, self.kv_offset = functions.q_offset(), functions.kv_offset()
+        self.scale = make("scale", (), "f32")
+        self.sink = lookup("sinks", "f32", (self.head,)) if sinks else None
+
+    @cached_property
+    def visible(self) -> Value:
+        """The spec's mask; True if it has none."""
+        if self._mask is None:
+            return constant(True)
+        signature = "mask(b, h, q_idx, kv_idx)"
+        kept = _run("mask", signature, self._mask, self.batch, self.head, self.query, self.key)
+        if kept.node.dtype != "bool":
+            raise trace_error(
+                f"the mask returns {kept.node.dtype}, not a boolean",
+                "return a comparison, True to keep; an additive bias belongs in score=",
+                defining_line(self._mask),
+            )
+        return kept
+
+    def score(self, scores: Any) -> Value:
+        """Apply the spec's score function, if it has one."""
+        scores = as_value(scores)
+        if self._score is None:
+            return scores  # type: ignore[no-any-return]
+        signature = "score(s, b, h, q_idx, kv_idx)"
+        position = (self.batch, self.head, self.query, self.key)
+        changed = _run("score function", signature, self._score, scores, *position)
+        if changed.node.dtype == "bool":
+            raise trace_error(
+                "the score function returns a boolean",
+                "return the new score; a function that says what to keep belongs in mask=",
+                defining_line(self._score),
+            )
+        # A function that ignores its score still gives one for each query and key.
+        changed = where(True, cast(changed, "f32"), scores)
+        self._scored.append(changed.node)
+        return changed
+
+
+@dataclass(frozen=True)
+class Trace:
+    output: Node
+    sources: dict[str, Source]  # the user's arrays, by the names that the lookups give them
+    operands: frozenset[str]
+    has_softmax: bool
+
+
+def trace(
+    function: Function,
+    *,
+    head_dim: int,
+    v_head_dim: int | None = None,
+    dtype: str = "bf16",
+    kv_dtype: str | None = None,
+    mask: Function | None = None,
+    score: Function | None = None,
+    sinks: bool = False,
+) -> Trace:
+    q = whole_operand("q", QUERIES, head_dim, dtype, dtype)
+    k = whole_operand("k", KEYS, head_dim, dtype, kv_dtype or dtype)
+    v = whole_operand("v", KEYS, v_head_dim or head_dim, dtype, kv_dtype or dtype)
+    sources: dict[str, Source] = {}
+    token = recorded_sources.set(sources)
+    try:
+        at = Position(mask, score, sinks)
+        output = cast(_run("program", "program(q, k, v, at)", function, q, k, v, at), "f32").node
+        nodes = list(in_order(output))
+        _check_structure(output, nodes, defining_line(function))
+        _check_spec_is_obeyed(at, set(nodes), defining_line(function))
+    finally:
+        recorded_sources.reset(token)
+    read = {node.attrs["array"] for node in nodes if node.op == "lookup"}
+    return Trace(
+        output,
+        {name: source for name, source in sources.items() if name in read},
+        frozenset(node.attrs["array"] for node in nodes if node.op == "operand"),
+        any(node.op == "softmax" for node in nodes),
+    )
+
+
+def _check_structure(output: Node, nodes: list[Node], line: tuple[str, int]) -> None:
+    mixes = [node for node in nodes if node.op == "mix"]
+    if len(mixes) != 1:
+        raise trace_error(
+            f"the program's result, of shape {describe_shape(output.shape)}, "
+            f"multiplies weights by values {len(mixes)} times",
+            "return weights @ v, once; add the weights first, or make two calls",
+            mixes[1].line if mixes else line,
+        )
+    for node in nodes:
+        if node.op != "mix" and any(arg.op == "softmax" for arg in node.args):
+            raise trace_error(
+                "a softmax's result is complete only after the last key, so it can only be multiplied by v",
+                "change the scores before the softmax, or the output after `@ v`",
+                node.line,
+            )
+
+
+def _check_spec_is_obeyed(at: Position, nodes: set[Node], line: tuple[str, int]) -> None:
+    if constant_of(at.visible) is not True and at.visible.node not in nodes:
+        raise trace_error("the program ignores the spec's mask", "use where(at.visible, ..., ...)", line)
+    if at._score is not None and nodes.isdisjoint(at._scored):
+        raise trace_error("the program ignores the spec's score function", "use at.score(scores)", line)
+    if at.sink is not None and at.sink.node not in nodes:
+        raise trace_error("the program ignores the spec's sinks", "use softmax(..., sink=at.sink)", line)
+
+
+def self_contained(function: Function) -> Function:
+    """Promise that `function` captures nothing that can change, so that one trace serves every call."""
+    function._self_contained = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_self_contained(function: Function | None) -> bool:
+    # functools.wraps copies the mark to a wrapper, which may capture anything.
+    marked = getattr(function, "_self_contained", False) is True and not hasattr(function, "__wrapped__")
+    return function is None or marked
