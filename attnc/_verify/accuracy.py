@@ -1,0 +1,95 @@
+"""The accuracy rule.
+
+Against float64, an output may be wrong by twice the largest error of plain attention in the same type
+(three times with a score function), plus one unit in its own last place. An LSE may be wrong by
+1e-2 + 1e-4 |LSE|. A row with no visible key must give exactly 0 and -inf.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .arithmetic import arithmetic_for, dtype_name, numpy_dtype
+from .reference import Expected
+
+BASELINE_FACTOR = 2
+BASELINE_FACTOR_WITH_SCORE = 3
+LSE_ABSOLUTE = 1e-2
+LSE_RELATIVE = 1e-4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float  # the largest in the output
+    allowed: float  # before the unit in the last place is added
+    lse_error: float | None
+    problems: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        lse = "" if self.lse_error is None else f", LSE error {self.lse_error:.1e}"
+        return "; ".join(self.problems) or f"error {self.error:.1e} of {self.allowed:.1e} allowed{lse}"
+
+
+def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
+    """Compare a call's result, as NumPy arrays or PyTorch tensors, with the reference."""
+    factor = BASELINE_FACTOR_WITH_SCORE if expected.has_score else BASELINE_FACTOR
+    allowed = factor * float(np.abs(expected.baseline - expected.out).max(initial=0))
+    tolerance = allowed + _last_place(expected.out, dtype_name(out))
+    tolerance[expected.lse == -np.inf] = 0
+
+    problems = []
+    if not np.isfinite(allowed):
+        problems.append("these inputs prove nothing: the baseline is not finite")
+    elif expected.out.any() and (np.abs(expected.out) <= tolerance).all():
+        problems.append("these inputs prove nothing: an output of zeros would pass")
+
+    error, problem = _compare("out", _rows(expected, out, out.ndim == 3), expected.out, tolerance, expected)
+    problems += problem
+    lse_error = None
+    if lse is not None:
+        actual = _rows(expected, lse.swapaxes(-1, -2), lse.ndim == 2)
+        limit = np.where(np.isfinite(expected.lse), LSE_ABSOLUTE + LSE_RELATIVE * np.abs(expected.lse), 0)
+        lse_error, problem = _compare("lse", actual, expected.lse, limit, expected)
+        problems += problem
+    return Verdict(error, allowed, lse_error, tuple(problems))
+
+
+def _rows(expected: Expected, array: Any, ragged: bool) -> np.ndarray:
+    arithmetic = arithmetic_for(array)
+    sequences, tokens = arithmetic.indices(expected.sequences), arithmetic.indices(expected.tokens)
+    return arithmetic.to_numpy(arithmetic.wide(array[tokens] if ragged else array[sequences, tokens]))
+
+
+def _last_place(values: np.ndarray, dtype: str) -> np.ndarray:
+    info = ml_dtypes.finfo(numpy_dtype(dtype))
+    magnitude = np.maximum(np.abs(values), float(info.smallest_normal))
+    return np.asarray(np.exp2(np.floor(np.log2(magnitude)) - info.nmant))
+
+
+def _compare(
+    name: str, actual: np.ndarray, right: np.ndarray, tolerance: np.ndarray, expected: Expected
+) -> tuple[float, list[str]]:
+    if actual.shape != right.shape:
+        return np.inf, [f"{name} has rows of shape {actual.shape[1:]}, not {right.shape[1:]}"]
+    with np.errstate(invalid="ignore"):
+        errors = np.where(actual == right, 0, np.abs(actual - right))
+    errors[np.isnan(errors)] = np.inf
+    wrong = errors > tolerance
+    largest = float(errors.max(initial=0))
+    if not wrong.any():
+        return largest, []
+    worst = np.unravel_index(np.argmax(np.where(wrong, errors, 0)), errors.shape)
+    tokens = expected.tokens[np.nonzero(wrong)[0]]
+    return largest, [
+        f"{name} is wrong in {wrong.sum()} of {wrong.size} places (tokens {tokens.min()} to {tokens.max()}); "
+        f"sequence {expected.sequences[worst[0]]}, token {expected.tokens[worst[0]]}, head {worst[1]} has "
+        f"{actual[worst]:.6g} for {right[worst]:.6g} +- {tolerance[worst]:.2g}"
+    ]

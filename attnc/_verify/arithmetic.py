@@ -1,0 +1,76 @@
+"""The few float64 operations that the reference needs, on NumPy arrays or on PyTorch tensors."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+class NumpyArithmetic:
+    scores_at_once = 1 << 22
+
+    def __init__(self) -> None:
+        self.module: Any = np
+
+    def wide(self, values: Any) -> Any:
+        return np.asarray(values).astype(np.float64)
+
+    def indices(self, values: Any) -> Any:
+        return np.asarray(values, np.int64)
+
+    def rounded(self, values: Any, dtype: str) -> Any:
+        return values.astype(numpy_dtype(dtype)).astype(np.float64)
+
+    def take(self, values: Any, indices: Any) -> Any:
+        return values[indices]
+
+    def to_numpy(self, values: Any) -> np.ndarray:
+        return np.asarray(values)
+
+
+class TorchArithmetic:
+    """Stays on the tensors' device, where float64 is quick enough for a benchmark's shapes."""
+
+    scores_at_once = 1 << 26
+
+    def __init__(self, device: Any) -> None:
+        self.module: Any = importlib.import_module("torch")
+        self.device = device
+
+    def wide(self, values: Any) -> Any:
+        return self.module.as_tensor(values, dtype=self.module.float64, device=self.device)
+
+    def indices(self, values: Any) -> Any:
+        return self.module.as_tensor(values, dtype=self.module.int64, device=self.device)
+
+    def rounded(self, values: Any, dtype: str) -> Any:
+        return values.to(getattr(self.module, dtype)).double()
+
+    def take(self, values: Any, indices: Any) -> Any:
+        # PyTorch indexes FP8 tensors on some devices only, but bytes on all of them.
+        if values.element_size() == 1:
+            return values.view(self.module.uint8)[indices].view(values.dtype)
+        return values[indices]
+
+    def to_numpy(self, values: Any) -> np.ndarray:
+        return np.asarray(values.cpu().numpy())
+
+
+Arithmetic = NumpyArithmetic | TorchArithmetic
+
+
+def arithmetic_for(array: Any) -> Arithmetic:
+    is_tensor = type(array).__module__.partition(".")[0] == "torch"
+    return TorchArithmetic(array.device) if is_tensor else NumpyArithmetic()
+
+
+def dtype_name(array: Any) -> str:
+    """Return the name that NumPy and PyTorch share, such as `bfloat16`."""
+    return str(array.dtype).removeprefix("torch.")
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, name, name))

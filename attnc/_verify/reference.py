@@ -1,0 +1,181 @@
+"""Attention in float64, and the plain 16-bit attention whose error sets the tolerance.
+
+Nothing here touches the compiler: mask and score functions are simply called on arrays of indices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .arithmetic import Arithmetic, arithmetic_for, dtype_name
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right result, one entry per query token. Padding past `q_lens` has no entry."""
+
+    sequences: np.ndarray  # [rows]
+    tokens: np.ndarray  # [rows], along the output's token axis
+    out: np.ndarray  # [rows, heads, depth]
+    baseline: np.ndarray  # like `out`, computed in `dtype`
+    lse: np.ndarray  # [rows, heads]
+    dtype: str
+    has_score: bool
+
+    def only(self, rows: np.ndarray) -> Expected:
+        names = ("sequences", "tokens", "out", "baseline", "lse")
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+
+@dataclass(frozen=True)
+class _Mathematics:
+    arithmetic: Arithmetic
+    scale: float
+    mask: Function | None
+    score: Function | None
+    sinks: Any
+    weights: Function | None
+
+    def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], rounded: Function) -> tuple[Any, Any]:
+        """Take [heads, tokens, depth] arrays, and apply `rounded` wherever a framework stores a result."""
+        xp = self.arithmetic.module
+        (heads, rows, depth), (kv_heads, keys, _) = q.shape, k.shape
+        grouped = q.reshape(kv_heads, heads // kv_heads * rows, depth)
+        scores = rounded(grouped @ rounded(k).swapaxes(1, 2)).reshape(heads, rows, keys)
+        scores = rounded(scores * self.scale)
+        if self.score is not None:
+            scores = rounded(self.score(scores, *where) + xp.zeros_like(scores))
+        if self.mask is not None:
+            scores = xp.where(self.arithmetic.wide(self.mask(*where)) != 0, scores, -math.inf)
+        weights, lse = self._softmax(scores)
+        if self.weights is not None:
+            weights = self.weights(scores)
+        out = rounded(weights).reshape(kv_heads, heads // kv_heads * rows, keys) @ rounded(v)
+        return rounded(out).reshape(heads, rows, v.shape[2]), lse
+
+    def _softmax(self, scores: Any) -> tuple[Any, Any]:
+        xp = self.arithmetic.module
+        sinks = self.sinks[:, None, None] + self.arithmetic.wide(np.zeros((1, scores.shape[1], 1)))
+        logits = xp.concatenate([scores, sinks], -1)
+        top = xp.amax(logits, -1)[..., None]
+        top = xp.where(top == -math.inf, 0.0, top)
+        terms = xp.exp(logits - top)
+        total = terms.sum(-1)[..., None]
+        return terms[..., :-1] / xp.where(total == 0, 1.0, total), (top + xp.log(total))[..., 0]
+
+
+def reference(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Function | None = None,
+    score: Function | None = None,
+    scale: float | None = None,
+    sinks: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    q_lens: Any = None,
+    kv_lens: Any = None,
+    page_table: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    q_offset: Any = None,
+    kv_offset: Any = None,
+    rows: Sequence[int] | None = None,
+    weights: Function | None = None,
+) -> Expected:
+    """Compute what `attnc.attention` should return for the same NumPy arrays or PyTorch tensors.
+
+    `rows` limits the work to those queries of each sequence. `weights` replaces the softmax.
+    """
+    arithmetic, dtype = arithmetic_for(q), dtype_name(q)
+    heads, depth = q.shape[-2:]
+    mathematics = _Mathematics(
+        arithmetic,
+        depth**-0.5 if scale is None else float(scale),
+        mask,
+        score,
+        arithmetic.wide([-math.inf] * heads if sinks is None else sinks),
+        weights,
+    )
+    q_spans = _spans(q, cu_seqlens_q, q_lens, None)
+    kv_spans = _spans(k, cu_seqlens_k, kv_lens, page_table)
+    q_offsets, kv_offsets = _per_sequence(q_offset, len(q_spans)), _per_sequence(kv_offset, len(q_spans))
+
+    no_index, no_out = np.zeros(0, np.int64), np.zeros((0, heads, v.shape[-1]))
+    pieces = [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
+    for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
+        pages = None if page_table is None else page_table[b]
+        keys = _dequantized(arithmetic, _tokens(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
+        values = _dequantized(arithmetic, _tokens(arithmetic, v, b, kv_start, kv_len, pages), v_scale)
+        queries = _tokens(arithmetic, q, b, q_start, q_len, None)
+        first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
+        first_key = 0 if kv_offsets is None else kv_offsets[b]
+        for chunk in _chunks(rows, q_len, arithmetic.scores_at_once // (heads * max(kv_len, 1))):
+            where = (
+                arithmetic.indices([[[b]]]),
+                arithmetic.indices(np.arange(heads))[:, None, None],
+                arithmetic.indices(first_query + chunk)[None, :, None],
+                arithmetic.indices(first_key + np.arange(kv_len))[None, None, :],
+            )
+            some = arithmetic.wide(queries[arithmetic.indices(chunk)]).swapaxes(0, 1)
+            with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+                out, lse = mathematics.attend(some, keys, values, where, lambda x: x)
+                baseline, _ = mathematics.attend(
+                    some, keys, values, where, lambda x: arithmetic.rounded(x, dtype)
+                )
+            out, baseline, lse = (arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse))
+            pieces.append((np.full(len(chunk), b), q_start + chunk, out, baseline, lse))
+    sequences, tokens, out, baseline, lse = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    return Expected(sequences, tokens, out, baseline, lse, dtype, score is not None)
+
+
+def _spans(array: Any, offsets: Any, lengths: Any, page_table: Any) -> list[tuple[int, int]]:
+    """Return each sequence's first token and length."""
+    if page_table is not None:
+        spans = [(0, page_table.shape[1] * array.shape[1])] * page_table.shape[0]
+    elif offsets is not None:
+        bounds = offsets.tolist()
+        spans = [(start, stop - start) for start, stop in zip(bounds, bounds[1:], strict=False)]
+    else:
+        spans = [(0, array.shape[1])] * array.shape[0]
+    if lengths is None:
+        return spans
+    return [(start, length) for (start, _), length in zip(spans, lengths.tolist(), strict=True)]
+
+
+def _per_sequence(value: Any, batch: int) -> list[int] | None:
+    if value is None:
+        return None
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return list(plain) if isinstance(plain, list | tuple) else [plain] * batch
+
+
+def _tokens(arithmetic: Arithmetic, array: Any, sequence: int, start: int, length: int, pages: Any) -> Any:
+    """Return one sequence as [tokens, heads, depth]."""
+    if pages is not None:
+        page_size = array.shape[1]
+        used = arithmetic.indices(pages[: -(-length // page_size)])
+        return arithmetic.take(array, used).reshape(len(used) * page_size, *array.shape[2:])[:length]
+    return array[start : start + length] if array.ndim == 3 else array[sequence, :length]
+
+
+def _dequantized(arithmetic: Arithmetic, tokens: Any, scale: Any) -> Any:
+    """Return [heads, tokens, depth] in float64. The scale is one number, or one per head."""
+    values = arithmetic.wide(tokens).swapaxes(0, 1)
+    return values if scale is None else values * arithmetic.wide(scale).reshape(-1, 1, 1)
+
+
+def _chunks(rows: Sequence[int] | None, q_len: int, size: int) -> Iterator[np.ndarray]:
+    wanted = np.arange(q_len) if rows is None else np.array([row for row in rows if row < q_len], np.int64)
+    step = max(size, 1)
+    for start in range(0, len(wanted), step):
+        yield wanted[start : start + step]
