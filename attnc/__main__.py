@@ -1,0 +1,8 @@
+"""`python -m attnc` is the `attnc` command."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""`attnc bench`: attnc's speed beside other libraries', measured in one run."""

@@ -1,0 +1,80 @@
+"""Time CUDA graphs fairly.
+
+A GPU slows as it reaches its power limit, so a short run from idle flatters whoever goes first. Every
+contender gets the same warm-up and the same sustained run, and they take turns over several rounds.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+WARM_UP_MS = 100.0
+SUSTAINED_MS = 300.0
+FLUSH_BYTES = 256 << 20  # several times the L2
+GEMM_SIZE = 8192
+READ_BYTES = 2 << 30
+
+
+class Graph:
+    """Everything that a call launches, captured. Keeps the call, which keeps its inputs alive."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call = call
+        call()  # compiles, loads and plans, none of which can be captured
+        torch.cuda.synchronize()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.out = call()
+
+    def result(self) -> Any:
+        """Replay into a poisoned output, so that an unwritten element shows."""
+        self.out.fill_(math.nan)
+        self.graph.replay()
+        torch.cuda.synchronize()
+        return self.out
+
+
+def time_in_turns(graphs: Mapping[str, Graph], rounds: int) -> dict[str, list[float]]:
+    """Return each graph's median seconds per replay, for each round."""
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    seconds: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            _replay_for(WARM_UP_MS, graph, flush)
+            seconds[name].append(statistics.median(_replay_for(SUSTAINED_MS, graph, flush)) / 1e3)
+    return seconds
+
+
+def _replay_for(duration_ms: float, graph: Graph, flush: Any) -> list[float]:
+    """Return each replay's milliseconds. The host stays ahead, so the GPU never rests in between."""
+    ahead = 4
+    pairs: list[tuple[Any, Any]] = []
+    while True:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        flush.zero_()
+        start.record()
+        graph.graph.replay()
+        stop.record()
+        pairs.append((start, stop))
+        if len(pairs) > ahead:
+            finished = pairs[-ahead][1]
+            finished.synchronize()
+            if pairs[0][0].elapsed_time(finished) >= duration_ms:
+                torch.cuda.synchronize()
+                return [start.elapsed_time(stop) for start, stop in pairs]
+
+
+def measure_ceilings(rounds: int) -> dict[str, float]:
+    """Return the TFLOPS of a BF16 GEMM and the GB/s of a sum."""
+    a, b = torch.randn(2, GEMM_SIZE, GEMM_SIZE, dtype=torch.bfloat16, device="cuda")
+    numbers = torch.randn(READ_BYTES // 4, device="cuda")
+    seconds = time_in_turns({"GEMM": Graph(lambda: a @ b), "read": Graph(numbers.sum)}, rounds)
+    return {
+        "GEMM": 2 * GEMM_SIZE**3 / statistics.median(seconds["GEMM"]) / 1e12,
+        "read": READ_BYTES / statistics.median(seconds["read"]) / 1e9,
+    }
