@@ -1,0 +1,53 @@
+# Every target sets up what it needs in .venv. Python 3.11 or later is the only prerequisite.
+
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+WORKERS ?= 2
+BIN := $(CURDIR)/.venv/bin
+LAYERS := compiler dialects kernels passes runtime simulator
+ASSEMBLED := build/assembled
+
+# The workers already fill the cores.
+export OPENBLAS_NUM_THREADS ?= 1
+
+.PHONY: demo test test-full lint format clean
+
+demo: .venv/has-attnc
+	"$(BIN)/python" examples/demo.py
+
+test: .venv/has-test
+	"$(BIN)/lit" --succinct lit_tests
+	"$(BIN)/pytest" -n $(WORKERS)
+
+test-full: .venv/has-test
+	"$(BIN)/lit" --succinct lit_tests
+	"$(BIN)/pytest" -n $(WORKERS) -m ""
+
+# mypy and import-linter need the layers inside the package, where a wheel puts them.
+lint: .venv/has-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	rm -rf $(ASSEMBLED)/attnc && mkdir -p $(ASSEMBLED)
+	cp -Rp attnc $(ASSEMBLED)/ && cp -Rp $(LAYERS) $(ASSEMBLED)/attnc/
+	cd $(ASSEMBLED) && "$(BIN)/mypy" --config-file ../../pyproject.toml -p attnc
+	cd $(ASSEMBLED) && "$(BIN)/lint-imports" --no-cache ../../pyproject.toml
+
+format: .venv/has-lint
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+clean:
+	rm -rf .venv build dist attnc.egg-info
+
+.venv/pyvenv.cfg:
+	@test -n "$(PYTHON)" || { echo "attnc needs Python 3.11 or later: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
+
+.venv/has-attnc: pyproject.toml | .venv/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | .venv/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@ .venv/has-attnc
