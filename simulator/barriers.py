@@ -1,0 +1,129 @@
+"""mbarriers, and the counting barriers behind `bar.sync` and `barrier.cluster`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .errors import IllegalInstruction, Place, Race
+from .lanes import Array
+from .ordering import DONE, PROXY, REACHED, Access, Agents, join
+
+if TYPE_CHECKING:
+    from .operations import Operation
+
+_MAX_COUNT = 2**20 - 1
+
+
+class MBarrier:
+    """An mbarrier. It is also the agent of the copies that it counts: phase n's complete at tick n + 1."""
+
+    def __init__(self, name: str, agents: Agents, *, check_phases: bool) -> None:
+        self.name = name
+        self.agent = agents.new(f"wait on {name} for the phase that counts this copy")
+        self._agents = agents
+        self._check_phases = check_phases
+        self.tick = 1
+        self.phase = 0
+        self.expected = self.pending = self.pending_bytes = 0
+        self.incoming: list[Operation] = []
+        self.initialization: Access | None = None
+        self.destroyed_by: Place | None = None
+        self._gathered = agents.clock()
+        self._released = agents.clock()
+        self._waiters: dict[int, Access] = {}
+        self._arrivals: dict[int, Access] = {}
+        self._previous_arrivals: dict[int, Access] = {}
+
+    def initialize(self, count: int, access: Access) -> None:
+        if not 1 <= count <= _MAX_COUNT:
+            raise IllegalInstruction(f"an mbarrier's count must be between 1 and {_MAX_COUNT}, not {count}")
+        self.expected = self.pending = count
+        self.phase = self.pending_bytes = 0
+        self.initialization, self.destroyed_by = access, None
+        self._gathered, self._released = self._agents.clock(), self._agents.clock()
+        self._waiters, self._arrivals, self._previous_arrivals = {}, {}, {}
+
+    def destroy(self, place: Place) -> None:
+        self.destroyed_by = self.destroyed_by or place
+
+    def check_usable(self, clock: Array) -> None:
+        if self.destroyed_by:
+            raise IllegalInstruction(f"{self.name} was invalidated or overwritten\n  by {self.destroyed_by}")
+        made = self.initialization
+        assert made is not None
+        if clock[DONE, made.agent.index] < made.tick:
+            raise Race(f"this use of {self.name} is not ordered after its initialization\n  by {made.place}")
+
+    def arrive(self, count: int, clock: Array, access: Access) -> None:
+        """Count arrivals that release `clock`. `access` is the warp that made or requested them."""
+        if count > self.pending:
+            raise IllegalInstruction(f"{count} arrivals on {self.name}, whose phase expects {self.pending} more")
+        if self._check_phases and clock[DONE, self.agent.index] < self.tick - 1:
+            for earlier in self._previous_arrivals.values():
+                if clock[REACHED, earlier.agent.index] < earlier.tick:
+                    raise Race(
+                        f"this arrival on {self.name} could count towards phase {self.phase - 1} instead of "
+                        f"phase {self.phase}: it is not ordered after the arrival\n  by {earlier.place}"
+                    )
+        self._arrivals[access.agent.index] = access
+        self.pending -= count
+        join(self._gathered, clock)
+        self._advance()
+
+    def expect_bytes(self, nbytes: int) -> None:
+        self.pending_bytes += nbytes
+        if abs(self.pending_bytes) > _MAX_COUNT:
+            raise IllegalInstruction(f"{self.name} would await {self.pending_bytes} bytes; {_MAX_COUNT} at most")
+
+    def complete_bytes(self, nbytes: int, tick: int, clock: Array) -> None:
+        if tick != self.tick:
+            raise Race(
+                f"{self.name} finished its phase before the {nbytes} bytes of this copy arrived\n"
+                "  help: expect_tx must count the bytes of every copy of the phase"
+            )
+        self.expect_bytes(-nbytes)
+        join(self._gathered, clock)
+        self._advance()
+
+    def has_passed(self, parity: int) -> bool:
+        return self.phase & 1 != parity
+
+    def observe(self, clock: Array, access: Access) -> None:
+        """Give a warp that has seen the last phase complete what that phase's arrivals released."""
+        join(clock, self._released)
+        self._waiters[access.agent.index] = access
+
+    def state(self) -> str:
+        counted = f" and {self.pending_bytes} bytes" if self.pending_bytes else ""
+        return f"in phase {self.phase} it lacks {self.pending} of {self.expected} arrivals{counted}"
+
+    def _advance(self) -> None:
+        if self.pending or self.pending_bytes:
+            return
+        if self._check_phases:
+            for waiter in self._waiters.values():
+                # A parity wait that comes one phase late blocks instead of passing.
+                if self._gathered[REACHED, waiter.agent.index] < waiter.tick:
+                    raise Race(
+                        f"phase {self.phase} of {self.name} can complete before the previous phase is seen\n"
+                        f"  by {waiter.place}"
+                    )
+        self._gathered[(DONE, PROXY), self.agent.index] = self.tick
+        self._released = self._gathered.copy()
+        self._waiters, self._previous_arrivals, self._arrivals = {}, self._arrivals, {}
+        self.tick += 1
+        self.phase += 1
+        self.pending = self.expected
+
+
+@dataclass(eq=False)
+class Rendezvous:
+    """One use of a named barrier or of the cluster barrier."""
+
+    clock: Array
+    # None stands for every thread that has not exited.
+    threads: int | None
+    arrived: set[int] = field(default_factory=set)
+    votes: list[bool] = field(default_factory=list)
+    complete: bool = False
