@@ -74,6 +74,12 @@ class Footprint:
         common = (low.bits >> (high.start - low.start)) & high.bits
         return high.start + (common & -common).bit_length() - 1 if common else None
 
+    def without(self, other: Footprint) -> Footprint:
+        if self.first_shared(other) is None:
+            return self
+        shift = other.start - self.start
+        return Footprint(self.start, self.bits & ~(other.bits << shift if shift >= 0 else other.bits >> -shift))
+
 
 class Access(NamedTuple):
     """Who makes an access, and the tick of its agent at which the access is complete."""
@@ -126,6 +132,13 @@ class AccessLog:
                     if cell is not None:
                         return Conflict(access, cell)
         return None
+
+    def forget(self, footprint: Footprint) -> None:
+        """Drop these cells from every access, when a later one that is ordered after them takes their place."""
+        for history in self._histories.values():
+            rests = ((other.without(footprint), access) for other, access in history.accesses.items())
+            history.accesses = {rest: access for rest, access in rests if rest.bits}
+            history.latest = max((access.tick for access in history.accesses.values()), default=0)
 
     def outstanding(self, known: Array) -> Iterable[Access]:
         """The last access of each agent that `known` does not cover."""

@@ -118,6 +118,13 @@ class SharedMemory:
                 if footprint.first_shared(Footprint(offset, 0xFF)):
                     barrier.destroy(access.place)
 
+    def write_async(self, cells: Cells, access: Access, clock: Array) -> None:
+        """A write through the async proxy, after which older stores to those bytes need no fence."""
+        self.write(cells, access, clock)
+        if self.writes.conflict(cells.footprint, clock[PROXY], access.agent):
+            self.writes.forget(cells.footprint)
+            self.writes.record(cells.footprint, access)
+
     def update(self, footprint: Footprint, access: Access, clock: Array, *, writes: bool) -> None:
         """Check and log an atomic or volatile access. These do not race with one another."""
         self.check_bounds(footprint.start, footprint.end)

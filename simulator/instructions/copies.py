@@ -112,7 +112,7 @@ def multicast_receivers(warp: Warp, mask: int) -> list[Cta]:
 
 def _deliver(warp: Warp, cta: Cta, barrier: MBarrier, cells: Cells, fetch: Fetch) -> None:
     tick = barrier.tick
-    cta.shared.write(cells, Access(barrier.agent, tick, warp.place()), warp.clock)
+    cta.shared.write_async(cells, Access(barrier.agent, tick, warp.place()), warp.clock)
     clock = warp.release()
 
     def finish() -> None:
