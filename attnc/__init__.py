@@ -1,0 +1,39 @@
+"""attnc compiles attention, written as mathematics in Python, to cubins for Blackwell and Hopper."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import Error
+
+if TYPE_CHECKING:
+    from . import lang, masks, scores
+    from ._attention import attention
+    from ._kernel import compile
+    from ._spec import Attention
+    from .compiler.lang import table
+    from .compiler.schedule import Schedule
+
+__all__ = ["Attention", "Error", "Schedule", "attention", "compile", "lang", "masks", "scores", "table"]
+
+# Loaded on first use, so that importing one layer, such as the simulator, does not import the others.
+_HOMES = {
+    "Attention": "._spec",
+    "Schedule": ".compiler.schedule",
+    "attention": "._attention",
+    "compile": "._kernel",
+    "table": ".compiler.lang",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'attnc' has no attribute {name!r}")
+        module = import_module(_HOMES.get(name, f".{name}"), __name__)
+        globals()[name] = value = getattr(module, name) if name in _HOMES else module
+        return value

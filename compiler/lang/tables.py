@@ -13,7 +13,7 @@ from ..graph import STORED_DTYPES
 from .lines import trace_error
 from .value import Value, as_value, broadcast_shape, cast, constant, make
 
-SCALAR_OF_STORED = {stored: "f32" for stored in STORED_DTYPES} | {
+SCALAR_OF_STORED = dict.fromkeys(STORED_DTYPES, "f32") | {
     **dict.fromkeys(("i8", "u8", "i16", "i32"), "i32"),
     "bool": "bool",
     "i64": "i64",
@@ -70,6 +70,10 @@ class Source:
     ndim: int
     broadcasts: bool  # any index is valid on an axis of size 1
     size_of_axis: int | None  # if set, the lookup reads this size instead of the contents
+
+    @property
+    def label(self) -> str:
+        return "a function's table" if self.name is None else f"tables[{self.name!r}]"
 
 
 # The arrays that the running trace has read, by their lookups' names.

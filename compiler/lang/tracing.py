@@ -97,6 +97,7 @@ class Position:
 @dataclass(frozen=True)
 class Trace:
     output: Node
+    mask: Node  # the spec's
     sources: dict[str, Source]  # the user's arrays, by the names that the lookups give them
     operands: frozenset[str]
     has_softmax: bool
@@ -129,6 +130,7 @@ def trace(
     read = {node.attrs["array"] for node in nodes if node.op == "lookup"}
     return Trace(
         output,
+        at.visible.node,
         {name: source for name, source in sources.items() if name in read},
         frozenset(node.attrs["array"] for node in nodes if node.op == "operand"),
         any(node.op == "softmax" for node in nodes),

@@ -1,0 +1,105 @@
+"""Checks of a call that need both the traced program and the arrays' contents on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .compiler.evaluate import Evaluation
+from .compiler.graph import Node, in_order
+from .compiler.lang.lines import diagnostic
+from .compiler.lang.tracing import Trace
+from .errors import ArgumentError
+from .runtime.arguments import Binding
+from .runtime.sequences import Read, Sequences
+
+_POSITIONS_AT_ONCE = 2**22
+_SAMPLES = 2**14
+_TILE = 128  # about the rows and keys that a kernel computes at once, visible or not
+
+
+def _positions(call: Binding, sequences: Sequences, b: Any, h: Any, i: Any, j: Any) -> dict[str, Any]:
+    positions = {name: values[b] for name, values in vars(sequences).items()}
+    group = call.signature.q_heads // call.signature.kv_heads
+    query, key = positions["q_offset"] + i, positions["kv_offset"] + j
+    return positions | {
+        "batch": b,
+        "head": h,
+        "kv_head": h // group,
+        "query": query,
+        "key": key,
+        "scale": call.scale,
+    }
+
+
+def _per_head(call: Binding, read: Read) -> Read:
+    heads = (call.signature.kv_heads,)
+    return lambda name: np.broadcast_to(read(name), heads) if name in ("k_scale", "v_scale") else read(name)
+
+
+def count_pairs(trace: Trace, call: Binding, sequences: Sequences, read: Read) -> int:
+    """Estimate how many query-key pairs the kernel computes, from a sample of the mask."""
+    kv_heads, heads = call.signature.kv_heads, call.signature.q_heads
+    rows = -(-sequences.q_len * (heads // kv_heads) // _TILE) * _TILE * kv_heads
+    pairs = rows.astype(np.float64) * sequences.kv_len
+    if not pairs.any():
+        return 0
+    random = np.random.default_rng(0)
+    b = random.choice(call.batch, _SAMPLES, p=pairs / pairs.sum())
+    h, i, j = (
+        random.integers(0, stop, _SAMPLES) for stop in (heads, sequences.q_len[b], sequences.kv_len[b])
+    )
+    visible = Evaluation(_positions(call, sequences, b, h, i, j), _per_head(call, read))[trace.mask]
+    return int(pairs.sum() * (1 if visible is None else visible.mean()) + rows.sum() * _TILE)
+
+
+def _blocks(call: Binding, sequences: Sequences, leaves: set[str]) -> Iterator[dict[str, Any]]:
+    """Cover every valid position, in blocks that are small along the axes that `leaves` vary on."""
+    heads = np.arange(call.signature.q_heads)[:, None, None]
+    for b in np.flatnonzero((sequences.q_len > 0) & (sequences.kv_len > 0)):
+        q_len, kv_len = int(sequences.q_len[b]), int(sequences.kv_len[b])
+        per_row = (kv_len if "key" in leaves else 1) * (len(heads) if leaves & {"head", "kv_head"} else 1)
+        step, keys = max(_POSITIONS_AT_ONCE // per_row, 1), np.arange(kv_len)[None, None, :]
+        for start in range(0, q_len, step):
+            queries = np.arange(start, min(start + step, q_len))[None, :, None]
+            yield _positions(call, sequences, b, heads, queries, keys)
+
+
+def check_lookups(trace: Trace, call: Binding, sequences: Sequences, read: Read) -> None:
+    """Refuse an index outside its table, unless a mask or a guard discards what it reads."""
+    read = _per_head(call, read)
+    for lookup in in_order(trace.output):
+        if lookup.op != "lookup" or lookup.attrs["array"] not in call.signature.tables:
+            continue
+        name = lookup.attrs["array"]
+        for axis, (index, size) in enumerate(zip(lookup.args, call.given[name].shape, strict=True)):
+            if size == 1 and trace.sources[name].broadcasts:
+                continue
+            for block in _blocks(call, sequences, {node.op for node in in_order(index)}):
+                values = Evaluation(block, read)[index]
+                if values is not None and ((values < -size) | (values >= size)).any():
+                    _refuse_if_used(trace, call, block, read, lookup, axis)
+
+
+def _refuse_if_used(
+    trace: Trace, call: Binding, block: dict[str, Any], read: Read, lookup: Node, axis: int
+) -> None:
+    name, queries = lookup.attrs["array"], block["query"]
+    size = call.given[name].shape[axis]
+    step = max(_POSITIONS_AT_ONCE // (block["head"].size * block["key"].size), 1)
+    for start in range(0, queries.shape[1], step):
+        part = block | {"query": queries[:, start : start + step]}
+        evaluation = Evaluation(part, read)
+        index = evaluation[lookup.args[axis]]
+        wrong = (index < -size) | (index >= size)
+        if wrong.any() and (wrong := wrong & evaluation.where_needed(trace.output, lookup)).any():
+            wrong, *columns = np.broadcast_arrays(wrong, index, part["head"], part["query"], part["key"])
+            value, h, q_idx, kv_idx = (column.flat[int(wrong.argmax())] for column in columns)
+            message = (
+                f"index {value} is outside axis {axis} of {trace.sources[name].label}, {call.given[name]}, "
+                f"at b={block['batch']}, h={h}, q_idx={q_idx}, kv_idx={kv_idx}"
+            )
+            remedy = "give a larger array or clamp the index; q_idx counts from q_offset, by default kv_len - q_len"
+            raise ArgumentError(diagnostic(lookup.line, message, remedy))

@@ -1,0 +1,272 @@
+"""A compiled attention, and `compile`, which makes one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from ._entries import Entries
+from ._spec import Attention, trace_spec
+from .compiler import cache
+from .compiler.compiled import Compiled, Report
+from .compiler.lang.tracing import Trace
+from .compiler.schedule import Schedule
+from .compiler.targets import DEFAULT_TARGET, find_target
+from .errors import ArgumentError
+from .runtime.arguments import Binding, Numbers
+from .runtime.frameworks import describe
+from .runtime.packing import PackedLaunch
+
+if TYPE_CHECKING:
+    from .runtime.sequences import Read, Sequences
+
+_LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
+
+
+class _TraceInspector:
+    """Imports NumPy only when a call's contents are checked."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def check_lookups(self, call: Binding, sequences: Sequences, read: Read) -> None:
+        from ._inspection import check_lookups
+
+        check_lookups(self._trace, call, sequences, read)
+
+    def count_pairs(self, call: Binding, sequences: Sequences, read: Read) -> int:
+        from ._inspection import count_pairs
+
+        return count_pairs(self._trace, call, sequences, read)
+
+
+class Kernel:
+    """One attention for one target. `attnc.compile` makes it."""
+
+    def __init__(self, entries: Entries, trace: Trace) -> None:
+        self._entries, self._executor = entries, entries.executor
+        self._sources, self._inspector = trace.sources, _TraceInspector(trace)
+        self._table_names = {source.name for source in trace.sources.values()}
+
+    @property
+    def entries(self) -> Mapping[str, Compiled]:
+        """Every entry by name, the main one first. Looking one up compiles it."""
+        return self._entries
+
+    @property
+    def ptx(self) -> str:
+        return self._entries.compiled(self._entries.main).ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._entries.compiled(self._entries.main).cubin
+
+    @property
+    def report(self) -> Report:
+        return self._entries.compiled(self._entries.main).report
+
+    @property
+    def passes(self) -> list[str]:
+        return list(cache.import_pipeline().PASS_NAMES)
+
+    def ir(self, after: str) -> str:
+        """Return the main entry's MLIR after the pass named `after`."""
+        if after not in self.passes:
+            raise ArgumentError(f"after is {after!r}; name one of these passes: {', '.join(self.passes)}")
+        return str(cache.import_pipeline().ir_after(*self._entries.inputs(self._entries.main), after))
+
+    def __call__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        scale: float | None = None,
+        sinks: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        page_table: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        q_offset: Any = None,
+        kv_offset: Any = None,
+        tables: Mapping[str, Any] | None = None,
+        num_splits: int | None = None,
+        return_lse: bool = False,
+        out: Any = None,
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Return `out`, or `(out, lse)`. The arguments are those of `attnc.attention`."""
+        arrays, numbers = self._sort(
+            *(
+                q,
+                k,
+                v,
+                scale,
+                sinks,
+                cu_seqlens_q,
+                cu_seqlens_k,
+                q_lens,
+                kv_lens,
+                page_table,
+                k_scale,
+                v_scale,
+            ),
+            *(q_offset, kv_offset, tables, num_splits, return_lse, out, workspace),
+        )
+        return self._executor.run(arrays, numbers, stream, self._inspector)
+
+    def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
+        """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
+        return self._executor.workspace_bytes(*self._sort(q, k, v, **arguments))
+
+    def _rehearse(self, q: Any, k: Any, v: Any, **arguments: Any) -> list[PackedLaunch]:
+        return self._executor.rehearse(*self._sort(q, k, v, **arguments))
+
+    def _sort(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        scale: Any = None,
+        sinks: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        page_table: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        q_offset: Any = None,
+        kv_offset: Any = None,
+        tables: Any = None,
+        num_splits: Any = None,
+        return_lse: Any = False,
+        out: Any = None,
+        workspace: Any = None,
+    ) -> tuple[dict[str, Any], Numbers]:
+        """Separate a call's arrays, under the launch plan's names, from its numbers."""
+        arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
+        if cu_seqlens_k is None and cu_seqlens_q is not None and _is_self_attention(q, k):
+            cu_seqlens_k = cu_seqlens_q
+        for name, array in (
+            ("sinks", sinks),
+            ("cu_seqlens_q", cu_seqlens_q),
+            ("cu_seqlens_k", cu_seqlens_k),
+            ("q_lens", q_lens),
+            ("kv_lens", kv_lens),
+            ("page_table", page_table),
+        ):
+            if array is not None:
+                arrays[name] = _listed(name, array)
+        if out is not None:
+            arrays["out"] = out
+        if workspace is not None:
+            arrays["workspace"] = workspace
+        if num_splits is not None and not (_is_integer(num_splits) and 0 <= num_splits < 2**16):
+            raise ArgumentError(f"num_splits is {num_splits!r}; give an integer from 1 to 65535, or None")
+        numbers = Numbers(
+            None if scale is None else _finite("scale", scale),
+            None if q_offset is None else _offset("q_offset", q_offset, arrays),
+            None if kv_offset is None else _offset("kv_offset", kv_offset, arrays),
+            None if k_scale is None else _cache_scale("k_scale", k_scale, arrays),
+            None if v_scale is None else _cache_scale("v_scale", v_scale, arrays),
+            int(num_splits or 0),
+            bool(return_lse),
+            self._add_tables(tables, arrays) if self._sources or tables is not None else (),
+        )
+        return arrays, numbers
+
+    def _add_tables(self, tables: Any, arrays: dict[str, Any]) -> tuple[tuple[str, int], ...]:
+        """Add the arrays that the program looks up to `arrays`, and return the sizes that it reads."""
+        if tables is not None:
+            if not isinstance(tables, Mapping):
+                raise ArgumentError(f"tables is a {type(tables).__name__}; give a dict from names to arrays")
+            for name in tables.keys() - self._table_names:
+                known = ", ".join(sorted(filter(None, self._table_names))) or "none"
+                raise ArgumentError(
+                    f"tables has {name!r}, which no function reads; the named tables are: {known}"
+                )
+        sizes = []
+        for name, source in self._sources.items():
+            array = source.array
+            if array is None:
+                if tables is None or source.name not in tables:
+                    raise ArgumentError(
+                        f"a function reads table {source.name!r}; give tables={{{source.name!r}: array}}"
+                    )
+                array = tables[source.name]
+            if source.size_of_axis is None:
+                arrays[name] = array
+                continue
+            shape = describe(source.label, array).shape
+            if len(shape) != source.ndim:
+                raise ArgumentError(f"{source.label} has shape {list(shape)}; give {source.ndim} axes")
+            sizes.append((name, shape[source.size_of_axis]))
+        return tuple(sizes)
+
+
+def _is_self_attention(q: Any, k: Any) -> bool:
+    q_shape, k_shape = getattr(q, "shape", ()), getattr(k, "shape", ())
+    return len(q_shape) == len(k_shape) == 3 and q_shape[0] == k_shape[0]
+
+
+def _listed(name: str, array: Any) -> Any:
+    """Let a list stand for a host array."""
+    if not isinstance(array, (list, tuple)):
+        return array
+    import numpy as np
+
+    try:
+        return np.asarray(
+            array, np.float32 if name in ("sinks", "k_scale", "v_scale") else None if array else np.int32
+        )
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} is not a list of numbers ({error}); give an array") from None
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def _finite(name: str, value: Any) -> float:
+    if not (type(value) is float or isinstance(value, Real)) or not abs(value) <= _LARGEST_SCALE:
+        raise ArgumentError(
+            f"{name} is {value!r}; give a finite Python number, at most {_LARGEST_SCALE} in size"
+        )
+    return float(value)
+
+
+def _offset(name: str, value: Any, arrays: dict[str, Any]) -> int | None:
+    if _is_integer(value):
+        return int(value)
+    if isinstance(value, Real):
+        raise ArgumentError(f"{name} is {value!r}; give an integer, or an array with one for each sequence")
+    arrays[f"{name}s"] = _listed(name, value)
+    return None
+
+
+def _cache_scale(name: str, value: Any, arrays: dict[str, Any]) -> float | None:
+    if isinstance(value, Real):
+        return _finite(name, value)
+    arrays[name] = _listed(name, value)
+    return None
+
+
+def compile(spec: Attention, target: str = DEFAULT_TARGET, schedule: Schedule | None = None) -> Kernel:
+    """Compile `spec` for `target`, or find it in the cache. This needs no GPU."""
+    if not isinstance(spec, Attention):
+        raise ArgumentError(f"spec is a {type(spec).__name__}; give an attnc.Attention")
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise ArgumentError(
+            f"schedule is a {type(schedule).__name__}; give an attnc.Schedule, "
+            "such as kernel.report.schedule.replace(...)"
+        )
+    trace = trace_spec(spec)
+    entries = Entries(spec, trace, find_target(target), schedule)
+    entries.compiled(entries.main)
+    return Kernel(entries, trace)

@@ -1,0 +1,113 @@
+"""The description of an attention, from which a kernel is compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from .compiler.lang.tracing import Trace, trace
+from .dtypes import ELEMENT_BYTES, dtype_name
+from .errors import ArgumentError
+from .kernels.programs import softmax_attention
+
+LARGEST_DEPTH = 512
+# A program may slice a deeper array, as latent attention does with its 576 columns.
+LARGEST_SLICED_DEPTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """What is compiled into a kernel. Batch, lengths, strides and scale are given at each call."""
+
+    q_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    v_head_dim: int | None = None
+    dtype: Any = "bf16"
+    kv_dtype: Any = None
+    page_size: int | None = None
+    ragged: bool = False
+    max_q_len: int | None = None
+    mask: Callable[..., Any] | None = None
+    score: Callable[..., Any] | None = None
+    sinks: bool = False
+    batch_invariant: bool = False
+    program: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
+            self._check_count(name, optional=name in ("v_head_dim", "page_size", "max_q_len"))
+        if self.q_heads % self.kv_heads:
+            raise ArgumentError(
+                f"q has {self.q_heads} heads and k has {self.kv_heads}; make q_heads a multiple of kv_heads "
+                "(arrays are [batch, tokens, heads, depth])"
+            )
+        self._check_types()
+        self._check_depths()
+        for name in ("ragged", "sinks", "batch_invariant"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) or type(value).__name__ == "bool") or value not in (0, 1):
+                raise ArgumentError(f"{name} is a {type(value).__name__}; give True or False")
+            object.__setattr__(self, name, bool(value))
+        for name in ("mask", "score", "program"):
+            check_function(name, getattr(self, name))
+
+    def _check_count(self, name: str, optional: bool) -> None:
+        value = getattr(self, name)
+        if value is None and optional:
+            return
+        if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**31:
+            raise ArgumentError(f"{name} is {value!r}; give a positive integer")
+        object.__setattr__(self, name, int(value))
+
+    def _check_types(self) -> None:
+        dtype = dtype_name(self.dtype)
+        if dtype not in ("bf16", "f16"):
+            raise ArgumentError(f"q's dtype is {dtype}; use bf16 or f16")
+        object.__setattr__(self, "dtype", dtype)
+        if self.kv_dtype is not None:
+            kv_dtype = dtype_name(self.kv_dtype)
+            if kv_dtype not in (dtype, "e4m3"):
+                raise ArgumentError(
+                    f"q's dtype is {dtype} and k's (kv_dtype) is {kv_dtype}; use {dtype} or e4m3 keys"
+                )
+            object.__setattr__(self, "kv_dtype", kv_dtype)
+
+    def _check_depths(self) -> None:
+        multiple = 16 // ELEMENT_BYTES[self.kv_dtype or self.dtype]  # TMA moves rows of whole 16 bytes
+        largest = LARGEST_DEPTH if self.program is None else LARGEST_SLICED_DEPTH
+        for name, depth in (("head_dim", self.head_dim), ("v_head_dim", self.v_head_dim)):
+            if depth is not None and (depth % multiple or depth > largest):
+                remedy = (
+                    "split the depth"
+                    if depth > largest
+                    else f"pad it with zeros to {depth + -depth % multiple}"
+                )
+                raise ArgumentError(
+                    f"the depth {name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
+                )
+
+
+def check_function(name: str, function: Any) -> None:
+    if function is not None and not callable(function):
+        remedy = {
+            "mask": "give a function mask(b, h, q_idx, kv_idx), such as attnc.masks.causal()",
+            "score": "give a function score(s, b, h, q_idx, kv_idx), such as attnc.scores.bias(array)",
+            "program": "give a function of (q, k, v, at), written in attnc.lang",
+        }[name]
+        raise ArgumentError(f"{name} is a {type(function).__name__}; {remedy}")
+
+
+def trace_spec(spec: Attention) -> Trace:
+    return trace(
+        spec.program or softmax_attention,
+        head_dim=spec.head_dim,
+        v_head_dim=spec.v_head_dim,
+        dtype=spec.dtype,
+        kv_dtype=spec.kv_dtype,
+        mask=spec.mask,
+        score=spec.score,
+        sinks=spec.sinks,
+    )

@@ -1,0 +1,5 @@
+"""Built-in score functions. See docs/api.md."""
+
+from .kernels.scores import alibi, bias, relative, softcap
+
+__all__ = ["alibi", "bias", "relative", "softcap"]

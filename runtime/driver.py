@@ -1,0 +1,191 @@
+"""A GPU, through cuda-python's driver API. Nothing here waits for the device unless it says so."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+from ..errors import DeviceError
+from .packing import TENSOR_MAP_BYTES, PackedLaunch
+from .plan import Launch
+
+# Values of cuda.h's CUtensorMapDataType (unsigned, by width), CUtensorMapSwizzle and CUtensorMapL2promotion.
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTE_128_BYTES = 2
+_FIRST_VERSION_WITH_TENSOR_MAPS = 12000
+_ENCODE_TILED = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
+)
+_Wide, _Narrow = ctypes.c_uint64 * 5, ctypes.c_uint32 * 5
+_UNIT_STEPS = _Narrow(1, 1, 1, 1, 1)
+_REMEDIES = {
+    "CUDA_ERROR_NO_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory",
+    "CUDA_ERROR_INVALID_HANDLE": "check that the stream is alive and belongs to the arrays' GPU",
+    "CUDA_ERROR_INVALID_IMAGE": "update the NVIDIA driver to one for CUDA 13",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "compile for this GPU's target",
+}
+
+
+def _check(doing: str, result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        name = result[0].name
+        remedy = _REMEDIES.get(
+            name, "an earlier kernel may have caused it: rerun with CUDA_LAUNCH_BLOCKING=1"
+        )
+        raise DeviceError(f"CUDA returned {name} while {doing}; {remedy}")
+    return result[1] if len(result) > 1 else None
+
+
+@cache
+def _cuda() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        result = driver.cuInit(0)
+    except Exception as error:  # cuda-python's error for a missing driver differs between versions
+        raise DeviceError(
+            f"the CUDA driver cannot be loaded ({str(error).splitlines()[0]}); install it and cuda-python, "
+            "or pass host arrays to run in the simulator"
+        ) from error
+    _check("starting", result)
+    return driver
+
+
+class Gpu:
+    """One device's primary context, which PyTorch, JAX and CuPy also use."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._cuda = cuda = _cuda()
+        device = _check(f"opening cuda:{number}", cuda.cuDeviceGet(number))
+
+        def attribute(name: str) -> int:
+            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_check(f"reading {name}", cuda.cuDeviceGetAttribute(which, device)))
+
+        self.name = _check("reading its name", cuda.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
+        self.capability = (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
+        self.sm_count, self.l2_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE")
+        self._context = _check("opening its context", cuda.cuDevicePrimaryCtxRetain(device))
+        self._context_handle = int(self._context)
+        self._lock = threading.Lock()
+        self._modules: dict[bytes, Any] = {}  # never unloaded: a captured graph may still launch them
+        self.encode_tensor_map = lru_cache(maxsize=4096)(self._encode_tensor_map)
+
+    def enter(self) -> bool:
+        """Make this GPU the thread's current one. Return whether `leave` must undo that."""
+        if int(self._cuda.cuCtxGetCurrent()[1] or 0) == self._context_handle:
+            return False
+        _check(f"switching to cuda:{self.number}", self._cuda.cuCtxPushCurrent(self._context))
+        return True
+
+    def leave(self) -> None:
+        self._cuda.cuCtxPopCurrent()
+
+    @contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        # While a graph is being captured, the driver refuses calls that might synchronize.
+        exchange = self._cuda.cuThreadExchangeStreamCaptureMode
+        relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = _check("setting the capture mode", exchange(relaxed))
+        try:
+            yield
+        finally:
+            exchange(previous)
+
+    def load(self, cubin: bytes, launch: Launch) -> Any:
+        cuda, doing = self._cuda, f"loading {launch.function} on the {self.name}"
+        with self._lock, self._outside_capture():
+            if cubin not in self._modules:
+                self._modules[cubin] = _check(doing, cuda.cuModuleLoadData(cubin))
+            function = _check(doing, cuda.cuModuleGetFunction(self._modules[cubin], launch.function.encode()))
+            if launch.shared_bytes:
+                limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _check(
+                    f"asking for {launch.shared_bytes} bytes of shared memory",
+                    cuda.cuFuncSetAttribute(function, limit, launch.shared_bytes),
+                )
+        return function
+
+    def _encode_tensor_map(
+        self,
+        address: int,
+        element_bytes: int,
+        dims: tuple[int, ...],
+        strides: tuple[int, ...],
+        box: tuple[int, ...],
+        swizzle: int,
+    ) -> bytes:
+        room = (ctypes.c_char * (2 * TENSOR_MAP_BYTES))()
+        skipped = -ctypes.addressof(room) % TENSOR_MAP_BYTES
+        failure = _encode_tiled()(
+            *(ctypes.addressof(room) + skipped, _MAP_TYPES[element_bytes], len(dims), address),
+            *(_Wide(*dims), _Wide(*strides), _Narrow(*box), _UNIT_STEPS),
+            *(0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0),  # no interleave; zeros out of bounds
+        )
+        if failure:
+            raise DeviceError(
+                f"CUDA returned {self._cuda.CUresult(failure).name} for the tensor map at {address:#x} with "
+                f"sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; pass a contiguous array"
+            )
+        return room.raw[skipped : skipped + TENSOR_MAP_BYTES]
+
+    def fill(self, address: int, word: int, count: int, stream: int) -> None:
+        _check("filling memory", self._cuda.cuMemsetD32Async(address, word, count, stream))
+
+    def launch(self, function: Any, packed: PackedLaunch, stream: int) -> None:
+        launch, (x, y, z) = packed.launch, packed.grid
+        if launch.cluster == 1:
+            result = self._cuda.cuLaunchKernel(
+                function, x, y, z, launch.threads, 1, 1, launch.shared_bytes, stream, packed.pointers, 0
+            )
+        else:
+            result = self._cuda.cuLaunchKernelEx(
+                self._clustered(packed, stream), function, packed.pointers, 0
+            )
+        if result[0]:
+            _check(f"launching {launch.function} on a grid of {packed.grid}", result)
+
+    def _clustered(self, packed: PackedLaunch, stream: int) -> Any:
+        cuda, launch = self._cuda, packed.launch
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster = attribute.value.clusterDim
+        cluster.x, cluster.y, cluster.z = launch.cluster, 1, 1
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = packed.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, cuda.CUstream(stream)
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(_check("asking about the stream", self._cuda.cuStreamIsCapturing(stream)))
+
+    def synchronize(self, stream: int) -> None:
+        _check("waiting for the stream", self._cuda.cuStreamSynchronize(stream))
+
+    def read(self, address: int, count: int) -> bytearray:
+        """Copy device memory to the host, and wait for it."""
+        data = bytearray(count)
+        if count:
+            _check("copying to the host", self._cuda.cuMemcpyDtoH(data, address, count))
+        return data
+
+
+@cache
+def _encode_tiled() -> Any:
+    # cuda-python's own wrapper puts the map in a Python object, which is not aligned as the driver asks.
+    result = _cuda().cuGetProcAddress(b"cuTensorMapEncodeTiled", _FIRST_VERSION_WITH_TENSOR_MAPS, 0)
+    return _ENCODE_TILED(int(_check("finding cuTensorMapEncodeTiled", result)))
+
+
+@cache
+def open_gpu(number: int) -> Gpu:
+    return Gpu(number)

@@ -1,0 +1,310 @@
+"""Runs one call: on the arrays' GPU, or in the simulator if they are on the host.
+
+A call on a GPU must cost microseconds. So what follows from its layouts (checks, the choice of entry) is
+remembered by those layouts, and the packed parameters by the addresses too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..dtypes import ELEMENT_BYTES
+from ..errors import ArgumentError, DeviceError
+from .arguments import Binding, Numbers, Signature
+from .arrays import HOST, Layout, dense_strides, host_bytes, numpy_view
+from .driver import Gpu, open_gpu
+from .frameworks import FRAMEWORKS, Framework, describe, stream_handle, unusable
+from .packing import PackedLaunch, Packer
+from .plan import Plan
+from .simulation import Simulation, check_work, current_simulation
+
+if TYPE_CHECKING:
+    from .sequences import Read, Sequences
+
+WORKSPACE_ALIGNMENT = 256
+_REMEMBERED_CALLS = 512
+_SOME_ADDRESS = 1 << 40
+_JUNK = 0xFF  # NaN in every float type
+
+
+class Entry:
+    """One compiled entry of a kernel, ready to be bound to calls."""
+
+    def __init__(self, ptx: str, cubin: bytes, plan: Plan) -> None:
+        self.ptx, self.cubin, self.packer = ptx, cubin, Packer(plan)
+        self._functions: dict[tuple[Gpu, str], Any] = {}
+
+    def function(self, gpu: Gpu, packed: PackedLaunch) -> Any:
+        key = (gpu, packed.launch.function)
+        if key not in self._functions:
+            self._functions[key] = gpu.load(self.cubin, packed.launch)
+        return self._functions[key]
+
+
+class Inspector(Protocol):
+    """What only the traced program can say about a call's contents."""
+
+    def check_lookups(self, call: Binding, sequences: Sequences, read: Read) -> None: ...
+
+    def count_pairs(self, call: Binding, sequences: Sequences, read: Read) -> int: ...
+
+
+class _Prepared:
+    """A call's binding and entry, and the memory that it needs."""
+
+    def __init__(self, call: Binding, device: Gpu | Simulation, entry: Entry | None) -> None:
+        self.call, self.entry = call, entry
+        self.gpu = device if isinstance(device, Gpu) else None
+        self.names = {**call.names, "sm_count": device.sm_count, "l2_bytes": device.l2_bytes}
+        self.workspace_bytes = self.zeroed_bytes = 0
+        if entry is not None:
+            present = dict.fromkeys([*call.layouts, "workspace"], _SOME_ADDRESS)
+            self.workspace_bytes, self.zeroed_bytes = entry.packer.workspace_and_zeroed_bytes(
+                self.names | present
+            )
+        # The spare bytes let a workspace start anywhere.
+        self.padded_workspace_bytes = self.workspace_bytes and self.workspace_bytes + WORKSPACE_ALIGNMENT
+
+
+class Executor:
+    def __init__(
+        self,
+        signature: Signature,
+        target: str,
+        capability: tuple[int, int],
+        choose: Callable[[Binding, int], Entry],
+    ) -> None:
+        """`choose` gives the entry for a call on a device with that many SMs."""
+        self._signature, self._target, self._capability, self._choose = signature, target, capability, choose
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._packed: dict[Hashable, list[tuple[Any, PackedLaunch]]] = {}
+
+    def workspace_bytes(self, arrays: dict[str, Any], numbers: Numbers) -> int:
+        arrays = {name: array for name, array in arrays.items() if name != "workspace"}
+        return self._prepare(arrays, numbers).padded_workspace_bytes
+
+    def rehearse(self, arrays: dict[str, Any], numbers: Numbers) -> list[PackedLaunch]:
+        """For tests: pack a call, with the arrays' GPU encoding its tensor maps, whatever the target."""
+        prepared = self._prepare(arrays, numbers, any_gpu=True)
+        if prepared.entry is None:
+            return []
+        addresses = {name: FRAMEWORKS[type(array)].probe(array)[0] for name, array in arrays.items()}
+        _held = self._allocate(prepared, arrays, addresses, FRAMEWORKS[type(arrays["q"])])
+        device = prepared.gpu or current_simulation()
+        switched = prepared.gpu is not None and prepared.gpu.enter()
+        try:
+            return prepared.entry.packer.pack(prepared.names | addresses, device.encode_tensor_map)
+        finally:
+            if switched and prepared.gpu is not None:
+                prepared.gpu.leave()
+
+    def run(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspector: Inspector) -> Any:
+        addresses: dict[str, int] = {}
+        parts: list[Hashable] = [numbers, *arrays]
+        try:
+            for name, array in arrays.items():
+                addresses[name], layout = FRAMEWORKS[type(array)].probe(array)
+                parts.append(layout)
+        except Exception as error:
+            raise unusable(self._signature.label(name), error) from error
+        key = tuple(parts)
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            prepared = self._prepare(arrays, numbers)
+            if prepared.gpu is not None:
+                _remember(self._prepared, key, prepared)
+
+        framework, gpu = FRAMEWORKS[type(arrays["q"])], prepared.gpu
+        if gpu is None:
+            if stream is not None:
+                raise ArgumentError(
+                    "stream was given, but q is on the host, where calls are simulated; drop it"
+                )
+            return self._simulate(prepared, arrays, addresses, framework, inspector)
+        current = framework.current_stream(gpu.number)
+        handle = current if stream is None else stream_handle(stream)
+        if handle == current:
+            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspector)
+        with framework.on_stream(handle, gpu.number):
+            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspector)
+
+    def _prepare(self, arrays: dict[str, Any], numbers: Numbers, any_gpu: bool = False) -> _Prepared:
+        layouts = {name: describe(self._signature.label(name), array) for name, array in arrays.items()}
+        call = Binding(self._signature, layouts, numbers)
+        device = current_simulation() if call.device == HOST else open_gpu(call.device)
+        if isinstance(device, Gpu) and device.capability != self._capability and not any_gpu:
+            raise DeviceError(
+                f"this kernel is for {self._target}, and q is on cuda:{device.number}, a {device.name} of compute "
+                f"capability {'.'.join(map(str, device.capability))}; compile with that GPU's target="
+            )
+        prepared = _Prepared(call, device, self._choose(call, device.sm_count) if call.has_work else None)
+        if "workspace" in layouts:
+            _check_workspace(layouts["workspace"], prepared.padded_workspace_bytes)
+        return prepared
+
+    def _allocate(
+        self, prepared: _Prepared, arrays: dict[str, Any], addresses: dict[str, int], framework: Framework
+    ) -> dict[str, Any]:
+        """Make the results, copies and scratch memory, and point `addresses` at them."""
+        call, q = prepared.call, arrays["q"]
+        held: dict[str, Any] = {}
+        if "out" in arrays and call.has_work:
+            for name in ("q", "k", "v"):
+                if addresses.get(name) == addresses["out"] and name not in call.borrowed:
+                    raise ArgumentError(f"out is the same memory as {name}; give another array")
+        if call.writes_in_place:
+            held["out"] = arrays["out"]
+        else:
+            like = arrays.get("out", q)
+            held["out"], addresses["out"] = FRAMEWORKS[type(like)].empty(
+                like, call.out_shape, call.signature.dtype
+            )
+        if call.lse_shape is not None:
+            held["lse"], addresses["lse"] = framework.empty(q, call.lse_shape, "f32")
+        if prepared.entry is None:
+            return held
+        for name, dtype in call.copies.items():
+            held[name], addresses[name] = FRAMEWORKS[type(arrays[name])].dense_copy(arrays[name], dtype)
+        for name in call.borrowed:
+            addresses[name] = addresses["q"]
+        if prepared.workspace_bytes:
+            if "workspace" not in arrays:
+                size = (prepared.padded_workspace_bytes,)
+                held["workspace"], addresses["workspace"] = framework.empty(q, size, "u8")
+            addresses["workspace"] += -addresses["workspace"] % WORKSPACE_ALIGNMENT
+        if call.constants:
+            held["constants"], start = framework.empty(q, (2 * len(call.constants),), "i32")
+            held["words"] = words = []
+            for index, (name, data) in enumerate(call.constants.items()):
+                if data is None:
+                    data = ctypes.string_at(addresses[name], ELEMENT_BYTES[call.layouts[name].dtype])
+                addresses[name] = start + 8 * index
+                count = 2 if ELEMENT_BYTES[call.layouts[name].dtype] == 8 else 1
+                for offset, word in enumerate(struct.unpack("<II", data.ljust(8, b"\0"))[:count]):
+                    words.append((addresses[name] + 4 * offset, word))
+        return held
+
+    def _launch(
+        self,
+        prepared: _Prepared,
+        gpu: Gpu,
+        arrays: dict[str, Any],
+        addresses: dict[str, int],
+        framework: Framework,
+        stream: int,
+        inspector: Inspector,
+    ) -> Any:
+        held, entry = self._allocate(prepared, arrays, addresses, framework), prepared.entry
+        if entry is None:
+            return _results(prepared.call, arrays, held)
+        switched = gpu.enter()
+        try:
+            if framework.synchronous and stream:
+                gpu.synchronize(0)  # where DLPack producers order their work
+            for address, word in held.get("words", ()):
+                gpu.fill(address, word, 1, stream)
+            if os.environ.get("ATTNC_CHECK", "0") not in ("0", "") and not gpu.is_capturing(stream):
+                gpu.synchronize(stream)
+                read = _reader(prepared.call, addresses, gpu.read)
+                inspector.check_lookups(prepared.call, _read_sequences(prepared.call, read), read)
+            key = (prepared, *addresses.values())
+            launches = self._packed.get(key)
+            if launches is None:
+                packed_launches = entry.packer.pack(prepared.names | addresses, gpu.encode_tensor_map)
+                launches = [(entry.function(gpu, packed), packed) for packed in packed_launches]
+                _remember(self._packed, key, launches)
+            if prepared.zeroed_bytes:
+                gpu.fill(addresses["workspace"], 0, prepared.zeroed_bytes // 4, stream)
+            for function, packed in launches:
+                gpu.launch(function, packed, stream)
+            if framework.synchronous:
+                gpu.synchronize(stream)
+        finally:
+            if switched:
+                gpu.leave()
+        return _results(prepared.call, arrays, held)
+
+    def _simulate(
+        self,
+        prepared: _Prepared,
+        arrays: dict[str, Any],
+        addresses: dict[str, int],
+        framework: Framework,
+        inspector: Inspector,
+    ) -> Any:
+        call, entry, simulation = prepared.call, prepared.entry, current_simulation()
+        held = self._allocate(prepared, arrays, addresses, framework)
+        if entry is None:
+            return _results(call, arrays, held)
+        for address, word in held.get("words", ()):
+            ctypes.c_uint32.from_address(address).value = word
+        read = _reader(call, addresses, host_bytes)
+        sequences = _read_sequences(call, read)
+        check_work(inspector.count_pairs(call, sequences, read))
+        inspector.check_lookups(call, sequences, read)
+
+        regions = {
+            name: (
+                addresses[name],
+                8 if name in call.constants else layout.span_bytes,
+                name in ("out", "lse"),
+            )
+            for name, layout in call.layouts.items()
+        }
+        if prepared.workspace_bytes:
+            regions["workspace"] = (addresses["workspace"], prepared.workspace_bytes, True)
+        # A GPU's allocator returns old data, so a kernel that relies on zeros must fail here too.
+        for name, (address, size, writable) in regions.items():
+            if writable and not (name == "out" and call.writes_in_place):
+                ctypes.memset(address, _JUNK, size)
+        if prepared.zeroed_bytes:
+            ctypes.memset(addresses["workspace"], 0, prepared.zeroed_bytes)
+        launches = entry.packer.pack(prepared.names | addresses, simulation.encode_tensor_map)
+        simulation.run(entry.ptx, launches, regions)
+        return _results(call, arrays, held)
+
+
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(memory) >= _REMEMBERED_CALLS:
+        memory.clear()  # atomic, which evicting the oldest is not
+    memory[key] = value
+
+
+def _results(call: Binding, arrays: dict[str, Any], held: dict[str, Any]) -> Any:
+    out = arrays.get("out", held["out"])
+    if out is not held["out"]:
+        FRAMEWORKS[type(out)].assign(out, held["out"])
+    return out if call.lse_shape is None else (out, held["lse"])
+
+
+def _check_workspace(layout: Layout, needed: int) -> None:
+    dense = layout.dtype in ELEMENT_BYTES and (
+        layout.is_empty or layout.strides == dense_strides(layout.shape)
+    )
+    if needed and not (dense and layout.writable and layout.span_bytes >= needed):
+        raise ArgumentError(
+            f"workspace is {layout}, and this call needs {needed} writable, contiguous bytes; "
+            "size it with kernel.workspace_bytes(...), or give none"
+        )
+
+
+def _reader(call: Binding, addresses: dict[str, int], fetch: Callable[[int, int], Any]) -> Read:
+    contents: dict[str, Any] = {}
+
+    def read(name: str) -> Any:
+        if name not in contents:
+            layout = call.layouts[name]
+            contents[name] = numpy_view(fetch(addresses[name], layout.span_bytes), layout)
+        return contents[name]
+
+    return read
+
+
+def _read_sequences(call: Binding, read: Read) -> Sequences:
+    from .sequences import read_sequences  # imports NumPy, which a plain call on a GPU does not need
+
+    return read_sequences(call, read)

@@ -1,0 +1,64 @@
+"""Turns a plan's formulas into one Python function. Plans come from files, so their text is checked first."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..errors import CompileError
+from .plan import Formula
+
+Names = Mapping[str, Any]
+
+_FUNCTIONS = {"min": min, "max": max, "cdiv": lambda a, b: -(-a // b)}
+_SYNTAX = (
+    *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call, ast.IfExp),
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.Div),
+    *(ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
+    *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+)
+_ARRAY = r"q|k|v|out|lse|sinks|[kv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
+_SCALAR = r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset|workspace"
+_NAME = re.compile(rf"({_ARRAY})(_size\d+|_stride\d+)?|{_SCALAR}")
+
+
+def _refusal(formula: object, reason: str) -> CompileError:
+    return CompileError(f"the launch plan's formula {formula!r} {reason}; compile the kernel again")
+
+
+def _parse(formula: Formula, used: set[str]) -> str:
+    """Return `formula` as an expression that is safe to run, and add the names it reads to `used`."""
+    try:
+        tree = ast.parse(str(formula).strip(), mode="eval")
+    except (SyntaxError, ValueError):
+        raise _refusal(formula, "is not an expression") from None
+    callees = set()
+    for node in ast.walk(tree):
+        if not isinstance(node, _SYNTAX):
+            raise _refusal(formula, f"uses {type(node).__name__}, which formulas may not")
+        if isinstance(node, ast.Constant) and not isinstance(node.value, (int, float)):
+            raise _refusal(formula, f"holds {node.value!r}, which is not a number")
+        if isinstance(node, ast.Call):
+            if not (isinstance(node.func, ast.Name) and node.func.id in _FUNCTIONS):
+                raise _refusal(formula, f"calls something other than {', '.join(_FUNCTIONS)}")
+            callees.add(node.func)
+        if isinstance(node, ast.Name) and node not in callees:
+            if not _NAME.fullmatch(node.id):
+                raise _refusal(formula, f"reads {node.id}, which no call binds")
+            used.add(node.id)
+    return ast.unparse(tree)
+
+
+def compile_formulas(formulas: Sequence[Formula]) -> Callable[[Names], tuple[Any, ...]]:
+    """Return a function from a call's names to the value of each formula. A name that is absent is 0."""
+    used: set[str] = set()
+    expressions = {formula: _parse(formula, used) for formula in dict.fromkeys(formulas)}
+    lines = ["def evaluate(_names):", "_get = _names.get"]
+    lines += [f"{name} = _get({name!r}, 0)" for name in sorted(used)]
+    lines.append(f"return ({''.join(f'({expressions[formula]}),' for formula in formulas)})")
+    scope: dict[str, Any] = {"__builtins__": {}, **_FUNCTIONS}
+    exec("\n    ".join(lines), scope)
+    evaluate: Callable[[Names], tuple[Any, ...]] = scope["evaluate"]
+    return evaluate

@@ -1,0 +1,219 @@
+"""The GPU path, through the real cuda-python, on a fake libcuda. test_driver.py runs this in its own process."""
+
+import ctypes
+import struct
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import attnc
+from attnc.compiler import cache
+from attnc.runtime import frameworks
+
+from . import probe_plan
+from .fake_libcuda import GLOBAL_MODE, L2_BYTES, RELAXED_MODE, SM_COUNT, FakeDriver
+from .probe_plan import unpack
+
+
+class OnGpu(np.ndarray):
+    gpu = 0
+
+
+class FakeFramework(frameworks.NumPy):
+    synchronous, stream = False, 7
+
+    def describe(self, array):
+        address, layout = super().describe(array)
+        return address, layout._replace(device=array.gpu)
+
+    def empty(self, like, shape, dtype):
+        array, address = super().empty(like, shape, dtype)
+        self.allocations.append((array, self.stream))
+        return to_gpu(array, like.gpu), address
+
+    def current_stream(self, device):
+        return self.stream
+
+    @contextmanager
+    def on_stream(self, stream, device):
+        self.stream, previous = stream, self.stream
+        yield
+        self.stream = previous
+
+
+def to_gpu(array, gpu=0):
+    view = np.asarray(array).view(OnGpu)
+    view.gpu = gpu
+    return view
+
+
+def qkv(gpu=0, **sizes):
+    return [to_gpu(array, gpu) for array in probe_plan.qkv(**sizes)]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return FakeDriver(tmp_path_factory.mktemp("libcuda"))
+
+
+@pytest.fixture
+def driver(library):
+    library.reset()
+    library.parameter_sizes = probe_plan.SIZES
+    yield library
+    assert (library.thread.contexts, library.thread.mode) == ([], GLOBAL_MODE)
+
+
+@pytest.fixture(autouse=True)
+def framework():
+    frameworks.FRAMEWORKS[OnGpu] = framework = FakeFramework()
+    framework.allocations = []
+    return framework
+
+
+@pytest.fixture
+def build(monkeypatch, driver, request):
+    def build(target="sm_90a", mask=None, score=None, **plan):
+        compiled = probe_plan.compiled(cubin=request.node.name.encode(), **plan)
+        monkeypatch.setattr(cache, "load_or_compile", lambda *inputs: compiled)
+        return attnc.compile(
+            attnc.Attention(q_heads=4, kv_heads=2, head_dim=64, mask=mask, score=score), target
+        )
+
+    return build
+
+
+def test_launch_carries_parameters_on_the_current_stream(build, driver):
+    q, k, v = qkv()
+    out, lse = build()(q, k, v, scale=0.25, return_lse=True)
+    (launch,) = driver.launches
+    bound = unpack(launch.params)
+    assert (launch.name, launch.grid, launch.threads, launch.stream) == ("probe", (2, 1, 1), 384, 7)
+    assert [bound.q, bound.k, bound.v, bound.out, bound.lse] == [x.ctypes.data for x in (q, k, v, out, lse)]
+    assert (bound.scale, bound.sm_count, bound.l2_bytes) == (0.25, SM_COUNT, L2_BYTES)
+    expected = (k.ctypes.data, 1, 3, 0, 64, 7, 2, 2, 256, 128, 7 * 256, 64, 128, 1, 1, 0)
+    assert struct.unpack("16Q", bound.k_map) == expected
+    assert "synchronize" not in [event[0] for event in driver.events]
+
+
+def test_module_loads_once_and_outside_any_capture(build, driver):
+    kernel, arrays = build(), qkv()
+    for scale in (1.0, 2.0, 1.0):
+        kernel(*arrays, scale=scale)
+    assert [event[2:] for event in driver.events if event[0] == "load"] == [(0, RELAXED_MODE)]
+    assert [unpack(launch.params).scale for launch in driver.launches] == [1.0, 2.0, 1.0]
+
+
+def test_same_shapes_at_new_addresses_are_rebound(build, driver):
+    kernel, first, second = build(), qkv(), qkv()
+    for arrays in (first, second, first):
+        kernel(*arrays)
+        bound = unpack(driver.launches[-1].params)
+        assert bound.k == arrays[1].ctypes.data == struct.unpack("16Q", bound.k_map)[0]
+
+
+def test_second_gpu_gets_its_own_context_and_the_callers_is_restored(build, driver):
+    kernel = build()
+    driver.thread.contexts.append(100)
+    kernel(*qkv(gpu=1))
+    kernel(*qkv(gpu=0))
+    assert driver.thread.contexts.pop() == 100
+    assert [launch.device for launch in driver.launches] == [1, 0]
+
+
+def test_threads_share_no_workspace(build, driver):
+    kernel, arrays = build(workspace_bytes="1024"), qkv()
+    threads = [threading.Thread(target=kernel, args=arrays) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len({unpack(launch.params).workspace for launch in driver.launches}) == 4
+
+
+def test_given_stream_owns_the_allocations_and_the_zeroing(build, driver, framework):
+    build(workspace_bytes="1024", zeroed_bytes="16")(*qkv(), stream=0xABCDEF012345)
+    assert driver.events[-2:] == [("fill", 0, 4, 0xABCDEF012345), ("launch", 0xABCDEF012345)]
+    assert [stream for _, stream in framework.allocations] == [0xABCDEF012345] * 2
+    assert unpack(driver.launches[0].params).workspace % 256 == 0
+
+
+def test_cuda_python_stream_is_accepted(build, driver):
+    from cuda.bindings.driver import CUstream
+
+    build()(*qkv(), stream=CUstream(48))
+    assert driver.launches[0].stream == 48
+
+
+def test_cluster_launch(build, driver):
+    build(cluster=2)(*qkv())
+    (launch,) = driver.launches
+    assert (launch.cluster, launch.grid, launch.stream, unpack(launch.params).batch) == (
+        (2, 1, 1),
+        (4, 1, 1),
+        7,
+        2,
+    )
+
+
+def test_framework_without_streams_waits(build, driver, framework):
+    framework.synchronous, framework.stream = True, 0
+    build()(*qkv())
+    assert driver.events[-2:] == [("launch", 0), ("synchronize", 0)]
+
+
+def test_host_scalar_reaches_the_device_at_every_call(build, driver):
+    factor = np.array(2.0)
+    kernel, arrays = build(score=lambda s, b, h, q, kv: s * attnc.table(factor)), qkv()
+    for value in (2.0, 0.1):
+        factor[()] = value
+        kernel(*arrays)
+        address = unpack(driver.launches[-1].params).table0
+        assert address != factor.ctypes.data and ctypes.c_double.from_address(address).value == value
+
+
+def test_wrong_gpu_is_refused_but_can_encode_maps(build, driver):
+    kernel, arrays = build("sm_100a"), qkv()
+    with pytest.raises(attnc.Error, match=r"for sm_100a.*Fake GPU of compute capability 9\.0"):
+        kernel(*arrays)
+    (packed,) = kernel._rehearse(*arrays)
+    assert struct.unpack("16Q", packed.parameters[-1])[0] == arrays[1].ctypes.data
+    assert not driver.launches
+
+
+def test_one_call_form_takes_its_target_from_the_gpu(driver, monkeypatch):
+    targets = []
+    monkeypatch.setattr(
+        cache, "load_or_compile", lambda _, t, __: targets.append(t.name) or probe_plan.compiled()
+    )
+    attnc.attention(*qkv())
+    assert targets == ["sm_90a"]
+    with pytest.raises(attnc.Error, match=r"capability 8\.6"):
+        attnc.attention(*qkv(gpu=2))
+
+
+def test_arrays_on_two_devices_are_refused(build):
+    q, k, v = qkv()
+    with pytest.raises(attnc.Error, match="v is on cuda:1 and q is on cuda:0"):
+        build()(q, k, to_gpu(v, 1))
+    with pytest.raises(attnc.Error, match="kv_lens is on the host"):
+        build()(q, k, v, kv_lens=[1, 2])
+
+
+def test_check_reads_lengths_back_except_during_capture(build, driver, monkeypatch):
+    kernel, lengths = build(), to_gpu([7, 8])
+    kernel(*qkv(), kv_lens=lengths)
+    monkeypatch.setenv("ATTNC_CHECK", "1")
+    with pytest.raises(attnc.Error, match=r"kv_lens\[1\] is 8"):
+        kernel(*qkv(), kv_lens=lengths)
+    driver.capturing = True
+    kernel(*qkv(), kv_lens=lengths)
+    assert len(driver.launches) == 2
+
+
+def test_driver_failure_is_named(build, driver):
+    driver.launch_result = 701
+    with pytest.raises(attnc.Error, match="LAUNCH_OUT_OF_RESOURCES while launching probe"):
+        build()(*qkv())
