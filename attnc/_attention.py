@@ -89,8 +89,8 @@ def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> 
     for name, layout in (("k", k), ("v", v)):
         if len(layout.shape) not in ((4,) if paged else (3, 4)):
             raise ArgumentError(
-                f"{name} is {layout}; give [batch, keys, heads, depth], [total, heads, depth] with cu_seqlens_k, "
-                "or [pages, page_size, heads, depth] with page_table"
+                f"{name} is {layout}; give [batch, keys, heads, depth], [total, heads, depth] with "
+                "cu_seqlens_k, or [pages, page_size, heads, depth] with page_table"
             )
     return {
         "q_heads": q.shape[-2],
@@ -112,8 +112,8 @@ def _target_for(device: int, name: str | None) -> Target:
         if target.capability == gpu.capability:
             return target
     raise DeviceError(
-        f"q is on cuda:{device}, a {gpu.name} of compute capability {'.'.join(map(str, gpu.capability))}, and "
-        f"attnc has kernels for {' and '.join(TARGETS)}; use such a GPU, or host arrays and the simulator"
+        f"q is on cuda:{device}, a {gpu.name} of compute capability {'.'.join(map(str, gpu.capability))}, "
+        f"and attnc has kernels for {' and '.join(TARGETS)}; use such a GPU, or host arrays and the simulator"
     )
 
 

@@ -101,5 +101,5 @@ def _refuse_if_used(
                 f"index {value} is outside axis {axis} of {trace.sources[name].label}, {call.given[name]}, "
                 f"at b={block['batch']}, h={h}, q_idx={q_idx}, kv_idx={kv_idx}"
             )
-            remedy = "give a larger array or clamp the index; q_idx counts from q_offset, by default kv_len - q_len"
+            remedy = "enlarge the array or clamp the index; by default q_idx starts at kv_len - q_len"
             raise ArgumentError(diagnostic(lookup.line, message, remedy))

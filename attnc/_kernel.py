@@ -211,8 +211,8 @@ class Kernel:
 
 
 def _is_self_attention(q: Any, k: Any) -> bool:
-    q_shape, k_shape = getattr(q, "shape", ()), getattr(k, "shape", ())
-    return len(q_shape) == len(k_shape) == 3 and q_shape[0] == k_shape[0]
+    q_shape, k_shape = tuple(getattr(q, "shape", ())), tuple(getattr(k, "shape", ()))
+    return len(q_shape) == len(k_shape) == 3 and q_shape[:1] == k_shape[:1]
 
 
 def _listed(name: str, array: Any) -> Any:
@@ -234,7 +234,8 @@ def _is_integer(value: Any) -> bool:
 
 
 def _finite(name: str, value: Any) -> float:
-    if not (type(value) is float or isinstance(value, Real)) or not abs(value) <= _LARGEST_SCALE:
+    is_number = type(value) is float or isinstance(value, Real)
+    if not (is_number and abs(value) <= _LARGEST_SCALE):
         raise ArgumentError(
             f"{name} is {value!r}; give a finite Python number, at most {_LARGEST_SCALE} in size"
         )

@@ -86,7 +86,7 @@ class Attention:
                     else f"pad it with zeros to {depth + -depth % multiple}"
                 )
                 raise ArgumentError(
-                    f"the depth {name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
+                    f"{name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
                 )
 
 

@@ -103,8 +103,8 @@ def import_pipeline() -> Any:
         from . import pipeline
     except ImportError as error:
         raise CompileError(
-            f"this needs the compiler, which cannot be imported ({error}), and {cache_folder()} does not hold "
-            "the kernel; install attnc's dependencies, or fill ATTNC_CACHE_DIR with this same version of attnc"
+            f"the compiler cannot be imported ({error}), and {cache_folder()} does not hold the kernel; "
+            "install attnc's dependencies, or fill ATTNC_CACHE_DIR with this same version of attnc"
         ) from error
     return pipeline
 

@@ -1,4 +1,4 @@
-"""Evaluates a graph's masks and indices with NumPy, to check a call before it runs. It computes no attention."""
+"""Evaluates a graph's masks and indices with NumPy, to check a call. It computes no attention."""
 
 from __future__ import annotations
 
@@ -15,10 +15,22 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("add", "mod", "abs", "exp", "exp2", "log", "log2", "tanh", "sqrt")},
     **{op: getattr(np, op) for op in ("sin", "cos", "floor", "ceil", "where", "pow")},
     **{op: getattr(np, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
-    "sub": np.subtract, "mul": np.multiply, "div": np.divide, "floordiv": np.floor_divide,
-    "min": np.minimum, "max": np.maximum, "neg": np.negative, "round": np.rint,
-    "eq": np.equal, "ne": np.not_equal, "shl": np.left_shift, "shr": np.right_shift,
-    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": np.negative,
+    "round": np.rint,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "cast": lambda x: x,
 }

@@ -59,17 +59,15 @@ class Numbers(NamedTuple):
 
 
 class Binding:
-    """Everything about a call that follows from its layouts and numbers, and so nothing about its addresses."""
+    """Everything about a call that follows from its layouts and numbers, its addresses aside."""
 
     def __init__(self, signature: Signature, given: Mapping[str, Layout], numbers: Numbers) -> None:
         self.signature, self.given, self.numbers = signature, given, numbers
         self.device = given["q"].device
         self.names: dict[str, Any] = {}
         self.layouts: dict[str, Layout] = {}  # of the memory that the kernel touches
-        self.copies: dict[
-            str, str
-        ] = {}  # inputs that it cannot read as they are, and the type to copy them to
-        self.constants: dict[str, bytes | None] = {}  # 8 bytes to put on the device; None: the host array's
+        self.copies: dict[str, str] = {}  # inputs that it cannot read in place, and their copies' types
+        self.constants: dict[str, bytes | None] = {}  # to put on the device; None for a host array's
         self.borrowed: list[str] = []  # empty arrays, which take q's address
 
         self._check_devices()
@@ -111,12 +109,9 @@ class Binding:
     def _bind_operand(
         self, name: str, dtype: str, leading: tuple[Any, ...], heads: int, depth: int
     ) -> Layout:
-        """Bind q, k or v. `leading` has a size for each axis before the heads, or a word where any will do."""
+        """Bind q, k or v. `leading` has each size before the heads, or a word where any will do."""
         layout, wanted = self.given[name], (*leading, heads, depth)
-        fits = len(layout.shape) == len(wanted) and all(
-            isinstance(want, str) or want == size for want, size in zip(wanted, layout.shape, strict=True)
-        )
-        if not fits or layout.dtype != dtype:
+        if not _fits(layout.shape, wanted) or layout.dtype != dtype:
             raise self._refuse(
                 name,
                 f"this kernel takes {dtype}[{', '.join(map(str, wanted))}], ending in heads and depth: "
@@ -139,7 +134,7 @@ class Binding:
         self._name(name, sizes, tuple(strides))
 
     def _readable(self, name: str, dtype: str) -> Layout:
-        """Return the layout in which the kernel reads `name` element by element, arranging a copy if it must."""
+        """Return the layout in which the kernel reads `name`'s elements, arranging a copy if it must."""
         layout = self.given[name]
         if layout.is_empty or layout.device != self.device:
             self.constants[name] = bytes(8) if layout.is_empty else None
@@ -161,10 +156,7 @@ class Binding:
 
     def _bind_integers(self, name: str, *wanted: Any) -> tuple[int, ...]:
         given = self.given[name]
-        fits = len(given.shape) == len(wanted) and all(
-            isinstance(want, str) or want == size for want, size in zip(wanted, given.shape, strict=True)
-        )
-        if not fits or given.dtype not in ("i32", "i64"):
+        if not _fits(given.shape, wanted) or given.dtype not in ("i32", "i64"):
             raise self._refuse(name, f"give int32 or int64 of shape [{', '.join(map(str, wanted))}]")
         layout = self._readable(name, given.dtype)
         # The kernel reads the low word of each little-endian int64 where it lies.
@@ -311,6 +303,11 @@ class Binding:
             self.lse_shape = (*tokens[:-1], kernel.q_heads, tokens[-1])
             self.layouts["lse"] = layout = dense_layout((1, *self.lse_shape)[-3:], "f32", self.device)
             self._name("lse", layout.shape, layout.strides)
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[Any, ...]) -> bool:
+    matches = (isinstance(want, str) or want == size for want, size in zip(wanted, shape))
+    return len(shape) == len(wanted) and all(matches)
 
 
 def _tma_can_address(layout: Layout) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -21,8 +22,8 @@ _FIRST_VERSION_WITH_TENSOR_MAPS = 12000
 _ENCODE_TILED = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
 )
-_Wide, _Narrow = ctypes.c_uint64 * 5, ctypes.c_uint32 * 5
-_UNIT_STEPS = _Narrow(1, 1, 1, 1, 1)
+_RoomForAlignedMap = ctypes.c_char * (2 * TENSOR_MAP_BYTES)
+_UNIT_STEPS = array("I", [1] * 5).tobytes()
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES",
     "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory",
@@ -122,17 +123,22 @@ class Gpu:
         box: tuple[int, ...],
         swizzle: int,
     ) -> bytes:
-        room = (ctypes.c_char * (2 * TENSOR_MAP_BYTES))()
+        room = _RoomForAlignedMap()
         skipped = -ctypes.addressof(room) % TENSOR_MAP_BYTES
         failure = _encode_tiled()(
             *(ctypes.addressof(room) + skipped, _MAP_TYPES[element_bytes], len(dims), address),
-            *(_Wide(*dims), _Wide(*strides), _Narrow(*box), _UNIT_STEPS),
+            *(
+                array("Q", dims).tobytes(),
+                array("Q", strides).tobytes(),
+                array("I", box).tobytes(),
+                _UNIT_STEPS,
+            ),
             *(0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0),  # no interleave; zeros out of bounds
         )
         if failure:
             raise DeviceError(
                 f"CUDA returned {self._cuda.CUresult(failure).name} for the tensor map at {address:#x} with "
-                f"sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; pass a contiguous array"
+                f"sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; make it contiguous"
             )
         return room.raw[skipped : skipped + TENSOR_MAP_BYTES]
 

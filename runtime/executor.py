@@ -138,8 +138,8 @@ class Executor:
         device = current_simulation() if call.device == HOST else open_gpu(call.device)
         if isinstance(device, Gpu) and device.capability != self._capability and not any_gpu:
             raise DeviceError(
-                f"this kernel is for {self._target}, and q is on cuda:{device.number}, a {device.name} of compute "
-                f"capability {'.'.join(map(str, device.capability))}; compile with that GPU's target="
+                f"this kernel is for {self._target}, and q is on cuda:{device.number}, a {device.name} of "
+                f"compute capability {'.'.join(map(str, device.capability))}; compile for that GPU's target"
             )
         prepared = _Prepared(call, device, self._choose(call, device.sm_count) if call.has_work else None)
         if "workspace" in layouts:

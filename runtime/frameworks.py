@@ -1,11 +1,10 @@
-"""Reads, allocates and copies the arrays of each framework. None is imported until one of its arrays arrives."""
+"""Reads, allocates and copies the arrays of each framework, without importing any."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 from ..dtypes import LONG_NAMES, dtype_name
@@ -54,7 +53,7 @@ class Framework:
         return 0
 
     def on_stream(self, stream: int, device: int) -> AbstractContextManager[Any]:
-        """Make allocations and copies belong to `stream`, so that memory is not reused while a kernel has it."""
+        """Give allocations and copies to `stream`, so that memory is not reused while a kernel has it."""
         return nullcontext()
 
 
@@ -200,11 +199,6 @@ class Jax(Framework):
         return copy, copy.block_until_ready().unsafe_buffer_pointer()
 
 
-@cache
-def _only(framework: type[Framework]) -> Framework:
-    return framework()
-
-
 class _ByArrayType(dict[type, Framework]):
     def __missing__(self, kind: type) -> Framework:
         packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
@@ -212,7 +206,7 @@ class _ByArrayType(dict[type, Framework]):
         found: list[type[Framework]] = [known[package] for package in known if package in packages]
         if not hasattr(kind, "__dlpack__") and found != [Jax]:
             raise ArgumentError(f"it is a {kind.__name__}; give a PyTorch, JAX, CuPy, NumPy or DLPack array")
-        self[kind] = framework = _only(found[0] if found else Framework)
+        self[kind] = framework = found[0]() if found else Framework()
         return framework
 
 

@@ -24,7 +24,7 @@ class PackedLaunch:
     __slots__ = ("_data", "_pointers", "_spans", "grid", "launch", "pointers")
 
     def __init__(
-        self, launch: Launch, grid: tuple[int, ...], data: bytes, spans: list[tuple[int, int]]
+        self, launch: Launch, grid: tuple[int, int, int], data: bytes, spans: list[tuple[int, int]]
     ) -> None:
         self.launch, self.grid, self._spans = launch, grid, spans
         self._data = array("B", data)
@@ -62,7 +62,7 @@ class _LaunchPacker:
 
     def pack(self, names: Names, encode: Encoder) -> PackedLaunch | None:
         values = self._evaluate(names)
-        grid = values[-3:]
+        grid = (values[-3], values[-2], values[-1])
         if 0 in grid:
             return None
         parameters = list(values[: len(self._spans)])

@@ -1,4 +1,4 @@
-"""Reads a call's lengths, offsets and page ids on the host, and refuses those that point outside its arrays."""
+"""Reads a call's lengths, offsets and page ids on the host, and refuses those outside its arrays."""
 
 from __future__ import annotations
 

@@ -117,6 +117,6 @@ def check_work(pairs: int) -> None:
         raise ArgumentError(f"{LIMIT_VARIABLE} is {text!r}; set it to a number, such as 1e9 or inf") from None
     if pairs > limit:
         raise ArgumentError(
-            f"host arrays run in the simulator, and this call has about {pairs:.2g} query-key pairs to simulate, "
+            f"host arrays run in the simulator, and this call has about {pairs:.2g} query-key pairs, "
             f"past its limit of {limit:.2g}; move the arrays to a GPU, shrink them, or raise {LIMIT_VARIABLE}"
         )

@@ -101,7 +101,8 @@ def per_sequence(what: str, array: Any, axes: tuple[str, ...], integers: bool = 
         integers and SCALAR_OF_STORED[source._dtype] == "f32"
     ):
         raise ArgumentError(
-            f"{what} is a {source.ndim}-d array of {source._dtype}; give {'integers' if integers else 'numbers'} "
+            f"{what} is a {source.ndim}-d array of {source._dtype}; "
+            f"give {'integers' if integers else 'numbers'} "
             f"of shape [{', '.join(axes)}] or [{', '.join(('batch', *axes))}]"
         )
     return lambda b, *indices: source[(b, *indices) if source.ndim > len(axes) else indices]

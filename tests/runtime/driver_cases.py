@@ -1,4 +1,4 @@
-"""The GPU path, through the real cuda-python, on a fake libcuda. test_driver.py runs this in its own process."""
+"""The GPU path, through the real cuda-python, on a fake libcuda. test_driver.py runs this file."""
 
 import ctypes
 import struct

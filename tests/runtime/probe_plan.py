@@ -9,19 +9,15 @@ import numpy as np
 from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 
 RANKS = {
-    "q": 4,
-    "k": 4,
-    "v": 4,
-    "out": 4,
+    **dict.fromkeys(["q", "k", "v", "out"], 4),
     "lse": 3,
-    "page_table": 2,
-    "table0": 2,
-    "table1": 2,
-} | dict.fromkeys(
-    ["q_lens", "kv_lens", "q_offsets", "kv_offsets", "cu_seqlens_q", "cu_seqlens_k", "sinks", "k_scale", "v_scale"], 1
-)
+    **dict.fromkeys(["page_table", "table0", "table1"], 2),
+    **dict.fromkeys(["q_lens", "kv_lens", "q_offsets", "kv_offsets", "cu_seqlens_q", "cu_seqlens_k"], 1),
+    **dict.fromkeys(["sinks", "k_scale", "v_scale"], 1),
+}
 SCALARS = {
-    **dict.fromkeys(["batch", "sm_count", "l2_bytes", "num_splits", "q_offset", "kv_offset", "has_q_offset"], "i32"),
+    **dict.fromkeys(["batch", "sm_count", "l2_bytes", "num_splits"], "i32"),
+    **dict.fromkeys(["q_offset", "kv_offset", "has_q_offset"], "i32"),
     "scale": "f32",
     **dict.fromkeys([*RANKS, "workspace"], "pointer"),
     **{f"{name}_size{axis}": "i32" for name, rank in RANKS.items() for axis in range(rank)},
