@@ -121,7 +121,7 @@ def flashinfer_call(work: Workload) -> Call:
         q_data_type=q.dtype,
         kv_data_type=k.dtype,
     )
-    scales = {name: work.arguments[name] for name in ("k_scale", "v_scale") if name in work.arguments}
+    scales = {name: float(work.arguments[name]) for name in ("k_scale", "v_scale") if name in work.arguments}
     return lambda: wrapper.run(q[:, 0], (k, v), **scales)[:, None]
 
 

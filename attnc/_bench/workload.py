@@ -47,7 +47,8 @@ class Workload:
         v = self._normal(*keys, case.kv_heads, case.v_depth)
         if case.fp8_cache:
             k, v = ((x / FP8_SCALE).clamp_(-448, 448).to(torch.float8_e4m3fn) for x in (k, v))
-            self.arguments.update(k_scale=FP8_SCALE, v_scale=FP8_SCALE)
+            scale = torch.tensor([FP8_SCALE], device=device)
+            self.arguments.update(k_scale=scale, v_scale=scale)
         self.arrays = (q, k, v)
 
     def _normal(self, *shape: int) -> Any:

@@ -1,0 +1,67 @@
+"""What the self-test checks. Together the checks reach every kind of kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import attention
+from .._verify.accuracy import judge
+from .._verify.scenario import Scenario, expected_for, placed
+from .device_array import DeviceArray, Memory
+
+REPEATS = 3
+MOST_ROWS_CHECKED = 300
+
+
+@dataclass(frozen=True)
+class Check:
+    scenario: Scenario
+    num_splits: int | None = None
+
+    def run(self, memory: Memory, **options: Any) -> tuple[bool, str]:
+        """Return whether the check passed, and a line about it."""
+        arguments = self.scenario.arguments()
+        on_device = placed(arguments, lambda values: DeviceArray(values, memory))
+        on_device |= {"num_splits": self.num_splits, "return_lse": True, **options}
+        results = [[array.to_numpy() for array in attention(**on_device)] for _ in range(REPEATS)]
+
+        longest = max(self.scenario.q_lens)
+        step = (longest // MOST_ROWS_CHECKED) | 1  # odd, so that the rows fall at every place in a tile
+        expected = expected_for(arguments, rows=range((longest - 1) % step, longest, step))
+        verdict = judge(expected, *results[0])
+        if verdict.passed and len({b"".join(x.tobytes() for x in result) for result in results}) > 1:
+            return False, f"{verdict}, but {REPEATS} equal calls gave different bits"
+        return verdict.passed, str(verdict)
+
+
+def _prefill(**fields: Any) -> Check:
+    return Check(Scenario([531] * 2, [900] * 2, **{"heads": 4, "kv_heads": 2, "depth": 128, **fields}))
+
+
+def _serving(q_lens: list[int], num_splits: int | None = None, **fields: Any) -> Check:
+    common: dict[str, Any] = {"heads": 8, "kv_heads": 2, "depth": 128, "mask": "causal", "page_size": 16}
+    return Check(Scenario(q_lens, [3000, 129, 0, 517], **(common | fields)), num_splits)
+
+
+CHECKS = {
+    "one tile": Check(Scenario([128], [128], heads=1, depth=128)),
+    "no mask, FP16": _prefill(dtype="f16"),
+    "causal, BF16": _prefill(mask="causal"),
+    "more queries than keys": Check(Scenario([700], [130], heads=4, kv_heads=2, depth=128, mask="causal")),
+    "more tiles than SMs": Check(Scenario([1100] * 6, [1100] * 6, heads=16, kv_heads=4, mask="causal")),
+    "depth 72, groups of 3": _prefill(depth=72, heads=6, mask="user-per-head"),
+    "depth 192, values of 128": _prefill(depth=192, v_depth=128, mask="causal"),
+    "window, soft cap, sinks": _prefill(mask="window", score="softcap", sinks=True),
+    "documents, ALiBi": _prefill(mask="user-documents", score="alibi"),
+    "mask with a hole, bias": _prefill(mask="any-of", score="bias"),
+    "depth 256": _prefill(depth=256, mask="causal"),
+    "depth 512": _prefill(depth=512, mask="causal"),
+    "ragged prefill": _serving([300, 129, 7, 0], ragged=True, page_size=None),
+    "paged prefill": _serving([200] * 4),
+    "paged decode": _serving([1] * 4),
+    "decode in 5 splits, sinks": _serving([1] * 4, num_splits=5, sinks=True),
+    "tree decode, pages of 1": _serving([6, 6, 0, 6], ragged=True, mask="tree", page_size=1),
+    "decode, FP8 cache": _serving([1] * 4, fp8_scales="head"),
+    "decode, depth 512": _serving([1] * 4, depth=512),
+}

@@ -1,0 +1,118 @@
+"""The least that attnc needs of a GPU array: DLPack, and an array API that can allocate."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._verify.arithmetic import numpy_dtype
+from ..dtypes import LONG_NAMES
+from ..errors import DeviceError
+from ..runtime.driver import open_gpu
+
+# Values from dlpack.h.
+_DLPACK_CUDA = 2
+_CODES_BY_KIND = {"i": 0, "u": 1, "f": 2, "b": 6}
+_CODES_BY_NAME = {"bfloat16": 4, "float8_e4m3fn": 10}
+_CAPSULE_NAME = b"dltensor"  # a capsule points to its name, and does not copy it
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+class _ManagedTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class Memory(Protocol):
+    dlpack_device: tuple[int, int]
+
+    def allocate(self, count: int) -> int: ...
+
+    def copy(self, destination: int, source: int, count: int) -> None: ...
+
+
+class GpuMemory:
+    """Frees nothing: each check has a short process of its own."""
+
+    def __init__(self, number: int) -> None:
+        open_gpu(number).enter()
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self.dlpack_device = (_DLPACK_CUDA, number)
+
+    def allocate(self, count: int) -> int:
+        status, address = self._driver.cuMemAlloc(count)
+        if status:
+            raise DeviceError(
+                f"CUDA returned {status.name} while allocating {count} bytes; free some GPU memory"
+            )
+        return int(address)
+
+    def copy(self, destination: int, source: int, count: int) -> None:
+        """With unified addressing, the driver knows which of the two is on the host."""
+        (status,) = self._driver.cuMemcpy(destination, source, count)
+        if status:
+            raise DeviceError(
+                f"CUDA returned {status.name} while copying {count} bytes; a kernel may have faulted"
+            )
+
+
+class DeviceArray:
+    """A dense array. Its `device` is its Memory."""
+
+    def __init__(self, values: np.ndarray, device: Memory) -> None:
+        values = np.ascontiguousarray(values)
+        self.shape, self.dtype, self.device = values.shape, values.dtype, device
+        address = device.allocate(max(values.nbytes, 1))
+        device.copy(address, values.ctypes.data, values.nbytes)
+        self._tensor = _ManagedTensor(
+            data=address,
+            device=device.dlpack_device,
+            ndim=values.ndim,
+            code=_CODES_BY_NAME.get(values.dtype.name) or _CODES_BY_KIND[values.dtype.kind],
+            bits=8 * values.itemsize,
+            lanes=1,
+            shape=(ctypes.c_int64 * values.ndim)(*values.shape),
+        )
+
+    def to_numpy(self) -> np.ndarray:
+        values = np.empty(self.shape, self.dtype)
+        self.device.copy(values.ctypes.data, self._tensor.data, values.nbytes)
+        return values
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device
+
+    def __array_namespace__(self) -> _Namespace:
+        return _Namespace()
+
+
+class _Namespace:
+    def __init__(self) -> None:
+        vars(self).update({name: numpy_dtype(name) for name in LONG_NAMES.values()})
+
+    def empty(self, shape: tuple[int, ...], *, dtype: np.dtype, device: Memory) -> DeviceArray:
+        """Every bit is set, which is NaN in each float type, so that an unwritten result shows."""
+        junk = np.full(math.prod(shape) * dtype.itemsize, 0xFF, np.uint8)
+        return DeviceArray(junk.view(dtype).reshape(shape), device)

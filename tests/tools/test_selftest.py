@@ -1,0 +1,62 @@
+"""The self-test without a GPU: its own arrays are put in host memory, so its checks run in the simulator."""
+
+import ctypes
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from attnc._selftest import checks
+from attnc._selftest.device_array import DeviceArray
+from attnc._selftest.run import run_apart
+from attnc._verify.scenario import Scenario
+
+SMALL = checks.Check(Scenario([70], [90], sinks=True))
+
+
+class HostMemory:
+    dlpack_device = (1, 0)
+    copy = staticmethod(ctypes.memmove)
+
+    def __init__(self):
+        self.buffers = []
+
+    def allocate(self, count):
+        self.buffers.append(np.empty(count, np.uint8))
+        return self.buffers[-1].ctypes.data
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32, np.int64, np.uint8, np.bool_])
+def test_numpy_reads_the_arrays_through_dlpack(dtype):
+    values = np.arange(24).reshape(2, 3, 4).astype(dtype)
+    array = DeviceArray(values, HostMemory())
+    np.testing.assert_array_equal(np.from_dlpack(array).copy(), values, strict=True)
+
+
+def test_check_passes_a_right_kernel():
+    passed, line = SMALL.run(HostMemory())
+    assert passed, line
+
+
+def test_check_fails_a_wrong_kernel(monkeypatch):
+    attention = checks.attention
+    monkeypatch.setattr(checks, "attention", lambda **arguments: attention(**arguments, scale=0.14))
+    passed, line = SMALL.run(HostMemory())
+    assert not passed and "out is wrong" in line
+
+
+def test_check_that_cannot_run_is_a_failure_with_its_reason(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    passed, line = run_apart("one tile", 0)
+    assert not passed and "DeviceError" in line
+
+
+def test_command_says_that_it_needs_a_gpu():
+    command = [sys.executable, "-P", "-m", "attnc", "selftest"]
+    result = subprocess.run(
+        command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert result.returncode == 2
+    assert "needs a GPU" in result.stderr and "Traceback" not in result.stderr
