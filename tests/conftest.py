@@ -1,0 +1,70 @@
+"""The back ends that numerical tests run on, the shared kernel cache, and the sampling of large matrices."""
+
+import os
+import random
+import shutil
+import tempfile
+from collections import defaultdict
+
+import pytest
+
+SIMULATED = ("sm_100a", "sm_90a")
+SEED = int(os.environ.get("ATTNC_TEST_SEED", "0"))
+
+
+def pytest_configure(config):
+    # Workers inherit these. They already fill the cores, and they share one GPU.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "ATTNC_CACHE_DIR" not in os.environ:
+        cache = os.environ["ATTNC_CACHE_DIR"] = tempfile.mkdtemp(prefix="attnc-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `sample(n)`, each simulated target keeps n cases of its own. The rest are slow."""
+    matrices = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sample") and item.callspec.params["backend"] in SIMULATED:
+            matrices[item.nodeid.partition("[")[0], item.callspec.params["backend"]].append(item)
+    for (test, target), cases in matrices.items():
+        (count,) = cases[0].get_closest_marker("sample").args
+        random.Random(f"{SEED} {test}").shuffle(cases)
+        first = SIMULATED.index(target) * count
+        for position, item in enumerate(cases):
+            if (position - first) % len(cases) >= count:
+                item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from .support.backends import why_no_gpu
+
+        if reason := why_no_gpu():
+            pytest.skip(reason)
+
+
+@pytest.fixture(params=[*SIMULATED, pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    """Each simulated target, then the GPU."""
+    from .support.backends import Gpu, Simulator
+
+    if request.param == "gpu":
+        return Gpu()
+    return Simulator(request.param, seed=random.Random(f"{SEED} {request.node.name}").getrandbits(30))
+
+
+@pytest.fixture
+def gpu():
+    """For tests marked `gpu`."""
+    from .support.backends import Gpu
+
+    return Gpu()
+
+
+@pytest.fixture
+def random_for():
+    """Make the generator of a property test's numbered draw."""
+    return lambda draw: random.Random(f"{SEED} {draw}")

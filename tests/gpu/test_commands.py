@@ -1,0 +1,25 @@
+"""`attnc selftest`, and the benchmark's checking and timing."""
+
+from dataclasses import replace
+
+import pytest
+
+from attnc._bench.cases import CASES
+from attnc.cli import main
+
+pytestmark = pytest.mark.gpu
+
+
+def test_selftest_passes(capsys):
+    assert main(["selftest", "--only", "causal, BF16"]) == 0
+    assert "1 passed, 0 failed" in capsys.readouterr().out
+
+
+def test_bench_checks_and_times_each_contender():
+    from attnc._bench.measure import measure_case
+
+    case = replace(CASES["P3"], q_len=512, kv_lens=(512,), q_heads=2, kv_heads=1)
+    result = measure_case(case, ["fa2"], schedules={}, rounds=1, ceilings={})
+    assert list(result.outcomes) == ["attnc", "fa2"]
+    for outcome in result.outcomes.values():
+        assert (outcome.refusal, outcome.wrong, len(outcome.rounds)) == (None, None, 1)

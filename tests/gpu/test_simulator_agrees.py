@@ -1,0 +1,34 @@
+"""The simulator and the GPU run the same PTX, so only rounding may separate their results."""
+
+import numpy as np
+import pytest
+
+from ..support.backends import Simulator
+from ..support.inputs import dense, sequences
+
+pytestmark = pytest.mark.gpu
+
+PROBLEMS = {
+    "causal": lambda: dense(300, 430, depth=128, mask="causal"),
+    "fp16": lambda: dense(300, 430, depth=128, dtype="f16"),
+    "functions": lambda: dense(200, 330, depth=128, mask="user-documents", score="alibi", sinks=True),
+    "softcap": lambda: dense(100, 270, score="softcap"),
+    "paged": lambda: {**sequences([1, 1], [300, 17], page_size=16, mask="causal"), "num_splits": 2},
+}
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_same_results(gpu, problem):
+    arguments = PROBLEMS[problem]()
+    (real, real_lse), (simulated, simulated_lse) = (
+        gpu.check(arguments),
+        Simulator(gpu.target).check(arguments),
+    )
+    # FP32 sums and approximate functions differ in their last bits. That flips a few 16-bit roundings, so on
+    # average the two are far closer to each other than the rounding of the output alone.
+    unit = 2.0 ** (-10 if real.dtype == np.float16 else -7)
+    real, simulated = real.astype(np.float64), simulated.astype(np.float64)
+    differences = np.abs(real - simulated)
+    assert differences.mean() <= unit / 8 * np.abs(real).mean()
+    assert differences.max() <= 2 * unit * np.abs(real).max()
+    np.testing.assert_allclose(real_lse, simulated_lse, rtol=0, atol=1e-3)

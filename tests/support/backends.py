@@ -1,0 +1,147 @@
+"""Run NumPy arguments through the public API, in the simulator or on the GPU, and judge the result."""
+
+import contextlib
+import functools
+import math
+
+import numpy as np
+
+import attnc
+from attnc._verify.accuracy import judge
+from attnc._verify.arithmetic import dtype_name, numpy_dtype
+from attnc._verify.scenario import expected_for, placed
+from attnc.compiler.targets import TARGETS
+from attnc.runtime.simulation import simulating
+
+GUARD_ELEMENTS = 4096
+GUARD_VALUE = 77.0
+
+
+def assert_right(expected, out, lse=None):
+    __tracebackhide__ = True
+    verdict = judge(expected, out, lse)
+    assert verdict.passed, str(verdict)
+
+
+def assert_same_bits(first, second):
+    __tracebackhide__ = True
+    assert first.dtype == second.dtype
+    np.testing.assert_array_equal(*(x.view(f"u{x.itemsize}") for x in (first, second)))
+
+
+class Backend:
+    """Subclasses have `target`, `options`, and `put`, `get` and `empty` for their arrays."""
+
+    def call(self, arguments, kernel=None, **options):
+        """Return what attnc returns. `kernel` is a compiled one, in place of `attnc.attention`."""
+        rest = placed(arguments, self.put)
+        q, k, v = (rest.pop(name) for name in "qkv")
+        with self.surroundings():
+            if kernel is None:
+                return attnc.attention(q, k, v, **rest, **options, **self.options)
+            compiled_in = ("mask", "score", "batch_invariant")
+            return kernel(
+                q, k, v, **{name: rest[name] for name in rest if name not in compiled_in}, **options
+            )
+
+    def surroundings(self):
+        return contextlib.nullcontext()
+
+    def run(self, arguments, kernel=None):
+        """Return the output and the LSE as NumPy arrays."""
+        return tuple(map(self.get, self.call(arguments, kernel, return_lse=True)))
+
+    def check(self, arguments, expected=None, kernel=None, **reference_options):
+        """Like `run`, but into a poisoned output between guards, and compared with float64."""
+        __tracebackhide__ = True
+        q = arguments["q"]
+        shape = (*q.shape[:-1], arguments["v"].shape[-1])
+        inside = slice(GUARD_ELEMENTS, GUARD_ELEMENTS + math.prod(shape))
+        memory = np.full(inside.stop + GUARD_ELEMENTS, GUARD_VALUE, q.dtype)
+        memory[inside] = np.nan
+        memory = self.put(memory)
+        _, lse = self.call(arguments, kernel, out=memory[inside].reshape(shape), return_lse=True)
+
+        memory, lse = self.get(memory), self.get(lse)
+        out = memory[inside].reshape(shape)
+        assert (np.delete(memory, inside) == GUARD_VALUE).all(), "wrote outside the output"
+        assert lse.dtype == np.float32 and lse.shape == (*shape[:-3], shape[-2], shape[-3])
+        assert_right(expected or expected_for(arguments, **reference_options), out, lse)
+        return out, lse
+
+    def compile(self, **fields):
+        return attnc.compile(attnc.Attention(**fields), target=self.target)
+
+
+class Simulator(Backend):
+    on_gpu = False
+
+    def __init__(self, target, seed=0):
+        self.target, self.seed = target, seed
+        self.options = {"target": target}
+
+    def surroundings(self):
+        """Each call gets another order of warps and completions."""
+        self.seed += 1
+        return simulating(seed=self.seed)
+
+    def put(self, array):
+        return array
+
+    def get(self, array):
+        assert isinstance(array, np.ndarray)
+        return array
+
+    def empty(self, shape, dtype):
+        return np.empty(shape, dtype)
+
+
+class Gpu(Backend):
+    on_gpu = True
+
+    def __init__(self, device=0):
+        import torch
+
+        self.torch, self.device = torch, torch.device("cuda", device)
+        self.target = _target_of(torch.cuda.get_device_capability(device))
+        self.options = {}
+
+    def put(self, array):
+        """Copy the whole buffer under a view, so that its strides, offset and surroundings survive."""
+        torch, owner = self.torch, array
+        if array.size == 0:
+            return self.empty(array.shape, array.dtype)
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        raw = torch.from_numpy(owner.ravel("K").view(np.uint8).copy()).to(self.device)
+        strides = [stride // array.itemsize for stride in array.strides]
+        offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
+        return raw.view(getattr(torch, array.dtype.name)).as_strided(array.shape, strides, offset)
+
+    def get(self, tensor):
+        assert tensor.device == self.device
+        return tensor.cpu().double().numpy().astype(numpy_dtype(dtype_name(tensor)))
+
+    def empty(self, shape, dtype):
+        return self.torch.empty(shape, dtype=getattr(self.torch, np.dtype(dtype).name), device=self.device)
+
+    def stall(self):
+        """Keep the current stream busy for tens of milliseconds."""
+        self.torch.cuda._sleep(10**8)
+
+
+def _target_of(capability):
+    return next((name for name, target in TARGETS.items() if target.capability == tuple(capability)), None)
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        import torch
+    except ImportError:
+        return "needs a GPU, and PyTorch to reach it"
+    if not torch.cuda.is_available():
+        return "needs a GPU"
+    if _target_of(torch.cuda.get_device_capability(0)) is None:
+        return f"needs a GPU for {' or '.join(TARGETS)}, not {torch.cuda.get_device_name(0)}"
+    return None
