@@ -35,7 +35,22 @@ STORED_DTYPES = ("bool", "i8", "u8", "i16", "i32", "i64", "e4m3", "f16", "bf16",
 # `floordiv` and `mod` round as Python does. Integer division by zero gives an unspecified value.
 NUMERIC_OPS = frozenset({"add", "sub", "mul", "floordiv", "mod", "min", "max", "neg", "abs"})
 FLOAT_OPS = frozenset(
-    {"div", "pow", "exp", "exp2", "log", "log2", "tanh", "sqrt", "rsqrt", "sin", "cos", "floor", "ceil", "round"}
+    {
+        "div",
+        "pow",
+        "exp",
+        "exp2",
+        "log",
+        "log2",
+        "tanh",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "floor",
+        "ceil",
+        "round",
+    }
 )
 BIT_OPS = frozenset({"and", "or", "xor", "not"})  # on bool or integers
 SHIFT_OPS = frozenset({"shl", "shr"})  # counts past the width shift every bit out

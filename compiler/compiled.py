@@ -1,0 +1,51 @@
+"""What compiling one entry gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..runtime.plan import Plan
+from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Report:
+    """The resources of an entry's main function."""
+
+    registers: int  # for each thread at launch; roles trade them from there
+    spill_bytes: int
+    smem_bytes: int
+    tmem_columns: int
+    roles: dict[str, int]  # warps, by name
+    schedule: Schedule
+    warnings: tuple[str, ...] = ()  # what ptxas said about performance
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Report:
+        schedule = Schedule.from_data(data["schedule"])
+        return Report(**{**data, "schedule": schedule, "warnings": tuple(data["warnings"])})
+
+    def __str__(self) -> str:
+        budgets = {role.name: role.registers or self.registers for role in self.schedule.roles}
+        schedule = self.schedule
+        lines = [
+            f"tile: {schedule.row_tiles} x {schedule.query_rows} rows by {schedule.key_rows} keys",
+            f"registers: {self.registers} at launch, {self.spill_bytes} bytes spilled",
+            f"shared memory: {self.smem_bytes} bytes",
+            f"tensor memory: {self.tmem_columns} columns",
+            *(
+                f"role {name}: {warps} x 32 threads, {budgets[name]} registers"
+                for name, warps in self.roles.items()
+            ),
+            *(f"ptxas: {warning}" for warning in self.warnings),
+        ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    ptx: str
+    cubin: bytes
+    plan: Plan
+    report: Report

@@ -1,0 +1,149 @@
+"""A traced graph as a module of the attn dialect."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from mlir import ir
+
+from ..dialects import attn, tile
+from ..dialects.attributes import set_attribute
+from ..dialects.creation import create, inside
+from ..dialects.layout import Shape
+from ..dialects.types import WHOLE_SEQUENCE, f32, i32, is_float, scalar, tile_type
+from ..dialects.values import Val, broadcast, compare, constant, elementwise, select
+from . import graph
+from .graph import Node, Problem
+from .schedule import Schedule
+from .targets import Target
+
+MAIN_FUNCTION = "attention"
+
+
+def _floor_divide(a: Val, b: Val) -> Val:
+    if is_float(a.type):
+        return (a / b).apply("math.floor")
+    return elementwise("arith.floordivsi", [a, select(b.eq(0), 1, b)])  # LLVM may assume that no divisor is 0
+
+
+def _shift(name: str, a: Val, count: Val) -> Val:
+    """LLVM leaves a shift by the width or more undefined."""
+    most = a.element.width - 1
+    shifted = elementwise(name, [a, count.clamp(0, most)])
+    return select(count > most, 0, shifted) if name == "arith.shli" else shifted
+
+
+def _extreme(on_floats: str, on_integers: Callable[[Val, Val], Val]) -> Callable[[Val, Val], Val]:
+    return lambda a, b: elementwise(on_floats, [a, b]) if is_float(a.type) else on_integers(a, b)
+
+
+_POINTWISE: dict[str, Callable[..., Val]] = {
+    "add": Val.__add__,
+    "sub": Val.__sub__,
+    "mul": Val.__mul__,
+    "div": Val.__truediv__,
+    "neg": Val.__neg__,
+    "and": Val.__and__,
+    "or": Val.__or__,
+    "xor": Val.__xor__,
+    "not": Val.__invert__,
+    "where": select,
+    "floordiv": _floor_divide,
+    "mod": lambda a, b: a - _floor_divide(a, b) * b,
+    "min": _extreme("arith.minimumf", Val.min),
+    "max": _extreme("arith.maximumf", Val.max),
+    "abs": lambda a: a.apply("math.absf" if is_float(a.type) else "math.absi"),
+    "pow": lambda a, b: elementwise("math.powf", [a, b]),
+    "round": lambda a: a.apply("math.roundeven"),
+    "shl": lambda a, count: _shift("arith.shli", a, count),
+    "shr": lambda a, count: _shift("arith.shrsi", a, count),
+}
+
+
+def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.Module:
+    module = ir.Module.create()
+    facts = {
+        field.name: getattr(problem, field.name)
+        for field in dataclasses.fields(problem)
+        if field.name != "output"
+    }
+    set_attribute(module.operation, "attn.problem", facts)
+    set_attribute(module.operation, "attn.target", dataclasses.asdict(target))
+    set_attribute(module.operation, "attn.schedule", dataclasses.asdict(schedule))
+    with inside(module.body), _location(problem.output):
+        signature = {"sym_name": MAIN_FUNCTION, "function_type": ir.FunctionType.get([], [])}
+        function = create("func.func", attributes=signature, regions=1)
+        with inside(function.regions[0].blocks.append()):
+            attn.Output.build(_import_graph(problem), stored=problem.out_dtype)
+            create("func.return")
+    return module
+
+
+def _location(node: Node) -> ir.Location:
+    """The file's name alone, so that a kernel does not depend on where it was compiled."""
+    file, line = node.line
+    return ir.Location.file(Path(file).name, line, 1) if file else ir.Location.unknown()
+
+
+def _import_graph(problem: Problem) -> Val:
+    values: dict[Node, Val] = {}
+    by_structure: dict[Hashable, Val] = {}
+    for node in graph.in_order(problem.output):
+        args = [values[arg] for arg in node.args]
+        structure = (
+            node.op,
+            node.dtype,
+            node.shape,
+            repr(sorted(node.attrs.items())),
+            *(arg.ssa for arg in args),
+        )
+        if structure not in by_structure:
+            with _location(node):
+                by_structure[structure] = _import_node(problem, node, args)
+        values[node] = by_structure[structure]
+    return values[problem.output]
+
+
+def _shape(node: Node) -> Shape:
+    rows, columns = (
+        WHOLE_SEQUENCE if extent in (graph.QUERIES, graph.KEYS) else extent for extent in node.shape
+    )
+    return rows, columns
+
+
+def _import_node(problem: Problem, node: Node, args: list[Val]) -> Val:
+    element, attrs = scalar(node.dtype), node.attrs
+    type_ = element if node.shape == (1, 1) else tile_type(_shape(node), element)
+    match node.op:
+        case "constant":
+            return constant(attrs["value"], element)
+        case "scale":
+            return tile.Argument.emit(f32(), formula="scale", positive=problem.positive_scale)
+        case "operand":
+            axis = "query" if node.shape[0] == graph.QUERIES else "key"
+            stored = None if attrs["stored"] == node.dtype else attrs["stored"]
+            return attn.Operand.emit(type_, axis=axis, **{**attrs, "stored": stored})
+        case "lookup":
+            indices = [
+                index if index.element == i32() else index.clamp(-(2**31), 2**31 - 1).to(i32())
+                for index in args
+            ]
+            return tile.lookup(attrs["array"], attrs["stored"], element, indices)
+        case "contract":
+            return attn.Contract.emit(type_, *args)
+        case "mix":
+            return attn.Mix.emit(type_, broadcast(args[0], attn.SCORES_SHAPE), args[1])
+        case "softmax":
+            sink = [broadcast(arg, (WHOLE_SEQUENCE, 1)) for arg in args[1:]]
+            return attn.Softmax.emit(type_, broadcast(args[0], attn.SCORES_SHAPE), constant(1.0), *sink)
+        case "cast":
+            return args[0].to(element)
+        case name if name in attn.INDEX_SHAPES:
+            return attn.Index.emit(type_, of=name)
+        case name if name in graph.COMPARISONS:
+            return compare(name, *(arg.to(i32()) if arg.element.width == 1 else arg for arg in args))
+        case name if name in _POINTWISE:
+            return _POINTWISE[name](*args)
+    return args[0].apply(f"math.{node.op}")

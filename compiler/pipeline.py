@@ -1,0 +1,111 @@
+"""The one pipeline that every kernel goes through."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mlir import ir
+from mlir.dialects import gpu
+from mlir.passmanager import PassManager
+
+from ..dialects.attributes import get_attribute
+from ..dialects.context import new_context, verify
+from ..errors import ArgumentError
+from ..passes.registry import PASSES, Kernel
+from ..passes.thread.lower_to_threads import PLAN_ATTRIBUTE
+from ..runtime.plan import Plan
+from .compiled import Compiled, Report
+from .graph import Problem
+from .importer import MAIN_FUNCTION, import_problem
+from .ptxas import assemble
+from .schedule import Schedule
+from .targets import Target
+
+# Each pass is the module of its name, in the folder of its level.
+LEVELS = {
+    "attn": ("extract-masks", "fold-scales", "tile"),
+    "tile": (
+        "summarize-masks",
+        "bound-loops",
+        "classify-tiles",
+        "schedule-work",
+        "lower-sequences",
+        "place-accumulators",
+        "specialize-warps",
+        "order-steps",
+    ),
+    "pipe": (
+        "insert-channels",
+        "pipeline",
+        "insert-tma",
+        "select-mma",
+        "await-mmas",
+        "take-turns",
+        "infer-layouts",
+        "drop-implied-waits",
+        "allocate-tmem",
+        "allocate-smem",
+        "lower-channels",
+    ),
+    "thread": ("lower-to-threads",),
+}
+UPSTREAM = {
+    "lower-to-llvm": "arith-expand,convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-vector-to-llvm,convert-nvvm-to-llvm,"
+    "convert-math-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts,"
+    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",
+}
+PASS_NAMES = (*(name for names in LEVELS.values() for name in names), *UPSTREAM)
+_TO_PTX = "gpu-module-to-binary{format=isa}"
+
+for _level, _names in LEVELS.items():
+    for _name in _names:
+        importlib.import_module(f"..passes.{_level}.{_name.replace('-', '_')}", __package__)
+
+
+def _run_upstream(module: ir.Module, passes: str) -> None:
+    PassManager.parse(f"builtin.module({passes})").run(module.operation)
+
+
+def run_passes(module: ir.Module, names: Sequence[str]) -> None:
+    """LLVM aborts the process on some invalid IR, so no pass is given any."""
+    verify(module)
+    for name in names:
+        if name in UPSTREAM:
+            _run_upstream(module, UPSTREAM[name])
+        else:
+            PASSES[name](Kernel(module))
+            verify(module)
+
+
+@contextmanager
+def mlir_scope() -> Iterator[None]:
+    with new_context(), ir.Location.unknown():
+        yield
+
+
+def ir_after(problem: Problem, target: Target, schedule: Schedule, pass_name: str) -> str:
+    if pass_name not in PASS_NAMES:
+        raise ArgumentError(f"there is no pass {pass_name!r}; use one of {', '.join(PASS_NAMES)}")
+    with mlir_scope():
+        module = import_problem(problem, target, schedule)
+        run_passes(module, PASS_NAMES[: PASS_NAMES.index(pass_name) + 1])
+        return str(module)
+
+
+def compile_problem(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
+    with mlir_scope():
+        module = import_problem(problem, target, schedule)
+        run_passes(module, PASS_NAMES)
+        plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
+        _run_upstream(module, _TO_PTX)
+        ptx = gpu.ObjectAttr(module.body.operations[0].attributes["objects"][0]).object.decode().rstrip("\0")
+    assembled = assemble(ptx, target.name)
+    tmem_columns = max(launch.pop("tmem_columns") for launch in plan["launches"])
+    main = next(launch for launch in plan["launches"] if launch["function"] == MAIN_FUNCTION)
+    roles = {name: end - first for name, (first, end) in main["roles"].items()}
+    resources = assembled.registers[MAIN_FUNCTION], assembled.spill_bytes, main["shared_bytes"], tmem_columns
+    return Compiled(
+        ptx, assembled.cubin, Plan.from_data(plan), Report(*resources, roles, schedule, assembled.warnings)
+    )

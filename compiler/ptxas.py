@@ -1,0 +1,66 @@
+"""PTX to a cubin, with NVIDIA's assembler."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuda import pathfinder
+
+from ..errors import CompileError
+
+
+@dataclass(frozen=True)
+class Assembled:
+    cubin: bytes
+    registers: dict[str, int]  # by function
+    spill_bytes: int
+    warnings: tuple[str, ...]
+
+
+def find_tool(name: str, package: str) -> str:
+    # Older releases of cuda-pathfinder find only libraries.
+    in_packages = getattr(pathfinder, "find_nvidia_binary_utility", shutil.which)
+    path: str | None = in_packages(name) or shutil.which(name)
+    if path is None:
+        raise CompileError(f"{name} was not found; install it with `pip install {package}`")
+    return path
+
+
+def assemble(ptx: str, target: str) -> Assembled:
+    with tempfile.TemporaryDirectory(prefix="attnc-") as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [
+            find_tool("ptxas", "nvidia-cuda-nvcc"),
+            f"-arch={target}",
+            "-v",
+            "kernel.ptx",
+            "-o",
+            "kernel.cubin",
+        ]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        log = done.stdout + done.stderr
+        if done.returncode:
+            raise _explain(log)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    used = re.findall(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", log, re.DOTALL)
+    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    warnings = tuple(
+        line.split(":", 1)[-1].strip() for line in log.splitlines() if re.search("warning|Performance", line)
+    )
+    return Assembled(cubin, {name: int(count) for name, count in used}, spills, warnings)
+
+
+def _explain(log: str) -> CompileError:
+    if re.search("[Rr]egister allocation failed|[Ii]nsufficient registers", log):
+        return CompileError(
+            "a role's tiles do not fit in its registers\n  help: raise its budget, or use smaller tiles or more warps"
+        )
+    reason = next((line for line in log.splitlines() if re.search("error|fatal", line)), "it gave no reason")
+    return CompileError(
+        f"ptxas refused the kernel: {reason.strip()}\n  help: use ptxas 13.0 or later, or report this as a bug"
+    )

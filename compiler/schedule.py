@@ -1,0 +1,144 @@
+"""A schedule: the choices that make one program fast on one GPU, as plain data.
+
+Its fields may change between releases. docs/schedules.md explains them and names the steps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ..errors import ArgumentError
+
+MAX_WARPS = 32
+MAX_RING_DEPTH = 16
+# Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
+MAX_RESCALE_THRESHOLD = 15.0
+
+
+def _refuse(field: str, value: object, remedy: str) -> NoReturn:
+    raise ArgumentError(f"the schedule's {field} is {value!r}; use {remedy}")
+
+
+def _check_count(field: str, value: object, most: int, unit: int = 1, least: int = 1) -> None:
+    if type(value) is not int or not least <= value <= most or value % unit:
+        _refuse(
+            field,
+            value,
+            f"a {f'multiple of {unit}' if unit > 1 else 'whole number'} from {max(least, unit)} to {most}",
+        )
+
+
+def _check_choice(field: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        _refuse(field, value, " or ".join(map(repr, choices)))
+
+
+def _check_items(field: str, items: object, kind: type, description: str) -> None:
+    if not isinstance(items, tuple) or not all(isinstance(item, kind) for item in items):
+        _refuse(field, items, f"a tuple of {description}")
+
+
+@dataclass(frozen=True)
+class Role:
+    """Some warps, and the steps that they run, in order."""
+
+    name: str
+    warps: int
+    steps: tuple[str, ...]
+    registers: int | None = None  # for each thread; None keeps what the launch gives
+
+    def __post_init__(self) -> None:
+        _check_count(f"warps of {self.name}", self.warps, MAX_WARPS)
+        _check_items(f"steps of {self.name}", self.steps, str, "step names")
+        if self.registers is not None:
+            _check_count(f"registers of {self.name}", self.registers, 256, unit=8, least=24)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """How the results of some steps are buffered on their way to another role."""
+
+    steps: tuple[str, ...]
+    depth: int
+    shared: bool = False  # one ring for all of them, or one each
+    space: str = "smem"
+
+    def __post_init__(self) -> None:
+        _check_items("ring steps", self.steps, str, "step names")
+        _check_count(f"ring depth for {self.steps}", self.depth, MAX_RING_DEPTH)
+        _check_choice("ring space", self.space, "smem", "tmem")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    query_rows: int
+    key_rows: int
+    roles: tuple[Role, ...]
+    row_tiles: int = 1
+    column_tiles: int = 1
+    packed_heads: int = 1
+    lagging: tuple[str, ...] = ()
+    rings: tuple[Ring, ...] = ()
+    aliases: tuple[tuple[str, ...], ...] = ()  # (guest, host): the first may lie over the second
+    take_turns: bool = False
+    rescale_threshold: float = 0.0
+    polynomial_share: float = 0.0
+    tile_order: str = "heavy_first"
+    work_queue: str = "dynamic"
+
+    def __post_init__(self) -> None:
+        _check_count("query_rows", self.query_rows, 256, unit=64)
+        _check_count("key_rows", self.key_rows, 256, unit=16)
+        _check_count("row_tiles", self.row_tiles, 4)
+        _check_count("column_tiles", self.column_tiles, 4)
+        _check_count("packed_heads", self.packed_heads, self.query_rows)
+        if self.query_rows % self.packed_heads:
+            _refuse("packed_heads", self.packed_heads, f"a divisor of query_rows, which is {self.query_rows}")
+        _check_items("lagging", self.lagging, str, "step names")
+        _check_items("rings", self.rings, Ring, "Schedule.Ring")
+        _check_items("aliases", self.aliases, tuple, "pairs of step names")
+        if any(len(alias) != 2 for alias in self.aliases):
+            _refuse("aliases", self.aliases, "pairs of step names")
+        for field, most in (("rescale_threshold", MAX_RESCALE_THRESHOLD), ("polynomial_share", 1.0)):
+            value = getattr(self, field)
+            if not isinstance(value, int | float) or not 0 <= value <= most:
+                _refuse(field, value, f"a number from 0 to {most}")
+        _check_choice("take_turns", self.take_turns, False, True)
+        _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
+        _check_choice("work_queue", self.work_queue, "dynamic", "static")
+        self._check_roles()
+
+    def _check_roles(self) -> None:
+        _check_items("roles", self.roles, Role, "Schedule.Role")
+        _check_count("total of warps", sum(role.warps for role in self.roles), MAX_WARPS)
+        for kind, names in (
+            ("role", [role.name for role in self.roles]),
+            ("step", [step for role in self.roles for step in role.steps]),
+        ):
+            if repeated := sorted({name for name in names if names.count(name) > 1}):
+                raise ArgumentError(f"the schedule lists the {kind} {repeated[0]!r} twice; list it once")
+
+    def replace(self, **fields: Any) -> Schedule:
+        known = [field.name for field in dataclasses.fields(self)]
+        if unknown := sorted(fields.keys() - set(known)):
+            raise ArgumentError(f"a schedule has no field {unknown[0]!r}; it has {', '.join(known)}")
+        return dataclasses.replace(self, **fields)
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Schedule:
+        """Invert `dataclasses.asdict`, also after a trip through JSON."""
+        fields = _with_tuples(data)
+        fields["roles"] = tuple(Role(**role) for role in fields["roles"])
+        fields["rings"] = tuple(Ring(**ring) for ring in fields["rings"])
+        return Schedule(**fields)
+
+
+Schedule.Role, Schedule.Ring = Role, Ring  # type: ignore[attr-defined]
+
+
+def _with_tuples(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_tuples(item) for key, item in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list | tuple) else data

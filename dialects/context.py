@@ -1,0 +1,33 @@
+"""An MLIR context that knows the dialects, and verification beyond IRDL's."""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import irdl
+
+from ..errors import CompileError
+from . import attn, pipe, tile
+from .declare import DECLARED_OPS
+from .traversal import walk
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)
+    with context, ir.Location.unknown():
+        definitions = ir.Module.create()
+        with ir.InsertionPoint(definitions.body):
+            for dialect in (attn.dialect, tile.dialect, pipe.dialect):
+                dialect.emit_irdl()
+        irdl.load_dialects(definitions)
+    return context
+
+
+def verify(module: ir.Module) -> None:
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise CompileError(str(error)) from None
+    for op in walk(module.operation):
+        if declared := DECLARED_OPS.get(op.name):
+            declared(op).verify()

@@ -1,0 +1,182 @@
+"""One algebra for where a tile's elements live: in registers, shared memory or tensor memory.
+
+A hardware index (a register, lane, warp or address) is read as a mixed-radix number. Each digit moves a
+fixed number of rows and columns. Radixes need not be powers of two, so a depth of 192 or three warpgroups
+is nothing special. A digit that moves nothing holds copies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+Shape = tuple[int, int]
+
+WARP_LANES = 32
+WARPGROUP_WARPS = 4
+SWIZZLE_BYTES = 128
+SWIZZLE_ROWS = 8
+SWIZZLE_PERIOD = SWIZZLE_BYTES * SWIZZLE_ROWS
+TMEM_LANES = 128
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+class Digit(NamedTuple):
+    size: int
+    rows: int
+    columns: int
+
+    @property
+    def holds_copies(self) -> bool:
+        return self.rows == self.columns == 0
+
+
+Digits = tuple[Digit, ...]  # least significant first
+
+
+def extent(digits: Digits) -> int:
+    return prod(digit.size for digit in digits)
+
+
+def coordinates(digits: Digits, index: Any) -> tuple[Any, Any]:
+    """Return the (row, column) of a hardware index, which may be a number or a run-time value."""
+    row = column = 0
+    for digit in digits:
+        count = index % digit.size
+        row, column = row + count * digit.rows, column + count * digit.columns
+        index = index // digit.size
+    return row, column
+
+
+def index_of(digits: Digits, row: Any, column: Any) -> Any:
+    """Invert `coordinates`, for digits that each move along one axis."""
+    index, weight = 0, 1
+    for digit in digits:
+        count = row // digit.rows if digit.rows else column // digit.columns
+        index = index + count % digit.size * weight
+        weight *= digit.size
+    return index
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tile in the registers of a role's warps."""
+
+    registers: Digits
+    lanes: Digits
+    warps: Digits
+
+    def register_coordinates(self) -> list[Shape]:
+        return [coordinates(self.registers, register) for register in range(extent(self.registers))]
+
+    def fitted(self, shape: Shape) -> Layout:
+        """Shrink to `shape`: lanes and warps that fall outside it hold copies, and such registers go."""
+
+        def fit(digits: Digits) -> list[Digit]:
+            parts = []
+            for digit in digits:
+                room = shape[0] // digit.rows if digit.rows else shape[1] // digit.columns
+                inside = max(1, min(digit.size, room))
+                parts += [digit._replace(size=inside), Digit(digit.size // inside, 0, 0)]
+            return [digit for digit in parts if digit.size > 1]
+
+        registers = tuple(digit for digit in fit(self.registers) if not digit.holds_copies)
+        return Layout(registers, tuple(fit(self.lanes)), tuple(fit(self.warps)))
+
+    def covers(self, shape: Shape) -> bool:
+        moving = tuple(d for d in self.registers + self.lanes + self.warps if not d.holds_copies)
+        return extent(moving) == shape[0] * shape[1]
+
+    def to_data(self) -> dict[str, Digits]:
+        return {"registers": self.registers, "lanes": self.lanes, "warps": self.warps}
+
+    @staticmethod
+    def from_data(data: dict[str, list[list[int]]]) -> Layout:
+        return Layout(**{axis: tuple(Digit(*digit) for digit in digits) for axis, digits in data.items()})
+
+
+def mma_fragments(shape: Shape, warps: int) -> Layout:
+    """The accumulator and register operand of wgmma: 16 rows a warp, each shared by four lanes."""
+    rows, columns = shape
+    registers = (
+        Digit(2, 0, 1),
+        Digit(2, 8, 0),
+        Digit(ceil_div(columns, 8), 0, 8),
+        Digit(ceil_div(rows, 16 * warps), 16 * warps, 0),
+    )
+    lanes = (Digit(4, 0, 2), Digit(8, 1, 0))
+    if columns <= 4:  # partial row sums, one a lane
+        registers, lanes = registers[1:], (Digit(4, 0, 1), Digit(8, 1, 0))
+    return Layout(registers, lanes, (Digit(warps, 16, 0),)).fitted(shape)
+
+
+def row_per_thread(shape: Shape, warps: int) -> Layout:
+    """What tcgen05.ld.32x32b gives: thread t holds all of row t."""
+    threads = warps * WARP_LANES
+    registers = (Digit(shape[1], 0, 1), Digit(ceil_div(shape[0], threads), threads, 0))
+    return Layout(registers, (Digit(WARP_LANES, 1, 0),), (Digit(warps, WARP_LANES, 0),)).fitted(shape)
+
+
+def column_per_thread(shape: Shape, warps: int) -> Layout:
+    threads = warps * WARP_LANES
+    registers = (Digit(ceil_div(shape[1], threads), 0, threads), Digit(shape[0], 1, 0))
+    return Layout(registers, (Digit(WARP_LANES, 0, 1),), (Digit(warps, 0, WARP_LANES),)).fitted(shape)
+
+
+def blocked(shape: Shape, warps: int) -> Layout:
+    """Eight adjacent columns a thread, for copies.
+
+    Adjacent groups of lanes are four rows apart, which the swizzle puts in different banks.
+    """
+    registers = (
+        Digit(8, 0, 1),
+        Digit(ceil_div(shape[1], 64), 0, 64),
+        Digit(2, 2, 0),
+        Digit(ceil_div(shape[0], 8 * warps), 8 * warps, 0),
+    )
+    lanes = (Digit(8, 0, 8), Digit(2, 4, 0), Digit(2, 1, 0))
+    return Layout(registers, lanes, (Digit(warps, 8, 0),)).fitted(shape)
+
+
+@dataclass(frozen=True)
+class MemoryLayout:
+    """A tile in shared memory (`digits` count elements) or tensor memory (they count 32-bit cells)."""
+
+    digits: Digits
+    unit: int  # what one step of the lowest digit adds to the address
+    swizzled: bool = False
+
+    @property
+    def size(self) -> int:
+        return extent(self.digits) * self.unit
+
+    def offset(self, row: Any, column: Any) -> Any:
+        """The address before swizzling, as descriptors and TMA take it."""
+        return index_of(self.digits, row, column) * self.unit
+
+    def swizzle(self, offset: Any) -> Any:
+        """XOR the row within its group of eight into the index of the 16-byte chunk."""
+        return offset ^ (offset // SWIZZLE_BYTES % SWIZZLE_ROWS * 16) if self.swizzled else offset
+
+
+def in_shared_memory(shape: Shape, element_bytes: int) -> MemoryLayout:
+    """Matrices lie in swizzled blocks 128 bytes wide, as TMA writes and MMAs read them. Vectors are plain."""
+    rows, columns = shape
+    if min(shape) == 1:
+        return MemoryLayout((Digit(columns, 0, 1), Digit(rows, 1, 0)), element_bytes)
+    width = SWIZZLE_BYTES // element_bytes
+    block = (Digit(width, 0, 1), Digit(round_up(rows, SWIZZLE_ROWS), 1, 0))
+    return MemoryLayout((*block, Digit(ceil_div(columns, width), 0, width)), element_bytes, swizzled=True)
+
+
+def in_tensor_memory(element_bytes: int) -> MemoryLayout:
+    """The lane is an address's upper half. Narrow elements share a cell."""
+    return MemoryLayout((Digit(1 << 16, 0, 4 // element_bytes), Digit(TMEM_LANES, 1, 0)), 1)

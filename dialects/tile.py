@@ -1,0 +1,282 @@
+"""The tile dialect: with scf, arith and math, loops over tiles that have value semantics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+
+from .creation import in_step
+from .declare import ANY, INTEGER, TILE, Dialect, Op, attribute, operand, region, result
+from .types import element_of, i32, integer, shape_of, tile_type
+from .values import Val, broadcast, common_shape, lift, lift_all
+
+dialect = Dialect("tile")
+
+# On an scf.for: its iterations are tiles of `rows` keys, and one whose masks keep nothing changes nothing.
+# Unless `masked`, its masks hide only the keys past the end.
+KEY_LOOP = "tile.key_loop"
+SEQUENCE_FIELDS = ("q_len", "q_rows", "q_start", "q_offset", "kv_len", "kv_start", "kv_offset")
+
+
+@dialect.op("argument", pure=True)
+class Argument(Op):
+    """A number that the host computes for each launch. runtime/plan.py defines formulas."""
+
+    formula = attribute()
+    positive = attribute(False)
+    value = result()
+
+
+@dialect.op("scratch")
+class Scratch(Op):
+    """An array in the call's workspace. `sizes` are formulas."""
+
+    array = attribute()
+    stored = attribute()
+    sizes = attribute()
+    zeroed_if = attribute(None)  # a formula: whether this call needs the array cleared first
+
+
+@dialect.op("work")
+class Work(Op):
+    """Run the body once for each (batch, head block, query tile), in any order and in parallel."""
+
+    head_blocks = attribute()
+    tokens = attribute()  # query tokens in a tile
+    key_bytes = attribute()  # read for each key by the blocks of one KV head
+    body = region()
+
+    def verify(self) -> None:
+        self.require(len(self.body.arguments) >= 3, "the body takes a batch, a head block and a query tile")
+
+
+@dialect.op("claim")
+class Claim(Op):
+    """Take the next number from a counter that all CTAs share. The whole warp gets that number."""
+
+    array = attribute()
+    value = result(INTEGER)
+
+
+@dialect.op("sequence", pure=True)
+class Sequence(Op):
+    """A length, start or offset of one sequence. `q_rows` counts its output rows, padding included."""
+
+    batch = operand(INTEGER)
+    field = attribute()
+    value = result(INTEGER)
+
+    def verify(self) -> None:
+        self.require(self.field in SEQUENCE_FIELDS, f"field must be one of {', '.join(SEQUENCE_FIELDS)}")
+
+
+@dialect.op("iota", pure=True)
+class Iota(Op):
+    """0, 1, 2, ... along a vector."""
+
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.require(1 in shape_of(self.value.type), "the result must be a vector")
+
+
+@dialect.op("broadcast", pure=True)
+class Broadcast(Op):
+    source = operand()
+    value = result(TILE)
+
+    def verify(self) -> None:
+        extents = zip(shape_of(self.source.type), shape_of(self.value.type), strict=True)
+        self.require(all(old in (1, new) for old, new in extents), "only extents of 1 can grow")
+
+
+@dialect.op("slice", pure=True)
+class Slice(Op):
+    """The columns from `start`."""
+
+    source = operand()
+    start = attribute(0)
+    value = result()
+
+    def verify(self) -> None:
+        (rows, width), (all_rows, depth) = shape_of(self.value.type), shape_of(self.source.type)
+        self.require(rows == all_rows and self.start + width <= depth, "the slice must lie inside its source")
+
+
+@dialect.op("lookup", pure=True)
+class Lookup(Op):
+    """array[indices], elementwise. Negative indices count from the end, and the rest are clamped."""
+
+    indices = operand(ANY, "variadic")
+    array = attribute()
+    stored = attribute()
+    value = result()
+
+
+class TileSource(Op):
+    """Rows of `array` from `token` on: `heads` heads for each token, and zeros after `count` tokens."""
+
+    array = attribute()
+    depth = attribute()
+    heads = attribute(1)
+    page_size = attribute(None)  # if set, `token` is a position in the sequence's pages
+
+
+@dialect.op("load", pure=True)
+class Load(TileSource):
+    batch = operand(INTEGER)
+    head = operand(INTEGER)
+    token = operand(INTEGER)
+    count = operand(INTEGER)
+    value = result(TILE)
+
+
+@dialect.op("store")
+class Store(Op):
+    """Write each valid row to array[indices]; a row of several columns goes to the array's last axis."""
+
+    value = operand()
+    valid = operand()
+    indices = operand(ANY, "variadic")
+    array = attribute()
+    start = attribute(0)
+    depth = attribute(None)  # of the array: later columns are padding
+
+    def verify(self) -> None:
+        rows = (shape_of(self.value.type)[0], 1)
+        self.require(
+            all(shape_of(v.type) == rows for v in (self.valid, *self.indices)), "needs one index a row"
+        )
+
+
+class Product(Op):
+    """a @ b, or a @ b.T. Either operand may be a slot."""
+
+    transposed = attribute(False)
+
+    def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value) -> None:
+        (rows, inner), (b_inner, columns) = (
+            shape_of(a.type),
+            shape_of(b.type)[:: -1 if self.transposed else 1],
+        )
+        self.require(inner == b_inner, f"contracts {inner} columns with {b_inner}")
+        self.require(shape_of(product.type) == (rows, columns), f"the result must be {rows}x{columns}")
+        self.require(element_of(a.type) == element_of(b.type), "operands must have one element type")
+
+
+@dialect.op("dot", pure=True)
+class Dot(Product):
+    a = operand()
+    b = operand()
+    accumulator = operand(TILE, "optional")
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.check_shapes(self.a, self.b, self.value)
+
+
+@dialect.op("mask", pure=True)
+class Mask(Op):
+    """`source` where `keep` holds, and `fill` elsewhere."""
+
+    source = operand(TILE)
+    keep = operand(TILE)
+    fill = operand()
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.require(shape_of(self.keep.type) == shape_of(self.source.type), "needs one condition an element")
+
+
+@dialect.op("bounded", pure=True)
+class Bounded(Op):
+    """`source`, whose elements lie in [low, high]. The limits of i32 stand for no bound."""
+
+    source = operand(TILE)
+    low = operand(INTEGER)
+    high = operand(INTEGER)
+    value = result(TILE)
+
+
+@dialect.op("reduce", pure=True)
+class Reduce(Op):
+    """Combine a row into as many values as the result has columns, or a whole vector into a scalar.
+
+    Which columns go into which value is left to the layout, so partial results cost no shuffles.
+    """
+
+    source = operand(TILE)
+    kind = attribute()
+    value = result()
+
+    def verify(self) -> None:
+        self.require(self.kind in ("sum", "max", "min"), "kind must be sum, max or min")
+
+
+@dialect.op("any", pure=True)
+class AnyRow(Op):
+    """Whether the condition holds in some row of this warp. It guards work that other rows would ignore."""
+
+    condition = operand(TILE)
+    value = result(INTEGER)
+
+
+@dialect.op("exp2", pure=True)
+class Exp2(Op):
+    """2^x for x below 127, with a share of the elements by polynomial to spare the special-function unit."""
+
+    source = operand(TILE)
+    polynomial_share = attribute(0.0)
+    value = result(TILE)
+
+
+@dialect.op("rescale", pure=True)
+class Rescale(Op):
+    """Multiply each row by its factor. If `rarely`, most factors are 1, and a warp with no other skips it."""
+
+    source = operand(TILE)
+    factor = operand(TILE)
+    rarely = attribute(False)
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.require(
+            shape_of(self.factor.type) == (shape_of(self.source.type)[0], 1), "needs one factor a row"
+        )
+
+
+def argument(formula: str, type_: ir.Type | None = None) -> Val:
+    with in_step(None):
+        return Argument.emit(type_ or i32(), formula=formula)
+
+
+def sequence(batch: Any, field: str) -> Val:
+    return Sequence.emit(i32(), batch, field=field)
+
+
+def iota(rows: int, columns: int) -> Val:
+    with in_step(None):
+        return Iota.emit(tile_type((rows, columns), i32()))
+
+
+def lookup(array: str, stored: str, element: ir.Type, indices: list[Any]) -> Val:
+    values = lift_all(indices)
+    shape = common_shape(values)
+    type_ = element if shape == (1, 1) else tile_type(shape, element)
+    return Lookup.emit(type_, *(broadcast(value, shape) for value in values), array=array, stored=stored)
+
+
+def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: int) -> None:
+    rows = (value.shape[0], 1)
+    Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **columns)
+
+
+def reduce_rows(kind: str, source: Val, partials: int = 1) -> Val:
+    if source.shape[1] == partials:
+        return source
+    return Reduce.emit(tile_type((source.shape[0], partials), source.element), source, kind=kind)
+
+
+def any_row(condition: Val) -> Val:
+    return AnyRow.emit(integer(1), condition)

@@ -1,0 +1,215 @@
+"""Interval arithmetic, emitted as scalar code: bounds on every element of a tile, known at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+from mlir import ir
+
+from ...dialects import tile
+from ...dialects.attributes import get_attribute
+from ...dialects.control import ForLoop
+from ...dialects.traversal import is_inside
+from ...dialects.types import i32, integer, is_float, is_tile, shape_of
+from ...dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
+from ..rewrite import is_elementwise, producers, reapply
+
+
+class Interval(NamedTuple):
+    """For a boolean, `low` says that it must hold and `high` that it may."""
+
+    low: Val
+    high: Val
+
+    @property
+    def is_point(self) -> bool:
+        return bool(self.low.ssa == self.high.ssa)
+
+    def map(self, function: Callable[[Val], Val]) -> Interval:
+        return Interval(function(self.low), function(self.high))
+
+
+def point(value: Val) -> Interval:
+    return Interval(value, value)
+
+
+def limits(element: ir.Type) -> tuple[int, int]:
+    return (0, 1) if element.width == 1 else (-(2 ** (element.width - 1)), 2 ** (element.width - 1) - 1)
+
+
+def anything(element: ir.Type) -> Interval:
+    return Interval(*(constant(bound, element) for bound in limits(element)))
+
+
+def _choose(condition: Val, a: Interval, b: Interval) -> Interval:
+    return Interval(select(condition, a.low, b.low), select(condition, a.high, b.high))
+
+
+def _hull(values: list[Val]) -> Interval:
+    if values[0].element == integer(1):
+        return Interval(reduce(Val.__and__, values), reduce(Val.__or__, values))
+    return Interval(reduce(Val.min, values), reduce(Val.max, values))
+
+
+def _fits(bounds: Interval, element: ir.Type) -> Val:
+    lowest, highest = limits(element)
+    return (bounds.low >= lowest) & (bounds.high <= highest)
+
+
+def _corners(op: ir.Operation, a: Interval, b: Interval, apply: Callable[[Val, Val], Val]) -> Interval:
+    if op.name == "arith.addi":
+        return Interval(apply(a.low, b.low), apply(a.high, b.high))
+    if op.name == "arith.subi":
+        return Interval(apply(a.low, b.high), apply(a.high, b.low))
+    return _hull([apply(x, y) for x in a for y in (b[:1] if b.is_point else b)])
+
+
+def _arithmetic(op: ir.Operation, a: Interval, b: Interval) -> Interval:
+    if cannot_wrap(op):
+        return _corners(op, a, b, lambda x, y: reapply(op, [x, y]))
+    element, wide = a.low.element, integer(64)
+    apply = {"arith.addi": Val.__add__, "arith.subi": Val.__sub__, "arith.muli": Val.__mul__}[op.name]
+    exact = _corners(op, a, b, lambda x, y: apply(x.to(wide), y.to(wide)))
+    safe = _fits(a, i32()) & _fits(b, i32()) if element == wide else _fits(exact, element)
+    return _choose(safe, exact.map(lambda bound: bound.to(element)), anything(element))
+
+
+def _monotonic(op: ir.Operation, a: Interval, b: Interval) -> Interval:
+    return Interval(reapply(op, [a.low, b.low]), reapply(op, [a.high, b.high]))
+
+
+def _quotient(op: ir.Operation, a: Interval, b: Interval) -> Interval | None:
+    """Division or a right shift, by one amount."""
+    if not b.is_point:
+        return None
+    rising = b.low >= 0 if op.name != "arith.divui" else a.low >= 0
+    return _choose(rising, _monotonic(op, a, b), anything(a.low.element))
+
+
+def _remainder(op: ir.Operation, a: Interval, b: Interval) -> Interval | None:
+    return Interval(constant(0, b.high.element), b.high - 1) if (constant_of(b.high.ssa) or 0) > 0 else None
+
+
+def _absolute(op: ir.Operation, a: Interval) -> Interval:
+    element = a.low.element
+    bounds = Interval(a.low.max(-a.high).max(0), a.high.max(-a.low))
+    return _choose(a.low.ne(limits(element)[0]), bounds, anything(element))
+
+
+def _comparison(op: ir.Operation, a: Interval, b: Interval) -> Interval | None:
+    names = {code: name for name, code in INTEGER_PREDICATES.items()}
+    predicate = names.get(get_attribute(op, "predicate"))
+    if predicate is None:
+        return None
+    a, b = (x.map(lambda bound: bound.to(i32())) if x.low.element == integer(1) else x for x in (a, b))
+    if predicate in ("eq", "ne"):
+        must, may = (a.high <= b.low) & (b.high <= a.low), (a.low <= b.high) & (b.low <= a.high)
+        return Interval(must, may) if predicate == "eq" else Interval(~may, ~must)
+    near, far = reapply(op, [a.high, b.low]), reapply(op, [a.low, b.high])
+    return Interval(near, far) if predicate in ("lt", "le") else Interval(far, near)
+
+
+def _bitwise(op: ir.Operation, a: Interval, b: Interval) -> Interval | None:
+    element = a.low.element
+    if element != integer(1):
+        if op.name != "arith.andi":
+            return None
+        return _choose(b.low >= 0, Interval(constant(0, element), b.high), anything(element))
+    if op.name == "arith.xori":
+        return _hull([x ^ y for x in a for y in b])
+    return _monotonic(op, a, b)
+
+
+def _selection(op: ir.Operation, condition: Interval, a: Interval, b: Interval) -> Interval:
+    return _choose(condition.low, a, _choose(condition.high, _hull([*a, *b]), b))
+
+
+def _conversion(op: ir.Operation, a: Interval) -> Interval | None:
+    if op.name == "arith.extui" and a.low.element != integer(1):
+        return None
+    bounds = a.map(lambda bound: reapply(op, [bound]))
+    element = bounds.low.element
+    return _choose(_fits(a, element), bounds, anything(element)) if op.name == "arith.trunci" else bounds
+
+
+RULES: dict[str, Callable[..., Interval | None]] = {
+    **dict.fromkeys(("arith.addi", "arith.subi", "arith.muli"), _arithmetic),
+    **dict.fromkeys(("arith.minsi", "arith.maxsi"), _monotonic),
+    **dict.fromkeys(("arith.divui", "arith.floordivsi", "arith.shrsi"), _quotient),
+    **dict.fromkeys(("arith.andi", "arith.ori", "arith.xori"), _bitwise),
+    **dict.fromkeys(("arith.extsi", "arith.extui", "arith.trunci"), _conversion),
+    "arith.remui": _remainder,
+    "arith.cmpi": _comparison,
+    "arith.select": _selection,
+    "math.absi": _absolute,
+}
+
+
+def is_transparent(op: ir.Operation) -> bool:
+    """Whether bounds on the op's operands give bounds on its result."""
+    shapes_only = op.name in (tile.Iota.op_name, tile.Broadcast.op_name)
+    return shapes_only or (op.name in RULES and not is_float(op.result.type))
+
+
+class Bounds:
+    """Bounds over the iterations `index` of `loop`, computed at the current place, outside its body."""
+
+    def __init__(self, loop: ForLoop, index: Interval) -> None:
+        self._loop = loop
+        self._known: dict[ir.Value, Interval | None] = {loop.index: index}
+
+    def of(self, value: ir.Value) -> Interval:
+        for op in producers([value], stop=self._is_settled):
+            self._known.update(dict.fromkeys(op.results))
+            if len(op.results) == 1:
+                self._known[op.result] = self._derive(op)
+        bounds = self._look_up(value)
+        assert bounds is not None, "only floats have no bounds"
+        return bounds
+
+    def _is_settled(self, value: ir.Value) -> bool:
+        return value in self._known or not (is_tile(value.type) or is_inside(value, self._loop.op))
+
+    def _look_up(self, value: ir.Value) -> Interval | None:
+        if value not in self._known and self._is_settled(value):
+            return point(Val(value))
+        bounds = self._known.get(value)
+        return bounds if bounds is not None or is_float(value.type) else anything(Val(value).element)
+
+    def _derive(self, op: ir.Operation) -> Interval | None:
+        result = Val(op.result)
+        if op.name == "arith.constant":
+            return point(constant(constant_of(op.result), result.type))
+        if tile.Iota.match(op):
+            return Interval(constant(0), constant(max(shape_of(result.type)) - 1))
+        if bounded := tile.Bounded.match(op):
+            return _widen(self.of(bounded.low).low, self.of(bounded.high).high, result.element)
+        lookup = tile.Lookup.match(op)
+        if not (lookup or is_elementwise(op) or tile.Broadcast.match(op)):
+            return None
+        operands = [bounds for value in op.operands if (bounds := self._look_up(value)) is not None]
+        if len(operands) < len(op.operands):
+            return None
+        if tile.Broadcast.match(op):
+            return operands[0]
+        if all(bounds.is_point for bounds in operands):
+            points = [bounds.low for bounds in operands]
+            if lookup:
+                return point(tile.lookup(lookup.array, lookup.stored, result.element, points))
+            return point(reapply(op, points))
+        return RULES[op.name](op, *operands) if is_transparent(op) else None
+
+
+def _widen(low: Val, high: Val, element: ir.Type) -> Interval:
+    """Undo the narrowing of tile.bounded's limits to i32."""
+    if element == integer(1):
+        return Interval(low > 0, high > 0)
+    if element == i32():
+        return Interval(low, high)
+    (lowest, highest), widest = limits(i32()), anything(element)
+    return Interval(
+        select(low.eq(lowest), widest.low, low.to(element)),
+        select(high.eq(highest), widest.high, high.to(element)),
+    )

@@ -1,0 +1,183 @@
+"""What happens before what, among a function's roles.
+
+The roles are run against each other with no data: only their channel ops, over work items of assorted
+lengths that wrap every ring. Roles repeat with a period shorter than those runs, so an order that holds
+throughout them holds always. A role's warps count as one, since all of them wait and all of them signal.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from ...dialects import pipe, tile
+from ...dialects.attributes import get_attribute
+from ...dialects.control import ForLoop
+from ...dialects.diagnostics import error_at
+from ...dialects.traversal import blocks_of, ops_in
+from ...dialects.types import Slot
+from ...dialects.values import constant_of
+from ..registry import channels_of, find
+from .slots import accessed_slots
+
+Use = tuple[str, int]  # a channel, and how many of its slots were used before this one
+Clock = dict[str, int]
+_KINDS = {
+    pipe.Acquire.op_name: "acquire",
+    pipe.Commit.op_name: "commit",
+    pipe.ExpectBytes.op_name: "commit",
+    pipe.Wait.op_name: "wait",
+    pipe.Release.op_name: "release",
+}
+
+
+@dataclass(eq=False)
+class Event:
+    role: str
+    number: int
+    kind: str  # one of _KINDS' values, or "access"
+    use: Use
+    op: ir.Operation
+    needs: list[Event] = field(default_factory=list)
+
+    @property
+    def channel(self) -> str:
+        return self.use[0]
+
+
+class _Tracer:
+    def __init__(self, role: pipe.Role, trip_counts: list[int]) -> None:
+        self.role, self.trip_counts, self.trips = role.name, trip_counts, trip_counts[-1]
+        self.events: list[Event] = []
+        self.taken: Counter[tuple[str, str]] = Counter()
+        self.uses: dict[ir.Value, Use | None] = {}
+        self._relevant: dict[ir.Block, list[ir.Operation]] = {}
+        self._run(role.body)
+
+    def _run(self, block: ir.Block) -> None:
+        if block not in self._relevant:
+            self._relevant[block] = [op for op in ops_in(block) if _concerns_slots(op)]
+        for op in self._relevant[block]:
+            if op.name == "scf.for":
+                self._run_loop(ForLoop(op))
+            elif op.name == "scf.while":
+                for self.trips in self.trip_counts:
+                    for inner in blocks_of(op):
+                        self._run(inner)
+                self._run(blocks_of(op)[0])
+            elif op.name == "scf.if":
+                self._run(blocks_of(op)[0])
+            else:
+                self._step(op)
+
+    def _run_loop(self, loop: ForLoop) -> None:
+        state = [self.uses.get(value) for value in loop.initial]
+        for _ in range(constant_of(loop.lower) or 0, self.trips):
+            self.uses.update(zip(loop.carried, state, strict=True))
+            self._run(loop.body)
+            state = [self.uses.get(value) for value in loop.yielded]
+        self.uses.update(zip(loop.op.results, state, strict=True))
+
+    def _step(self, op: ir.Operation) -> None:
+        kind = _KINDS.get(op.name, "access")
+        if piece := tile.Slice.match(op):
+            self.uses[piece.value] = self.uses.get(piece.source)
+            return
+        if kind in ("acquire", "wait"):
+            channel = Slot.of(op.result.type).channel
+            self.uses[op.result] = channel, self.taken[channel, kind]
+            self.taken[channel, kind] += not get_attribute(op, "peek")
+        for slot in accessed_slots(op) or list(op.results) or list(op.operands):
+            use = self.uses[slot]
+            assert use is not None
+            self.events.append(Event(self.role, len(self.events), kind, use, op))
+
+
+def _concerns_slots(op: ir.Operation) -> bool:
+    if op.name in _KINDS or tile.Slice.match(op) or accessed_slots(op):
+        return True
+    return any(_concerns_slots(inner) for block in blocks_of(op) for inner in ops_in(block))
+
+
+class Ordering:
+    """Raises the error for a deadlock, or for a shared ring whose two ends disagree."""
+
+    def __init__(self, function: ir.Operation) -> None:
+        self.depths = {name: channel.depth for name, channel in channels_of(function).items()}
+        deepest = max(self.depths.values(), default=1)
+        trip_counts = [1, 2, 3, 1, 1, deepest + 2, *[1] * deepest, 2]
+        self._traces = [_Tracer(role, trip_counts).events for role in find(function, pipe.Role)]
+        self._connect([event for trace in self._traces for event in trace])
+        self.events = self._interleave()
+
+    def _connect(self, events: list[Event]) -> None:
+        by_use: dict[tuple[str, Use], list[Event]] = defaultdict(list)
+        for event in events:
+            by_use[event.kind, event.use].append(event)
+        readers = Counter(channel for channel, _ in {(e.channel, e.role) for e in events if e.kind == "wait"})
+        for event in events:
+            channel, number = event.use
+            if event.kind == "wait":
+                event.needs, expected = by_use["commit", event.use], 1
+                for acquire in by_use["acquire", event.use]:
+                    _check_item(acquire, event)
+            elif event.kind == "acquire" and number >= self.depths[channel]:
+                event.needs, expected = (
+                    by_use["release", (channel, number - self.depths[channel])],
+                    readers[channel],
+                )
+            else:
+                continue
+            if len(event.needs) != expected:
+                raise error_at(
+                    event.op, f"deadlock: {event.role} waits for a slot of {channel} that never comes"
+                )
+
+    def _interleave(self) -> list[Event]:
+        done: dict[Event, None] = {}
+        waiting = [trace[::-1] for trace in self._traces]
+        while any(waiting):
+            before = len(done)
+            for rest in waiting:
+                while rest and all(need in done for need in rest[-1].needs):
+                    done[rest.pop()] = None
+            if len(done) == before:
+                stuck = [rest[-1] for rest in waiting if rest]
+                raise error_at(
+                    stuck[0].op,
+                    "the schedule deadlocks",
+                    *(
+                        f"{e.role} waits for a {'free' if e.kind == 'acquire' else 'full'} slot of {e.channel}"
+                        for e in stuck
+                    ),
+                    "help: deepen one of those rings, or change the order of the steps",
+                )
+        return list(done)
+
+    def clocks(self, counts: Callable[[Event], bool]) -> dict[Event, Clock]:
+        """Return how far each role is known to have come at each event, given the waits that count."""
+        latest: dict[str, Clock] = defaultdict(dict)
+        clocks: dict[Event, Clock] = {}
+        for event in self.events:
+            clock = {**latest[event.role], event.role: event.number}
+            for need in event.needs if counts(event) else ():
+                clock.update((role, max(at, clock.get(role, at))) for role, at in clocks[need].items())
+            clocks[event] = latest[event.role] = clock
+        return clocks
+
+
+def precedes(first: Event, clock: Clock) -> bool:
+    return clock.get(first.role, -1) >= first.number
+
+
+def _check_item(acquire: Event, wait: Event) -> None:
+    made, wanted = (get_attribute(event.op, "item") for event in (acquire, wait))
+    if made != wanted:
+        raise error_at(
+            wait.op,
+            f"in the shared ring {wait.channel}, {acquire.role} puts {made} where {wait.role} expects {wanted}",
+            "help: give the steps the same order and lag in both roles, or rings of their own",
+        )

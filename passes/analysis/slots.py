@@ -1,0 +1,49 @@
+"""Which ops touch which channels."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from ...dialects import pipe, tile
+from ...dialects.declare import Op
+from ...dialects.traversal import walk
+from ...dialects.types import Slot, is_slot
+
+_ACCESSES = (
+    pipe.Read,
+    pipe.Write,
+    pipe.Fill,
+    pipe.TmaLoad,
+    pipe.DotInto,
+    pipe.Tcgen05Mma,
+    pipe.Wgmma,
+    tile.Dot,
+)
+_ACCESS_NAMES = {kind.op_name for kind in _ACCESSES}
+
+
+def whole_slot(value: ir.Value) -> ir.Value:
+    while piece := tile.Slice.defining(value):
+        value = piece.source
+    return value
+
+
+def accessed_slots(op: ir.Operation) -> list[ir.Value]:
+    """Return the slots whose contents `op` reads or writes."""
+    return [value for value in op.operands if is_slot(value.type)] if op.name in _ACCESS_NAMES else []
+
+
+def channels_used_by(root: ir.Operation, *kinds: type[Op]) -> set[str]:
+    names = {kind.op_name for kind in kinds}
+    return {
+        Slot.of(slot.type).channel for op in walk(root) if op.name in names for slot in accessed_slots(op)
+    }
+
+
+def slot_sizes(function: ir.Operation) -> dict[str, int]:
+    """Return each channel's largest slot: bytes of SMEM, or columns of TMEM."""
+    sizes: dict[str, int] = {}
+    for op in walk(function):
+        if acquire := pipe.Acquire.match(op):
+            sizes[acquire.channel] = max(sizes.get(acquire.channel, 0), pipe.slot_size(acquire.slot.type))
+    return sizes

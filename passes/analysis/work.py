@@ -1,0 +1,40 @@
+"""Facts about the work item around a key loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlir import ir
+
+from ...dialects import tile
+from ...dialects.control import ForLoop
+from ...dialects.creation import before, in_step
+from ...dialects.diagnostics import error_at
+from ...dialects.traversal import ancestors, ops_in
+from ..registry import Settings
+from .steps import PLAN
+
+
+def enclosing_work(op: ir.Operation) -> tile.Work:
+    for outer in ancestors(op):
+        if work := tile.Work.match(outer):
+            return work
+    raise error_at(op, "a key loop must be inside a tile.work")
+
+
+@contextmanager
+def planning(loop: ForLoop) -> Iterator[None]:
+    """Insert planning code for `loop`, ahead of the loads that lead up to it: those may wait for a slot."""
+    ops = ops_in(loop.op.block)
+    position = ops.index(loop.op)
+    while position and tile.Load.match(ops[position - 1]):
+        position -= 1
+    with before(ops[position]), in_step(PLAN):
+        yield
+
+
+def key_capacity(problem: Settings) -> str:
+    """A formula for the most keys that a sequence can have."""
+    page_size = problem.get("page_size")
+    return f"page_table_size1 * {page_size}" if page_size else "k_size1"

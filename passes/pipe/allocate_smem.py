@@ -1,0 +1,51 @@
+"""Lay out shared memory: rings, then barriers.
+
+Ensures: SMEM channels have offsets and strides, all channels have barriers, and functions have a size.
+Rejects: more bytes than the target has.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from ...dialects.attributes import get_attribute, set_attribute
+from ...dialects.diagnostics import error_at
+from ...dialects.layout import SWIZZLE_PERIOD, round_up
+from ..analysis.slots import slot_sizes
+from ..registry import Kernel, channels_of, register_pass
+
+BARRIER_BYTES = 8
+VECTOR_BYTES = 16
+
+
+@register_pass("allocate-smem")
+def allocate_smem(kernel: Kernel) -> None:
+    for function in kernel.functions:
+        _allocate(kernel, function)
+
+
+def _allocate(kernel: Kernel, function: ir.Operation) -> None:
+    channels, sizes, used = list(channels_of(function).values()), slot_sizes(function), 0
+    rings = [channel for channel in channels if channel.space == "smem"]
+    # A swizzled tile must start where the pattern does. Its size is whole periods, so such tiles go first.
+    for ring in sorted(rings, key=lambda ring: sizes[ring.name] % SWIZZLE_PERIOD != 0):
+        ring.offset, ring.stride = used, round_up(sizes[ring.name], VECTOR_BYTES)
+        used += ring.stride * ring.depth
+    for channel in channels:
+        channel.barriers = used
+        used += 2 * channel.depth * BARRIER_BYTES
+    if get_attribute(function, "tmem_columns"):
+        set_attribute(function, "tmem_address", used)
+        used += VECTOR_BYTES
+    excess = used - kernel.target.smem_bytes
+    if excess > 0:
+        rings.sort(key=lambda ring: -ring.depth * ring.stride)
+        cuts = ((ring.name, (ring.depth * ring.stride - excess) // ring.stride) for ring in rings)
+        fits = next((f"{name} with {depth} slots would fit" for name, depth in cuts if depth > 0), None)
+        raise error_at(
+            rings[0].op,
+            f"SMEM needs {used} bytes; {kernel.target.name} has {kernel.target.smem_bytes}",
+            "live together: " + ", ".join(f"{ring.name} ({ring.depth} x {ring.stride})" for ring in rings),
+            f"help: {fits or f'free {excess} bytes with smaller tiles or shallower rings'}",
+        )
+    set_attribute(function, "smem_bytes", used)

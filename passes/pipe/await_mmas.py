@@ -1,0 +1,78 @@
+"""Wait for each wgmma as late as possible.
+
+Ensures: a result is used only through pipe.wgmma_result, after a pipe.wgmma_wait that leaves later groups
+         in flight. A slot is released only after the wgmmas that read it. None is in flight across the
+         edge of a block.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from ...dialects import pipe
+from ...dialects.control import ForLoop
+from ...dialects.creation import before
+from ...dialects.traversal import inputs, ops_in, users
+from ...dialects.types import is_tile
+from ..analysis.slots import whole_slot
+from ..registry import Kernel, find, register_pass
+from ..rewrite import TERMINATORS
+
+
+@dataclass
+class _InFlight:
+    mma: pipe.Wgmma
+    releases: list[ir.Operation] = field(default_factory=list)
+
+
+@register_pass("await-mmas")
+def await_mmas(kernel: Kernel) -> None:
+    for block in dict.fromkeys(mma.op.block for mma in kernel.find(pipe.Wgmma)):
+        _await_in(block)
+
+
+def _await_in(block: ir.Block) -> None:
+    flying: list[_InFlight] = []
+    for op in ops_in(block):
+        if release := pipe.Release.match(op):
+            readers = [f for f in flying if release.slot in map(whole_slot, (f.mma.a, f.mma.b))]
+            if readers:
+                readers[-1].releases.append(op)
+            continue
+        finished = max((count for count, f in enumerate(flying, 1) if _must_follow(op, f.mma)), default=0)
+        if finished:
+            _wait(op, flying[:finished], len(flying) - finished, {f.mma.op for f in flying})
+            flying = flying[finished:]
+        if mma := pipe.Wgmma.match(op):
+            flying.append(_InFlight(mma))
+
+
+def _must_follow(op: ir.Operation, mma: pipe.Wgmma) -> bool:
+    if follower := pipe.Wgmma.match(op):
+        return mma.value in (follower.a, follower.b)  # wgmmas on one accumulator are ordered by the hardware
+    if op.name in TERMINATORS or find(op, pipe.Wgmma) or mma.value in inputs(op):
+        return True
+    return _overwrites_operand(op, mma)
+
+
+def _overwrites_operand(op: ir.Operation, mma: pipe.Wgmma) -> bool:
+    """A carried operand and its next value share registers, unless we pay for a second set and a copy."""
+    if not is_tile(mma.a.type) or op.parent.name != "scf.for":
+        return False
+    loop = ForLoop(op.parent)
+    return mma.a in loop.carried and loop.yielded[loop.carried.index(mma.a)] in list(op.results)
+
+
+def _wait(op: ir.Operation, finished: list[_InFlight], pending: int, issued: set[ir.Operation]) -> None:
+    with before(op):
+        pipe.WgmmaWait.build(pending=pending)
+        for flight in finished:
+            value = flight.mma.value
+            if later := [user for user in users(value) if user not in issued]:
+                ready = pipe.WgmmaResult.emit(value.type, value).ssa
+                for user in later:
+                    user.replace_uses_of_with(value, ready)
+            for release in flight.releases:
+                release.move_before(op)

@@ -1,0 +1,90 @@
+"""Decide which thread holds each element of every tile.
+
+Tiles that meet in an op must agree on who holds a row, so they form one family. An MMA or an access to
+tensor memory fixes its family's arrangement; a family with neither gets one that suits its shapes.
+
+Ensures: every tensor type has a layout as its encoding.
+Rejects: a tile that its role's threads cannot share out evenly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from ...dialects import layout, pipe
+from ...dialects.diagnostics import error_at
+from ...dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
+from ...dialects.traversal import blocks_of, definer, last_in, walk
+from ...dialects.types import element_of, is_tile, shape_of, tile_type
+from ..registry import Kernel, register_pass
+from ..rewrite import TERMINATORS
+
+Arrangement = Callable[[Shape, int], Layout]
+
+
+@register_pass("infer-layouts")
+def infer_layouts(kernel: Kernel) -> None:
+    for role in kernel.find(pipe.Role):
+        ops = walk(role.op)
+        anchors = {value: arrange for op in ops for value, arrange in _anchors(role, op)}
+        for family in _families(ops):
+            _assign(role, family, {anchors[value] for value in family if value in anchors})
+
+
+def _meetings(op: ir.Operation) -> list[list[ir.Value]]:
+    if op.name in TERMINATORS:
+        return []
+    if not op.name.startswith("scf."):
+        return [[*op.operands, *op.results]]
+    carriers = [list(last_in(block).operands) for block in blocks_of(op)]
+    if op.name != "scf.if":
+        carriers += [list(op.operands), *(list(block.arguments) for block in blocks_of(op))]
+    count = len(op.results)
+    return [[value, *(values[i - count] for values in carriers)] for i, value in enumerate(op.results)]
+
+
+def _families(ops: list[ir.Operation]) -> list[list[ir.Value]]:
+    family_of: dict[ir.Value, list[ir.Value]] = {}
+    for meeting in (meeting for op in ops for meeting in _meetings(op)):
+        families = [family_of.setdefault(value, [value]) for value in meeting if is_tile(value.type)]
+        largest = max(families, key=len, default=[])
+        for family in families:
+            if family_of[family[0]] is not largest:
+                largest += family
+                family_of.update(dict.fromkeys(family, largest))
+    return list({id(family): family for family in family_of.values()}.values())
+
+
+def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangement]]:
+    if mma := pipe.Wgmma.match(op):
+        return [(mma.value, layout.mma_fragments)]
+    access = pipe.Read.match(op) or pipe.Write.match(op)
+    if access is None or access.space != "tmem":
+        return []
+    rows = shape_of(access.slot.type)[0]
+    if role.first_warp % WARPGROUP_WARPS or rows != TMEM_LANES or role.warps * WARP_LANES != TMEM_LANES:
+        raise error_at(
+            op,
+            f"{role.name} has {role.warps} warps from warp {role.first_warp}, and {rows} rows in tensor memory",
+            f"help: a warp reaches only its quarter of the lanes, so use one warpgroup and {TMEM_LANES} rows",
+        )
+    return [(access.values[0], layout.row_per_thread)]
+
+
+def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
+    assert len(anchored) <= 1, "no target has both wgmma and tensor memory"
+    has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
+    by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
+    arrange = anchored.pop() if anchored else layout.blocked if has_rows and has_columns else by_shape
+    for value in family:
+        shape = shape_of(value.type)
+        chosen = arrange(shape, role.warps)
+        if not chosen.covers(shape):
+            raise error_at(
+                definer(value),
+                f"a {shape[0]}x{shape[1]} tile does not divide among the {role.warps} warps of {role.name}",
+                "help: change the tile's size or the role's warps",
+            )
+        value.set_type(tile_type(shape, element_of(value.type), chosen))

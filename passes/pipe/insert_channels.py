@@ -1,0 +1,138 @@
+"""Carry what crosses between roles in rings of slots.
+
+Ensures: no pipe.send or pipe.receive is left. A load, or an MMA whose results go to tensor memory, fills
+         its slot directly. MMAs read slots in place. A slot is released after its last reader.
+Rejects: a load that is read in the role that issues it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+
+from ...dialects import pipe, tile
+from ...dialects.creation import after, before
+from ...dialects.diagnostics import error_at
+from ...dialects.traversal import ancestor_in, users
+from ...dialects.types import Slot, element_of, is_tile, shape_of
+from ...dialects.values import constant
+from ..analysis.steps import best_match
+from ..registry import Kernel, channels_of, find, register_pass
+from ..rewrite import erase_dead_code, own_attributes, replace
+
+# Scalars and row vectors cost almost nothing to buffer, and their sender should not have to wait.
+DEFAULT_SCALAR_DEPTH = 4
+DEFAULT_VECTOR_DEPTH = 2
+_MMAS = (tile.Dot.op_name, pipe.DotInto.op_name)
+
+
+@register_pass("insert-channels")
+def insert_channels(kernel: Kernel) -> None:
+    for function in kernel.functions:
+        sends = find(function, pipe.Send)
+        slots = {send.link: _declare(kernel, function, send) for send in sends}
+        for receive in find(function, pipe.Receive):
+            _consume(receive, *slots[receive.link])
+        for send in sends:
+            _produce(send, *slots[send.link])
+        erase_dead_code(function)
+        for load in find(function, tile.Load):
+            raise error_at(
+                load.op, f"{load.array} is loaded and used in one role", "help: give loads their own"
+            )
+
+
+def _ring(kernel: Kernel, link: str) -> dict[str, Any]:
+    rings = {name: ring for ring in kernel.schedule.get("rings", []) for name in ring["steps"]}
+    return rings.get(best_match(rings, link) or "", {})
+
+
+def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[ir.Type, str | None]:
+    """Return the type of the link's slots, and its name within the ring if it shares one."""
+    ring, first = _ring(kernel, send.link), send.values[0]
+    shape = shape_of(first.type) if is_tile(first.type) else (1, len(send.values))
+    is_product = tile.Dot.defining(first) and kernel.target.mma == "tcgen05"
+    space = "tmem" if is_product else ring.get("space", "smem")
+    default_depth = (
+        DEFAULT_SCALAR_DEPTH if not is_tile(first.type) else DEFAULT_VECTOR_DEPTH if 1 in shape else 1
+    )
+    name = "+".join(ring["steps"]) if ring.get("shared") else send.link
+    if space == "tmem" and kernel.target.mma != "tcgen05":
+        raise error_at(
+            send.op, f"{send.link} cannot be in tensor memory: the target has none", "help: use smem"
+        )
+    if name not in channels_of(function):
+        with ir.InsertionPoint(find(function, pipe.Role)[0].op), send.op.location:
+            pipe.Channel.build(name=name, space=space, depth=ring.get("depth", default_depth))
+    return Slot(name, space).holding(shape, element_of(first.type)), send.link if ring.get("shared") else None
+
+
+def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
+    value = send.values[0]
+    with before(send.op):
+        slot = pipe.Acquire.emit(slot_type, item=item)
+        if load := tile.Load.defining(value):
+            options = {name: getattr(load, name) for name in own_attributes(load.op)}
+            pipe.Fill.build(slot, *load.op.operands, **options)
+        elif tile.Dot.defining(value) and Slot.of(slot_type).space == "tmem":
+            _multiply_into(value, slot.ssa)
+        else:
+            pipe.Write.build(slot, *send.values)
+        pipe.Commit.build(slot)
+    send.op.erase()
+
+
+def _multiply_into(value: ir.Value, slot: ir.Value) -> None:
+    """Acquire `slot` before a chain of dots, and have each add to it where it stands."""
+    dot = tile.Dot.defining(value)
+    if dot is None:
+        raise error_at(slot.owner, "a dot into tensor memory can only add to another dot")
+    with before(dot.op):
+        adds = constant(dot.accumulator is not None)
+        placed = pipe.DotInto.build(dot.a, dot.b, slot, adds, transposed=dot.transposed)
+    slot.owner.move_before(placed.op)
+    if dot.accumulator is not None:
+        _multiply_into(dot.accumulator, slot)
+
+
+def _consume(receive: pipe.Receive, slot_type: ir.Type, item: str | None) -> None:
+    block = receive.op.block
+    with before(receive.op):
+        slot = pipe.Wait.emit(slot_type, item=item).ssa
+        if is_tile(receive.values[0].type):
+            readers = _read_in_place(receive.values[0], slot)
+            receive.op.erase()
+        else:
+            read = pipe.Read.build(slot, results=[value.type for value in receive.values])
+            readers = [read.op]
+            replace(receive.op, read.values)
+    last = slot.owner.operation
+    for reader in readers:
+        outer = ancestor_in(block, reader)
+        last = outer if last.is_before_in_block(outer) else last
+    with after(last):
+        pipe.Release.build(slot)
+
+
+def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
+    """Point the MMAs that use `value` at `slot`, and other users at a copy. Return what reads the slot."""
+    readers = []
+    for user in dict.fromkeys(users(value)):
+        if piece := tile.Slice.match(user):
+            whole = Slot.of(slot.type)
+            place = Slot(whole.channel, whole.space, whole.column + piece.start)
+            with before(user):
+                type_ = place.holding(shape_of(piece.value.type), element_of(slot.type))
+                view = tile.Slice.emit(type_, slot, start=piece.start)
+            readers += _read_in_place(piece.value, view.ssa)
+            user.erase()
+        elif user.name in _MMAS and value not in list(user.operands)[2:]:
+            user.replace_uses_of_with(value, slot)
+            readers.append(user)
+    if users(value):
+        with after(slot.owner.operation):
+            copy = pipe.Read.emit(value.type, slot).ssa
+        value.replace_all_uses_with(copy)
+        readers.append(copy.owner.operation)
+    return readers

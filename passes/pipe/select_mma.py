@@ -1,0 +1,94 @@
+"""Choose the tensor-core instruction for each product.
+
+Ensures: tile.dot is pipe.wgmma, and pipe.dot_into is pipe.tcgen05_mma, each with its instruction shape.
+Rejects: shapes, operand places and roles that the instruction does not have.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from ...dialects import pipe, tile
+from ...dialects.creation import before, step_of
+from ...dialects.diagnostics import error_at
+from ...dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
+from ...dialects.types import Slot, element_bytes, is_slot, shape_of
+from ..registry import Kernel, find, register_pass
+from ..rewrite import replace
+
+WGMMA_ROWS = 64
+MAX_COLUMNS = 256
+DEPTH_BYTES = 32  # contracted by one instruction
+
+
+@register_pass("select-mma")
+def select_mma(kernel: Kernel) -> None:
+    for role in kernel.find(pipe.Role):
+        for dot in find(role.op, tile.Dot):
+            if kernel.target.mma != "wgmma":
+                raise error_at(
+                    dot.op,
+                    f"{step_of(dot.op)} is used in the role that issues it, but its result goes to tensor memory",
+                    "help: give MMAs a role of one warp",
+                )
+            _select_wgmma(role, dot)
+        for product in find(role.op, pipe.DotInto):
+            _select_tcgen05(role, product)
+
+
+def _require(op: ir.Operation, condition: object, problem: str, remedy: str) -> None:
+    if not condition:
+        raise error_at(op, f"{step_of(op) or 'a product'} {problem}", f"help: {remedy}")
+
+
+def _instruction_columns(dot: tile.Dot | pipe.DotInto, columns: int, unit: int) -> int:
+    _require(
+        dot.op,
+        is_slot(dot.b.type) and Slot.of(dot.b.type).space == "smem",
+        "needs its right operand in shared memory",
+        "produce that in another role",
+    )
+    _require(dot.op, columns % unit == 0, f"has {columns} columns", f"use a multiple of {unit}")
+    if columns <= MAX_COLUMNS:
+        return columns
+    block = SWIZZLE_BYTES // element_bytes(dot.b.type)
+    return max(n for n in range(block, MAX_COLUMNS + 1, block) if columns % n == 0 or n == block)
+
+
+def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
+    depth, inner = DEPTH_BYTES // element_bytes(dot.a.type), shape_of(dot.a.type)[1]
+    _require(dot.op, inner % depth == 0, f"contracts {inner} columns", f"use a multiple of {depth}")
+    return depth
+
+
+def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
+    rows, columns = shape_of(dot.value.type)
+    aligned = role.warps % WARPGROUP_WARPS == 0 and role.first_warp % WARPGROUP_WARPS == 0
+    _require(
+        dot.op,
+        aligned,
+        f"runs in {role.name}, which is not whole warpgroups",
+        "give it 4, 8 or 12 warps, and list it first",
+    )
+    unit = WGMMA_ROWS * role.warps // WARPGROUP_WARPS
+    _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
+    shape = [WGMMA_ROWS, _instruction_columns(dot, columns, 8), _instruction_depth(dot)]
+    with before(dot.op):
+        value = pipe.Wgmma.emit(dot.value.type, *dot.op.operands, transposed=dot.transposed, shape=shape)
+    replace(dot.op, [value])
+
+
+def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
+    rows, columns = shape_of(dot.slot.type)
+    _require(
+        dot.op,
+        role.warps == 1,
+        f"runs in {role.name}, which has {role.warps} warps",
+        "give MMAs a role of one warp",
+    )
+    _require(dot.op, rows == TMEM_LANES, f"has {rows} rows", f"use {TMEM_LANES}")
+    _require(dot.op, is_slot(dot.a.type), "has its left operand in registers", "produce that in another role")
+    shape = [rows, _instruction_columns(dot, columns, 16), _instruction_depth(dot)]
+    with before(dot.op):
+        pipe.Tcgen05Mma.build(*dot.op.operands, transposed=dot.transposed, shape=shape)
+    dot.op.erase()

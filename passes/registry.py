@@ -1,0 +1,69 @@
+"""What a pass is: a named function that rewrites a kernel, and reads its settings from the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mlir import ir
+
+from ..dialects import pipe
+from ..dialects.attributes import get_attribute
+from ..dialects.declare import Op
+from ..dialects.diagnostics import error_at
+from ..dialects.traversal import ops_in, walk
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+class Settings:
+    """A dictionary attribute of the module."""
+
+    def __init__(self, module: ir.Module, name: str) -> None:
+        self._name = name
+        self._fields: dict[str, Any] = get_attribute(module.operation, name, {})
+
+    def __getattr__(self, field: str) -> Any:
+        if field not in self._fields:
+            raise error_at(None, f"the module's {self._name} attribute needs the field `{field}`")
+        return self._fields[field]
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return self._fields.get(field, default)
+
+
+class Kernel:
+    """A module whose functions are launched in order."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module = module
+        self.target = Settings(module, "attn.target")
+        self.schedule = Settings(module, "attn.schedule")
+        self.problem = Settings(module, "attn.problem")
+
+    @property
+    def functions(self) -> list[ir.Operation]:
+        return [op for op in ops_in(self.module.body) if op.name == "func.func"]
+
+    def find(self, kind: type[OpT]) -> list[OpT]:
+        return find(self.module.operation, kind)
+
+
+def find(root: ir.Operation, kind: type[OpT]) -> list[OpT]:
+    return [kind(op) for op in walk(root) if op.name == kind.op_name]
+
+
+def channels_of(function: ir.Operation) -> dict[str, pipe.Channel]:
+    return {channel.name: channel for channel in find(function, pipe.Channel)}
+
+
+Pass = Callable[[Kernel], None]
+PASSES: dict[str, Pass] = {}
+
+
+def register_pass(name: str) -> Callable[[Pass], Pass]:
+    def register(function: Pass) -> Pass:
+        PASSES[name] = function
+        return function
+
+    return register

@@ -1,0 +1,101 @@
+"""Walk a role's blocks, lowering each op, with tiles carried through control flow as their registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from mlir import ir
+
+from ...dialects.creation import create, inside, step_of
+from ...dialects.diagnostics import error_at
+from ...dialects.traversal import ancestor_in, ops_in, users
+from ...dialects.types import element_bytes, i32, is_slot, is_tile
+from ..rewrite import is_elementwise, own_attributes
+from . import global_memory, mma, reductions, slots, synchronization  # noqa: F401 (they register rules)
+from .elementwise import lower_elementwise
+from .thread import RULES, Fragment, Thread, from_words, register_type
+
+
+def lower_block(thread: Thread, block: ir.Block) -> None:
+    step = None
+    for op in ops_in(block):
+        # Data is computed within its step, as the schedule says, and outside regions that may not run.
+        if len(op.regions) or step_of(op) not in (None, step):
+            _compute_deferred(thread, op)
+            step = step_of(op)
+        with op.location:
+            _lower(thread, op)
+    thread.deferred.clear()
+
+
+def _compute_deferred(thread: Thread, op: ir.Operation) -> None:
+    for value in thread.deferred:
+        readers = (ancestor_in(op.block, user) for user in users(value))
+        if any(not reader.is_before_in_block(op) for reader in readers if reader is not None):
+            thread.elements(thread.tile(value))
+    thread.deferred.clear()
+
+
+def _lower(thread: Thread, op: ir.Operation) -> None:
+    if op.name in RULES:
+        RULES[op.name](thread, op)
+    elif is_elementwise(op):
+        lower_elementwise(thread, op)
+    elif op.name.startswith(("scf.", "llvm.", "nvvm.")):
+        _copy(thread, op)
+    elif op.name != "gpu.yield":
+        raise error_at(op, f"{op.name} must be lowered by an earlier pass")
+
+
+def _copy(thread: Thread, op: ir.Operation) -> None:
+    attributes = own_attributes(op)
+    if op.name == "scf.for":
+        attributes = {
+            "loop_annotation": ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+        }
+    operands = [part for value in op.operands for part in _flatten(thread, value)]
+    copy = create(op.name, operands, _types(op.results), attributes, len(op.regions))
+    for number, region in enumerate(op.regions):
+        for block in region.blocks:
+            new_block = copy.regions[number].blocks.append(*_types(block.arguments))
+            with inside(new_block), thread.scope():
+                _bind(thread, block.arguments, iter(new_block.arguments))
+                lower_block(thread, block)
+    _bind(thread, op.results, iter(copy.results))
+
+
+def _travels_in_words(type_: ir.Type) -> bool:
+    return element_bytes(type_) == 2
+
+
+def _flat_types(type_: ir.Type) -> list[ir.Type]:
+    if not is_tile(type_):
+        return [i32() if is_slot(type_) else type_]
+    count = len(Fragment(type_, int).places)
+    return [i32()] * (count // 2) if _travels_in_words(type_) else [register_type(type_)] * count
+
+
+def _types(values: Sequence[ir.Value]) -> list[ir.Type]:
+    return [part for value in values for part in _flat_types(value.type)]
+
+
+def _flatten(thread: Thread, value: ir.Value) -> list[ir.Value]:
+    if not is_tile(value.type):
+        return [thread.values[value]]
+    fragment = thread.tile(value)
+    return (
+        thread.words(fragment, range(len(fragment.places)))
+        if _travels_in_words(value.type)
+        else thread.scalars(fragment)
+    )
+
+
+def _bind(thread: Thread, values: Sequence[ir.Value], parts: Iterator[ir.Value]) -> None:
+    for value in values:
+        own = [next(parts) for _ in _flat_types(value.type)]
+        if not is_tile(value.type):
+            thread.values[value] = own[0]
+        else:
+            thread.define(
+                value, from_words(own, register_type(value.type)) if _travels_in_words(value.type) else own
+            )

@@ -1,0 +1,179 @@
+"""Ops that make each register from the same register of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from ...dialects import tile, warp
+from ...dialects.attributes import get_attribute
+from ...dialects.control import if_else
+from ...dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
+from ...dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
+from ..analysis.intervals import limits
+from ..rewrite import own_attributes
+from . import functions
+from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
+
+_PACKED = ("arith.addf", "arith.subf", "arith.mulf", "math.fma")
+_CONTRACTED = ("arith.addf", "arith.subf", "arith.mulf")
+
+
+class _Function:
+    """An elementwise op, applied to registers."""
+
+    def __init__(self, thread: Thread, op: ir.Operation) -> None:
+        self.thread, self.name, self.location = thread, op.name, op.location
+        self.attributes, self.element = own_attributes(op), register_type(op.result.type)
+        self.predicate = get_attribute(op, "predicate")
+        self.source = element_of(op.operands[0].type) if len(op.operands) else None
+        self.is_fast = thread.reads_data(op) and 1 not in shape_of(op.result.type)
+        if self.name in _CONTRACTED:
+            self.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
+
+    def on_values(self, operands: Sequence[ir.Value]) -> ir.Value:
+        with self.location:
+            if self.name == "arith.divf" and self.is_fast:
+                return (Val(operands[0]) * functions.reciprocal(Val(operands[1]))).ssa
+            if self.name in functions.FUNCTIONS:
+                return functions.FUNCTIONS[self.name](*map(Val, operands)).ssa
+            if self.name == "arith.extf" and self.source == scalar("e4m3"):
+                return widen_e4m3(operands[0]).to(self.element).ssa
+            return elementwise(self.name, operands, self.element, self.attributes).ssa
+
+    def on_elements(self, elements: Sequence[Element]) -> Element:
+        """Equal operands give one result, so whatever is the same along a row or column is computed once."""
+        if any(isinstance(element, Shifted) for element in elements):
+            folded = self._on_positions([e if isinstance(e, Shifted) else Shifted(e, 0) for e in elements])
+            if folded is not None:
+                return folded
+        return self.thread.once(
+            (self, *elements), lambda: self.on_values([*map(self.thread.scalar, elements)])
+        )
+
+    def on_pairs(self, firsts: Sequence[Element], seconds: Sequence[Element]) -> ir.Value:
+        def compute() -> ir.Value:
+            return self.on_values([self.thread.pair(a, b) for a, b in zip(firsts, seconds, strict=True)])
+
+        return self.thread.once((self, *firsts, *seconds), compute)
+
+    def _on_positions(self, operands: list[Shifted]) -> Element | None:
+        thread, (a, *others) = self.thread, operands
+        bases = [operand.base for operand in operands]
+        if self.name in ("arith.addi", "arith.subi"):
+            sign = 1 if self.name == "arith.addi" else -1
+            return Shifted(thread.scalar(self.on_elements(bases)), a.offset + sign * others[0].offset)
+        if self.name == "arith.sitofp" and a.offset:
+            # An addition is four times as fast as a conversion, and as exact below 2^24.
+            return thread.once((self, a), lambda: (Val(self.on_elements(bases)) + float(a.offset)).ssa)
+        if self.name == "arith.cmpi" and self.predicate in INTEGER_PREDICATES.values():
+            gap = thread.once(("gap", *bases), lambda: _saturated_difference(*map(thread.scalar, bases)))
+            distance = others[0].offset - a.offset
+            return thread.once((self, gap, distance), lambda: self.on_values([gap, constant(distance).ssa]))
+        return None
+
+
+def _saturated_difference(a: ir.Value, b: ir.Value) -> ir.Value:
+    return (Val(a).to(integer(64)) - Val(b).to(integer(64))).clamp(*limits(i32())).to(i32()).ssa
+
+
+def widen_e4m3(pair: ir.Value) -> Val:
+    return Val(nvvm.convert_f8x2_to_f16x2(ir.VectorType.get([2], scalar("f16")), pair, scalar("e4m3")))
+
+
+def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
+    if op.name == "arith.constant":
+        thread.values[op.result] = constant(constant_of(op.result), op.result.type).ssa
+        return
+    function = _Function(thread, op)
+    if not is_tile(op.result.type):
+        thread.values[op.result] = function.on_values([thread.values[value] for value in op.operands])
+        return
+    operands = [thread.tile(value) for value in op.operands]
+    converts = op.name in ("arith.truncf", "arith.extf")
+    in_pairs = operands[0].run % 2 == 0 and (converts or (thread.cta.packed_f32 and op.name in _PACKED))
+
+    def compute(register: int) -> Element:
+        if not in_pairs:
+            return function.on_elements([thread.element(operand, register) for operand in operands])
+        firsts, seconds = ([thread.element(x, r) for x in operands] for r in (register & ~1, register | 1))
+        if firsts == seconds and not converts:
+            return function.on_elements(firsts)
+        return Half(function.on_pairs(firsts, seconds), register % 2)
+
+    thread.defer(op, compute)
+
+
+@lowers(tile.Iota)
+def _iota(thread: Thread, iota: tile.Iota) -> None:
+    fragment, axis = Fragment(iota.value.type, int), int(shape_of(iota.value.type)[0] == 1)
+    base = thread.origin(fragment.layout)[axis].ssa
+    thread.define(iota.value, [Shifted(base, place[axis]) for place in fragment.places])
+
+
+@lowers(tile.Broadcast)
+def _broadcast(thread: Thread, broadcast: tile.Broadcast) -> None:
+    source = thread.tile(broadcast.source)
+    thread.defer(broadcast.op, _spread(thread, source, Fragment(broadcast.value.type, int)))
+
+
+def _spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], Element]:
+    def compute(register: int) -> Element:
+        (row, column), (rows, columns) = like.places[register], source.shape
+        return thread.element(source, source.register_at[row * (rows > 1), column * (columns > 1)])
+
+    return compute
+
+
+@lowers(tile.Slice)
+def _slice(thread: Thread, piece: tile.Slice) -> None:
+    assert is_slot(piece.value.type), "only loaded tiles are sliced, and they are in slots"
+    thread.values[piece.value] = thread.values[piece.source]
+
+
+@lowers(tile.Exp2)
+def _exp2(thread: Thread, exp2: tile.Exp2) -> None:
+    source, share, location = thread.tile(exp2.source), exp2.polynomial_share, exp2.op.location
+
+    def compute(register: int) -> Element:
+        pair = register // 2
+        with location:
+            # Spread the polynomials evenly, so that both kinds of unit are busy throughout.
+            if int((pair + 1) * share) == int(pair * share):
+                return functions.exp2(Val(thread.scalar(thread.element(source, register)))).ssa
+            values = [thread.scalar(thread.element(source, 2 * pair + lane)) for lane in (0, 1)]
+            return Half(
+                thread.once((source, "exp2", pair), lambda: functions.polynomial_exp2(values, join).ssa),
+                register % 2,
+            )
+
+    thread.defer(exp2.op, compute)
+
+
+@lowers(tile.AnyRow)
+def _any(thread: Thread, vote: tile.AnyRow) -> None:
+    first, *others = map(Val, thread.scalars(thread.tile(vote.condition)))
+    for other in others:
+        first |= other
+    thread.values[vote.value] = warp.any_lane(first).ssa
+
+
+@lowers(tile.Rescale)
+def _rescale(thread: Thread, rescale: tile.Rescale) -> None:
+    source, factor = thread.tile(rescale.source), thread.tile(rescale.factor)
+    values, factor_of = thread.scalars(source), _spread(thread, factor, source)
+    factors = [Val(thread.scalar(factor_of(register))) for register in range(len(values))]
+
+    def multiply() -> list[Val]:
+        return [Val(value) * by for value, by in zip(values, factors, strict=True)]
+
+    if rescale.rarely:
+        changed = constant(False)
+        for value in thread.scalars(factor):
+            changed |= Val(value).ne(1.0)
+        products = if_else(warp.any_lane(changed), multiply, values)
+    else:
+        products = multiply()
+    thread.define(rescale.value, [product.ssa for product in products])

@@ -1,0 +1,133 @@
+"""Arguments, and ordinary reads and writes of global memory."""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from ...dialects import tile, warp
+from ...dialects.control import if_else, only_if
+from ...dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
+from ...dialects.values import Val, constant, elementwise, lift, select
+from .elementwise import widen_e4m3
+from .parameters import offset_pointer
+from .thread import Element, Fragment, Half, Thread, join, lowers, register_type
+
+WORD_BYTES, VECTOR_BYTES = 4, 16
+QUAD = 4
+STORES_PER_BRANCH = 4
+
+
+@lowers(tile.Argument)
+def _argument(thread: Thread, argument: tile.Argument) -> None:
+    thread.values[argument.value] = thread.cta.parameters.number(argument.formula, argument.value.type).ssa
+
+
+@lowers(tile.Claim)
+def _claim(thread: Thread, claim: tile.Claim) -> None:
+    counter = thread.cta.parameters.element_address(claim.array, i32(), [], 1)
+
+    def add_one() -> list[ir.Value]:
+        operation, order = llvm.AtomicBinOp.add, llvm.AtomicOrdering.monotonic
+        return [llvm.atomicrmw(operation, counter, constant(1).ssa, order, syncscope="device")]
+
+    thread.values[claim.value] = warp.from_lane(if_else(thread.cta.lane.eq(0), add_one, [0])[0], 0).ssa
+
+
+@lowers(tile.Lookup)
+def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
+    parameters, array, stored, location = (
+        thread.cta.parameters,
+        lookup.array,
+        lookup.stored,
+        lookup.op.location,
+    )
+    indices, wanted = [thread.tile(index) for index in lookup.indices], element_of(lookup.value.type)
+    in_memory = integer(8) if stored == "bool" else register_type(scalar(stored))
+
+    def confine(axis: int, element: Element) -> Val:
+        index, size = Val(thread.scalar(element)), parameters.number(f"{array}_size{axis}", i32())
+        return elementwise("arith.minui", [select(index < 0, index + size, index), size - 1])
+
+    def load(place: list[Element]) -> ir.Value:
+        with location:
+            confined = [
+                thread.once((array, *item), lambda item=item: confine(*item)) for item in enumerate(place)
+            ]  # type: ignore[misc]
+            address = parameters.element_address(array, in_memory, confined, len(place))
+            value = llvm.load(in_memory, address, invariant=True)
+            if stored == "e4m3":
+                value = thread.scalar(Half(widen_e4m3(join([value, value]).ssa).ssa, 0))
+            return Val(value).to(wanted, unsigned=stored == "u8").ssa
+
+    def compute(register: int) -> Element:
+        place = [thread.element(index, register) for index in indices]
+        return thread.once(("lookup", array, *place), lambda: load(place))
+
+    if is_tile(lookup.value.type):
+        thread.defer(lookup.op, compute)
+    else:
+        thread.values[lookup.value] = compute(0)
+
+
+@lowers(tile.Store)
+def _store(thread: Thread, store: tile.Store) -> None:
+    value, valid, element = thread.tile(store.value), thread.tile(store.valid), element_of(store.value.type)
+    indices, has_columns = [thread.tile(index) for index in store.indices], value.shape[1] > 1
+    for register, (row, _) in enumerate(valid.places):
+        place = [Val(thread.scalar(thread.element(index, register))) for index in indices]
+        address = thread.cta.parameters.element_address(store.array, element, place, len(place) + has_columns)
+        wanted = thread.is_first_copy(value.layout) & thread.scalar(thread.element(valid, register))
+        if has_columns:
+            _store_row(thread, store, row, address, wanted)
+        else:
+            number = thread.scalar(thread.element(value, register))
+            with only_if(wanted):
+                llvm.store(number, address)
+
+
+def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, wanted: Val) -> None:
+    value, element = thread.tile(store.value), element_of(store.value.type)
+    registers = [register for register, place in enumerate(value.places) if place[0] == row]
+    first_column, width = thread.origin(value.layout)[1], element_bytes(element)
+    piece = min(value.run, VECTOR_BYTES // width)
+    transposed = _quads_share_vectors(value)
+    if transposed:
+        piece, first_column = piece * QUAD, first_column * QUAD
+    first_column += store.start
+    for first in range(0, len(registers), piece * STORES_PER_BRANCH):
+        pieces = []
+        for at in range(first, min(len(registers), first + piece * STORES_PER_BRANCH), piece):
+            column = value.places[registers[at]][1]
+            if store.depth is None or store.start + column < store.depth:
+                words = [Val(word) for word in thread.words(value, registers[at : at + piece])]
+                pieces.append(
+                    (first_column + column, _transpose_in_quad(thread, words) if transposed else words)
+                )
+        padded = store.depth is not None and store.start + value.shape[1] > store.depth
+        with only_if(wanted):
+            for column, words in pieces:
+                with only_if(column < store.depth if padded else lift(True)):
+                    target = offset_pointer(address, column, element)
+                    llvm.store(join(words).ssa, target, alignment=len(words) * WORD_BYTES)
+
+
+def _quads_share_vectors(value: Fragment) -> bool:
+    """Whether four lanes hold one word each of 16 bytes. Stored as they are, those would fill half a sector."""
+    lanes = value.layout.lanes[0]
+    return value.run * element_bytes(value.type) == WORD_BYTES and lanes == (QUAD, 0, value.run)
+
+
+def _transpose_in_quad(thread: Thread, words: list[Val]) -> list[Val]:
+    """Swap each bit of the register's index with that of the lane's."""
+    words = list(words)
+    for bit in (1, 2):
+        upper = (thread.cta.lane & bit).ne(0)
+        for low in (index for index in range(QUAD) if not index & bit):
+            high = low | bit
+            received = warp.from_partner(select(upper, words[low], words[high]), bit)
+            words[low], words[high] = (
+                select(upper, received, words[low]),
+                select(upper, words[high], received),
+            )
+    return words

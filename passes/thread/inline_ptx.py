@@ -1,0 +1,68 @@
+"""The instructions that neither NVGPU nor NVVM has an op for. All inline PTX is here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from ...dialects.types import f32, is_float
+
+
+def struct_of(types: Sequence[ir.Type]) -> ir.Type:
+    return llvm.StructType.get_literal(list(types))
+
+
+def unpack(struct: ir.Value, types: Sequence[ir.Type]) -> list[ir.Value]:
+    return [llvm.extractvalue(type_, struct, [position]) for position, type_ in enumerate(types)]
+
+
+def _in_place(text: str, updated: Sequence[ir.Value], read: Sequence[ir.Value] = ()) -> list[ir.Value]:
+    """`text` calls the updated values $0 onwards; the read ones follow from twice their number."""
+
+    def constraint(value: ir.Value) -> str:
+        return "f" if is_float(value.type) else "l" if value.type.width == 64 else "r"
+
+    types = [value.type for value in updated]
+    constraints = [
+        *(f"={constraint(v)}" for v in updated),
+        *map(str, range(len(updated))),
+        *map(constraint, read),
+    ]
+    outcome = llvm.inline_asm(
+        struct_of(types), [*updated, *read], text, ",".join(constraints), has_side_effects=True
+    )
+    return unpack(outcome, types)
+
+
+def pin(values: Sequence[ir.Value]) -> list[ir.Value]:
+    """Keep LLVM from moving what makes or uses `values` across a fence or wait that does not name them."""
+    return _in_place("", values)
+
+
+def wgmma_from_registers(
+    accumulators: Sequence[ir.Value],
+    steps: Sequence[tuple[Sequence[ir.Value], ir.Value]],
+    shape: Sequence[int],
+    element: ir.Type,
+    *,
+    b_is_k_major: bool,
+) -> list[ir.Value]:
+    """Add each step's four words of A times the B that its descriptor names. NVVM's op takes A from SMEM only."""
+    rows, columns, depth = shape
+    name = f"wgmma.mma_async.sync.aligned.m{rows}n{columns}k{depth}.f32.{element}.{element}"
+
+    def operands(first: int, count: int) -> str:
+        return ", ".join(f"${number}" for number in range(first, first + count))
+
+    count = len(accumulators)
+    lines = [
+        f"{name} {{{operands(0, count)}}}, {{{operands(at, 4)}}}, ${at + 4}, 1, 1, 1, {int(not b_is_k_major)};"
+        for at in range(2 * count, 2 * count + 5 * len(steps), 5)
+    ]
+    return _in_place("\n\t".join(lines), accumulators, [value for a, b in steps for value in (*a, b)])
+
+
+def approximate_tanh(value: ir.Value) -> ir.Value:
+    return llvm.inline_asm(f32(), [value], "tanh.approx.f32 $0, $1;", "=f,f")

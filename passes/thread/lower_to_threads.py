@@ -1,0 +1,206 @@
+"""Rewrite each function as the code of one thread, in scf, arith, LLVM and NVVM ops.
+
+Requires: layouts, allocated memory, and barriers in place of channels.
+Ensures:  the module holds one gpu.module, and a `plan` attribute that says how to launch its kernels.
+Rejects:  register budgets that the roles of a warpgroup disagree on, or that the SM does not have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
+from ...dialects import pipe, tile, warp
+from ...dialects.attributes import get_attribute, set_attribute
+from ...dialects.control import only_if
+from ...dialects.creation import create, inside
+from ...dialects.diagnostics import error_at
+from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES, WARPGROUP_WARPS, round_up
+from ...dialects.traversal import ops_in
+from ...dialects.types import i32
+from ...dialects.values import Val, constant
+from ..registry import Kernel, channels_of, find, register_pass
+from .blocks import lower_block
+from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
+from .slots import barrier_pointer, shared_pointer, tensor_pointer
+from .thread import Cta, Thread
+
+PLAN_ATTRIBUTE = "attn.plan"
+SHARED_SYMBOL = "shared_memory"
+SM_REGISTERS = 65_536
+REGISTER_UNIT = 8
+
+
+@register_pass("lower-to-threads")
+def lower_to_threads(kernel: Kernel) -> None:
+    originals, workspace = ops_in(kernel.module.body), Workspace(kernel.find(tile.Scratch))
+    target = ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{kernel.target.name}", features = "+ptx88">')
+    with inside(kernel.module.body):
+        module = create("gpu.module", attributes={"sym_name": "kernels", "targets": [target]}, regions=1)
+    with inside(module.regions[0].blocks.append()):
+        llvm.GlobalOp(
+            ir.Type.parse("!llvm.array<0 x i8>"),
+            SHARED_SYMBOL,
+            ir.Attribute.parse("#llvm.linkage<external>"),
+            addr_space=SHARED_SPACE,
+            alignment=SWIZZLE_PERIOD,
+        )
+        launches = [_lower_function(kernel, function, workspace) for function in kernel.functions]
+    plan = {"workspace_bytes": workspace.size, "zeroed_bytes": workspace.zeroed, "launches": launches}
+    set_attribute(kernel.module.operation, PLAN_ATTRIBUTE, plan)
+    for op in originals:
+        op.erase()
+
+
+def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace) -> dict[str, Any]:
+    roles, name = find(function, pipe.Role), get_attribute(function, "sym_name")
+    warps = max(role.first_warp + role.warps for role in roles)
+    if any(role.registers for role in roles):
+        warps = round_up(warps, WARPGROUP_WARPS)  # setmaxnreg is executed by whole warpgroups
+    attributes = {
+        "sym_name": name,
+        "gpu.kernel": ir.UnitAttr.get(),
+        "nvvm.kernel": ir.UnitAttr.get(),
+        "nvvm.reqntid": ir.DenseI32ArrayAttr.get([warps * WARP_LANES, 1, 1]),
+        "nvvm.minctasm": ir.IntegerAttr.get(i32(), 1),
+    }
+    with function.location:
+        lowered = create("llvm.func", attributes=attributes, regions=1)
+        entry = lowered.regions[0].blocks.append()
+        parameters = Parameters(entry, workspace)
+        with inside(entry):
+            _emit_body(kernel, function, roles, warps, parameters)
+    signature = ", ".join(str(argument.type) for argument in entry.arguments)
+    set_attribute(lowered, "function_type", ir.Type.parse(f"!llvm.func<void ({signature})>"))
+    set_attribute(lowered, "arg_attrs", parameters.argument_attributes())
+    return {
+        "function": name,
+        "grid": [*get_attribute(function, "grid", ["1"]), "1", "1"][:3],
+        "threads": warps * WARP_LANES,
+        "shared_bytes": get_attribute(function, "smem_bytes", 0),
+        "tmem_columns": get_attribute(function, "tmem_columns", 0),
+        "parameters": parameters.described,
+        "roles": {role.name: [role.first_warp, role.first_warp + role.warps] for role in roles},
+    }
+
+
+def _emit_body(
+    kernel: Kernel, function: ir.Operation, roles: list[pipe.Role], warps: int, parameters: Parameters
+) -> None:
+    thread_id = warp.special_register("tid.x")
+    # Through a shuffle, ptxas can tell that the warp's number is uniform, and keeps it in a uniform register.
+    own_warp = warp.from_lane(thread_id // WARP_LANES, 0)
+    smem = llvm.mlir_addressof(pointer_type(SHARED_SPACE), SHARED_SYMBOL)
+    cta = Cta(
+        parameters,
+        channels_of(function),
+        kernel.target.get("packed_f32", False),
+        smem,
+        None,
+        own_warp,
+        thread_id % WARP_LANES,
+    )
+    with only_if(thread_id.eq(0)):
+        for init in find(function, pipe.BarrierInit):
+            for index in range(cta.channels[init.channel].depth):
+                nvvm.mbarrier_init(
+                    barrier_pointer(cta, init.channel, init.side, index), constant(init.arrivals).ssa
+                )
+        if cta.channels:  # TMA and MMAs arrive through the async proxy
+            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        last_of_setup = constant(0).ssa.owner
+
+    columns = get_attribute(function, "tmem_columns")
+    if columns:
+        cta.tmem = _allocate_tmem(cta, columns, get_attribute(function, "tmem_address"))
+    elif cta.channels:
+        nvvm.barrier0()
+    _dispatch(cta, _register_groups(roles, warps), warps)
+    if columns:
+        _sync_tmem_users()
+        with only_if(own_warp.eq(0)):
+            nvvm.tcgen05_dealloc(tensor_pointer(cta, 0), constant(columns).ssa)
+    create("llvm.return")
+    with ir.InsertionPoint(last_of_setup):
+        for tensor_map in parameters.tensor_maps():
+            nvvm.prefetch(tensor_map, tensormap=True)
+
+
+def _allocate_tmem(cta: Cta, columns: int, address_offset: int) -> Val:
+    address = shared_pointer(cta, address_offset)
+    with only_if(cta.warp.eq(0)):
+        nvvm.tcgen05_alloc(address, constant(columns).ssa)
+        nvvm.tcgen05_relinquish_alloc_permit()
+    _sync_tmem_users()
+    return warp.from_lane(Val(llvm.load(i32(), address)), 0)
+
+
+def _sync_tmem_users() -> None:
+    nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.BEFORE_THREAD_SYNC)
+    nvvm.barrier0()
+    nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
+
+
+def _launch_registers(warps: int) -> int:
+    return min(SM_REGISTERS // (warps * WARP_LANES) // REGISTER_UNIT * REGISTER_UNIT, 255)
+
+
+def _register_groups(roles: list[pipe.Role], warps: int) -> list[list[pipe.Role]]:
+    """Group the roles that follow each other with one budget; each group must be whole warpgroups."""
+    groups = [list(group) for _, group in groupby(roles, key=lambda role: role.registers)]
+    for group in groups:
+        if group[0].first_warp % WARPGROUP_WARPS:
+            raise error_at(
+                group[0].op,
+                f"{group[0].name} shares a warpgroup with a role that has another register budget",
+                "help: give them the same budget",
+            )
+    ends = [*(group[0].first_warp for group in groups[1:]), warps]
+    have = _launch_registers(warps)
+    want = sum(
+        (g[0].registers or have) * (end - g[0].first_warp) for g, end in zip(groups, ends, strict=True)
+    )
+    if want > have * warps:
+        raise error_at(
+            roles[0].op,
+            f"the roles need {want * WARP_LANES} registers; {warps} warps are launched with {have * warps * WARP_LANES}",
+            "budgets: " + ", ".join(f"{role.name} ({role.warps} warps x {role.registers})" for role in roles),
+            f"help: make the warpgroups' budgets average {have} or less",
+        )
+    return groups
+
+
+def _dispatch(cta: Cta, groups: list[list[pipe.Role]], warps: int) -> None:
+    """ptxas honours setmaxnreg only where each budget has its own branch of one if-else chain."""
+
+    def run_role(role: pipe.Role) -> Callable[[], None]:
+        return lambda: lower_block(Thread(cta, role.first_warp, role.warps), role.body)
+
+    def run_group(group: list[pipe.Role]) -> Callable[[], None]:
+        def emit() -> None:
+            if budget := group[0].registers:
+                actions = nvvm.SetMaxRegisterAction
+                nvvm.setmaxregister(
+                    budget, actions.increase if budget >= _launch_registers(warps) else actions.decrease
+                )
+            _chain(cta, [(role.first_warp + role.warps, run_role(role)) for role in group])
+
+        return emit
+
+    ends = [*(group[0].first_warp for group in groups[1:]), warps]
+    _chain(cta, [(end, run_group(group)) for end, group in zip(ends, groups, strict=True)])
+
+
+def _chain(cta: Cta, branches: list[tuple[int, Callable[[], None]]]) -> None:
+    """Run the first branch whose end is past this warp."""
+    if branches:
+        (end, first), *rest = branches
+        choice = create("scf.if", [cta.warp < end], regions=2)
+        for region, emit in zip(choice.regions, (first, lambda: _chain(cta, rest)), strict=True):
+            with inside(region.blocks.append()):
+                emit()
+                create("scf.yield")

@@ -1,0 +1,149 @@
+"""Tensor-core instructions, and the descriptors that tell them where operands lie."""
+
+from __future__ import annotations
+
+from itertools import product
+
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
+from ...dialects import pipe
+from ...dialects.control import only_if
+from ...dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARPGROUP_WARPS
+from ...dialects.types import Slot, element_of, f32, i32, integer, is_tile, shape_of
+from ...dialects.values import Val, constant
+from . import inline_ptx
+from .slots import memory_layout, shared_pointer, slot_offset, tensor_pointer
+from .synchronization import elect
+from .thread import Fragment, Thread, join, lowers, reinterpret
+
+DESCRIPTOR_UNIT = 16  # addresses and strides are in units of this many bytes
+# The upper word: the distance between groups of eight rows, and the 128-byte swizzle as each family spells it.
+WGMMA_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 30
+TCGEN05_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 14 | 2 << 29
+TCGEN05_FORMATS = {"f16": 0, "bf16": 1, "f32": 1}
+
+
+class _SharedOperand:
+    """A slot as an MMA reads it. It is K-major if its columns are what is contracted."""
+
+    def __init__(
+        self, thread: Thread, slot: ir.Value, upper_word: int, k_major: bool, first_row: Val | int = 0
+    ) -> None:
+        self.layout, self.column, self.k_major = memory_layout(slot), Slot.of(slot.type).column, k_major
+        pointer = shared_pointer(thread.cta, slot_offset(thread, slot) + first_row * SWIZZLE_BYTES)
+        # Only an operand that is not K-major uses the leading offset: the distance between swizzled blocks.
+        leading = 1 if k_major else shape_of(slot.type)[0] * SWIZZLE_BYTES // DESCRIPTOR_UNIT
+        self.lower_word = Val(llvm.ptrtoint(i32(), pointer)) // DESCRIPTOR_UNIT % (1 << 14) + (leading << 16)
+        self.upper_word = constant(upper_word)
+
+    def at(self, outer: int, inner: int) -> ir.Value:
+        """Describe the part from row or column `outer`, and position `inner` of the contraction."""
+        row, column = (outer, inner) if self.k_major else (inner, outer)
+        distance = self.layout.offset(row, self.column + column) // DESCRIPTOR_UNIT
+        return reinterpret(join([self.lower_word + distance, self.upper_word]).ssa, integer(64))
+
+
+@lowers(pipe.Wgmma)
+def _wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
+    (rows, columns, depth), result = mma.shape, Fragment(mma.value.type, int)
+    inner, rows_at_once = shape_of(mma.a.type)[1], rows * thread.warps // WARPGROUP_WARPS
+    b = _SharedOperand(thread, mma.b, WGMMA_UPPER_WORD, k_major=mma.transposed)
+    in_registers = is_tile(mma.a.type)
+
+    # wgmma.fence must follow every ordinary write to the registers that the group uses.
+    sums = [llvm.mlir_undef(f32()) if not in_registers else constant(0.0).ssa] * len(result.places)
+    if mma.accumulator is not None:
+        sums = thread.scalars(thread.tile(mma.accumulator))
+    if mma.accumulator is not None or in_registers:
+        sums = inline_ptx.pin(sums)
+    if in_registers:
+        fragment = thread.tile(mma.a)
+        words = inline_ptx.pin(thread.words(fragment, range(len(fragment.places))))
+    else:
+        a = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, True, thread.warp // WARPGROUP_WARPS * rows)
+    nvvm.wgmma_fence_aligned()
+
+    for row, column in product(range(0, result.shape[0], rows_at_once), range(0, result.shape[1], columns)):
+        first = result.register_at[row, column]
+        own = slice(first, first + columns // 2)
+        if in_registers:
+            starts = {k: fragment.register_at[row, k] // 2 for k in range(0, inner, depth)}
+            steps = [(words[start : start + 4], b.at(column, k)) for k, start in starts.items()]
+            element = element_of(mma.a.type)
+            sums[own] = inline_ptx.wgmma_from_registers(
+                sums[own], steps, mma.shape, element, b_is_k_major=b.k_major
+            )
+        else:
+            descriptors = [(a.at(row, k), b.at(column, k)) for k in range(0, inner, depth)]
+            sums[own] = _wgmma_from_shared(mma, sums[own], descriptors)
+    nvvm.wgmma_commit_group_sync_aligned()
+    thread.define(mma.value, sums)
+
+
+def _wgmma_from_shared(
+    mma: pipe.Wgmma, sums: list[ir.Value], descriptors: list[tuple[ir.Value, ir.Value]]
+) -> list[ir.Value]:
+    types = [f32()] * len(sums)
+    struct = llvm.mlir_undef(inline_ptx.struct_of(types))
+    for position, value in enumerate(sums if mma.accumulator is not None else []):
+        struct = llvm.insertvalue(struct, value, [position])
+    shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*mma.shape))
+    element, one = nvvm.WGMMATypes[str(element_of(mma.a.type))], nvvm.WGMMAScaleIn.one
+    b_layout = nvvm.MMALayout.col if mma.transposed else nvvm.MMALayout.row
+    for step, (a, b) in enumerate(descriptors):
+        adds = nvvm.WGMMAScaleOut.one if step or mma.accumulator is not None else nvvm.WGMMAScaleOut.zero
+        struct = nvvm.wgmma_mma_async(
+            struct.type,
+            struct,
+            a,
+            b,
+            shape,
+            element,
+            element,
+            nvvm.WGMMATypes.f32,
+            adds,
+            one,
+            one,
+            nvvm.MMALayout.row,
+            b_layout,
+        )
+    return inline_ptx.unpack(struct, types)
+
+
+@lowers(pipe.WgmmaWait)
+def _wgmma_wait(thread: Thread, wait: pipe.WgmmaWait) -> None:
+    nvvm.wgmma_wait_group_sync_aligned(wait.pending)
+
+
+@lowers(pipe.WgmmaResult)
+def _wgmma_result(thread: Thread, result: pipe.WgmmaResult) -> None:
+    thread.define(result.value, inline_ptx.pin(thread.scalars(thread.tile(result.source))))
+
+
+def _instruction_descriptor(mma: pipe.Tcgen05Mma) -> int:
+    (rows, columns, _), operands = mma.shape, TCGEN05_FORMATS[str(element_of(mma.a.type))]
+    formats = TCGEN05_FORMATS["f32"] << 4 | operands << 7 | operands << 10
+    return int(formats | (not mma.transposed) << 16 | columns // 8 << 17 | rows // 16 << 24)
+
+
+@lowers(pipe.Tcgen05Mma)
+def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
+    _, columns, depth = mma.shape
+
+    def in_tmem(slot: ir.Value, column: int) -> ir.Value:
+        return tensor_pointer(thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(0, column))
+
+    a_in_smem = Slot.of(mma.a.type).space == "smem"
+    a = _SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None
+    b = _SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, k_major=mma.transposed)
+    descriptor = constant(_instruction_descriptor(mma)).ssa
+    with only_if(elect()):
+        for column, k in product(
+            range(0, shape_of(mma.slot.type)[1], columns), range(0, shape_of(mma.a.type)[1], depth)
+        ):
+            adds = constant(True) if k else thread[mma.accumulate]
+            operands = in_tmem(mma.slot, column), a.at(0, k) if a else in_tmem(mma.a, k), b.at(column, k)
+            nvvm.tcgen05_mma(
+                nvvm.Tcgen05MMAKind.F16, nvvm.CTAGroupKind.CTA_1, *operands, descriptor, adds.ssa
+            )

@@ -1,0 +1,90 @@
+"""A function's parameters, gathered as its code asks for them, and the arrays that they describe."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from ...dialects import tile
+from ...dialects.types import element_bytes, i32, integer, scalar
+from ...dialects.values import Val
+
+GLOBAL_SPACE, SHARED_SPACE, TENSOR_SPACE = 1, 3, 6
+WORKSPACE_ALIGNMENT = 256
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
+
+def pointer_type(space: int = 0) -> ir.Type:
+    return llvm.PointerType.get(space)
+
+
+def offset_pointer(base: ir.Value, distance: Val, element: ir.Type) -> ir.Value:
+    dynamic_index = -(2**31)
+    return llvm.getelementptr(base.type, base, [distance.ssa], [dynamic_index], element, None)
+
+
+class Workspace:
+    """Scratch arrays laid end to end, those that must start at zero first."""
+
+    def __init__(self, arrays: list[tile.Scratch]) -> None:
+        self._names: dict[str, str] = {}
+        self.size = self.zeroed = "0"
+        for array in sorted(arrays, key=lambda array: array.zeroed_if is None):
+            sizes = [f"({size})" for size in array.sizes]
+            self._names[array.array] = f"(workspace + {self.size})"
+            for axis, size in enumerate(sizes):
+                self._names[f"{array.array}_size{axis}"] = size
+                self._names[f"{array.array}_stride{axis}"] = f"({' * '.join(['1', *sizes[axis + 1 :]])})"
+            length = " * ".join([*sizes, str(element_bytes(scalar(array.stored)))])
+            if array.zeroed_if is not None:
+                self.zeroed = f"max({self.zeroed}, {self.size} + {length} if ({array.zeroed_if}) else 0)"
+            self.size += f" + cdiv({length}, {WORKSPACE_ALIGNMENT}) * {WORKSPACE_ALIGNMENT}"
+
+    def resolve(self, formula: str) -> str:
+        return re.sub(r"\w+", lambda name: self._names.get(name[0], name[0]), formula)
+
+
+class Parameters:
+    def __init__(self, entry: ir.Block, workspace: Workspace) -> None:
+        self._entry, self._workspace = entry, workspace
+        self.described: list[dict[str, Any]] = []
+
+    def _add(self, description: dict[str, Any], type_: ir.Type) -> ir.Value:
+        if description not in self.described:
+            self.described.append(description)
+            self._entry.add_argument(type_, ir.Location.unknown())
+        return self._entry.arguments[self.described.index(description)]
+
+    def number(self, formula: str, type_: ir.Type) -> Val:
+        return Val(self._add({"kind": str(type_), "value": self._workspace.resolve(formula)}, type_))
+
+    def tensor_map(self, description: dict[str, Any]) -> ir.Value:
+        return self._add(description, pointer_type())
+
+    def element_address(self, array: str, element: ir.Type, indices: Sequence[Val], rank: int) -> ir.Value:
+        """The last axis's stride is taken as 32 bits, so the index that varies most costs one instruction."""
+        address = self._add(
+            {"kind": "pointer", "value": self._workspace.resolve(array)}, pointer_type(GLOBAL_SPACE)
+        )
+        wide = integer(64)
+        for axis, index in enumerate(indices):
+            stride = self.number(f"{array}_stride{axis}", i32() if axis == rank - 1 else wide)
+            address = offset_pointer(address, index.to(wide) * stride.to(wide), element)
+        return address
+
+    def tensor_maps(self) -> list[ir.Value]:
+        return [
+            self._entry.arguments[i] for i, description in enumerate(self.described) if "box" in description
+        ]
+
+    def argument_attributes(self) -> list[dict[str, Any]]:
+        by_value = {
+            "llvm.byval": ir.Type.parse(f"!llvm.array<{TENSOR_MAP_BYTES} x i8>"),
+            "llvm.align": TENSOR_MAP_ALIGNMENT,
+            "nvvm.grid_constant": ir.UnitAttr.get(),
+        }
+        return [by_value if "box" in description else {} for description in self.described]

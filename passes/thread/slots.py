@@ -1,0 +1,172 @@
+"""Where slots are, and copies between them and registers or global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
+from ...dialects import pipe
+from ...dialects.control import only_if
+from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES, MemoryLayout, in_shared_memory, in_tensor_memory
+from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
+from ...dialects.values import Val, lift
+from ..pipe.allocate_smem import BARRIER_BYTES, VECTOR_BYTES
+from .global_memory import WORD_BYTES
+from .inline_ptx import pin
+from .parameters import TENSOR_SPACE, offset_pointer, pointer_type
+from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
+
+TMEM_COPY_COLUMNS = 32  # the most that one tcgen05.ld or tcgen05.st moves here
+
+
+def memory_layout(slot: ir.Value) -> MemoryLayout:
+    """A slice of a slot has the slot's rows, so its blocks are where the slot's are."""
+    width, place = element_bytes(slot.type), Slot.of(slot.type)
+    rows, columns = shape_of(slot.type)
+    return (
+        in_tensor_memory(width)
+        if place.space == "tmem"
+        else in_shared_memory((rows, place.column + columns), width)
+    )
+
+
+def slot_offset(thread: Thread, slot: ir.Value) -> Val:
+    """In bytes from the start of shared memory, or columns from the start of tensor memory."""
+    channel = thread.cta.channels[Slot.of(slot.type).channel]
+    return thread[slot] * channel.stride + channel.offset
+
+
+def shared_pointer(cta: Cta, offset: Any) -> ir.Value:
+    return offset_pointer(cta.smem, lift(offset), integer(8))
+
+
+def tensor_pointer(cta: Cta, offset: Any) -> ir.Value:
+    assert cta.tmem is not None
+    return llvm.inttoptr(pointer_type(TENSOR_SPACE), (cta.tmem + offset).ssa)
+
+
+def barrier_pointer(cta: Cta, channel: str, side: str, index: Any) -> ir.Value:
+    ring = cta.channels[channel]
+    return shared_pointer(cta, (index + ring.depth * (side == "empty")) * BARRIER_BYTES + ring.barriers)
+
+
+@lowers(pipe.SlotAt)
+def _slot(thread: Thread, slot: pipe.SlotAt) -> None:
+    thread.values[slot.slot] = thread.values[slot.index]
+
+
+@lowers(pipe.TmaLoad)
+def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
+    offset = slot_offset(thread, load.slot) + memory_layout(load.slot).offset(
+        thread[load.row], thread[load.column]
+    )
+    destination, barrier = (
+        shared_pointer(thread.cta, offset),
+        barrier_pointer(thread.cta, load.channel, "full", thread[load.slot]),
+    )
+    tensor_map, place = (
+        thread.cta.parameters.tensor_map(load.tensor_map),
+        [thread[x].ssa for x in load.coordinates],
+    )
+    with only_if(thread[load.issue]):
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            destination, tensor_map, place, barrier, [], is_cta_only=True
+        )
+
+
+def _shared_addresses(thread: Thread, slot: ir.Value, fragment: Fragment) -> Callable[[int], ir.Value]:
+    """The thread and the register set different bits of an offset, and the swizzle acts on each separately."""
+    layout, start = memory_layout(slot), slot_offset(thread, slot)
+    own = layout.swizzle(layout.offset(*thread.origin(fragment.layout)))
+
+    def address(register: int) -> ir.Value:
+        row, column = fragment.places[register]
+        fixed = layout.offset(row, column + Slot.of(slot.type).column)
+        low = fixed % SWIZZLE_PERIOD if layout.swizzled else 0
+        return shared_pointer(thread.cta, start + (own ^ layout.swizzle(low)) + (fixed - low))
+
+    return address
+
+
+def _word_vector(count: int) -> ir.Type:
+    return ir.VectorType.get([count], i32())
+
+
+def _tensor_address(thread: Thread, slot: ir.Value, column: int) -> ir.Value:
+    first_row = thread.warp * WARP_LANES
+    return tensor_pointer(
+        thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(first_row, column)
+    )
+
+
+def _registers_per_copy(slot: ir.Value, fragment: Fragment) -> int:
+    width = element_bytes(fragment.type)
+    if Slot.of(slot.type).space == "smem":
+        return min(fragment.run, VECTOR_BYTES // width)
+    count = len(fragment.places)
+    return min(count & -count, TMEM_COPY_COLUMNS)
+
+
+@lowers(pipe.Read)
+def _read(thread: Thread, read: pipe.Read) -> None:
+    slot, first = read.slot, read.values[0]
+    if not is_tile(first.type):
+        for position, value in enumerate(read.values):
+            address = shared_pointer(thread.cta, slot_offset(thread, slot) + position * WORD_BYTES)
+            thread.values[value] = llvm.load(i32(), address)
+        return
+    fragment, element = Fragment(first.type, int), register_type(first.type)
+    piece = _registers_per_copy(slot, fragment)
+    words, starts = (
+        _word_vector(piece * element_bytes(element) // WORD_BYTES),
+        range(0, len(fragment.places), piece),
+    )
+
+    def from_tensor_memory(registers: range) -> list[Element]:
+        shape = nvvm.Tcgen05LdStShape.SHAPE_32X32B
+        loaded = [nvvm.tcgen05_ld(words, shape, _tensor_address(thread, slot, at)) for at in registers]
+        nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
+        return from_words(pin([word for vector in loaded for word in words_of(vector)]), element)
+
+    def streamed(register: int) -> Element:
+        start = register - register % piece
+        return thread.once((fragment, "piece", start), lambda: from_tensor_memory(range(start, start + 1)))[
+            register - start
+        ]
+
+    if read.space == "smem":
+        address = _shared_addresses(thread, slot, fragment)
+        loaded = [llvm.load(words, address(at), alignment=piece * element_bytes(element)) for at in starts]
+        thread.define(first, from_words([word for vector in loaded for word in words_of(vector)], element))
+    elif read.streamed:
+        thread.stream(first, streamed)
+    else:
+        thread.define(first, from_tensor_memory(starts))
+
+
+@lowers(pipe.Write)
+def _write(thread: Thread, write: pipe.Write) -> None:
+    slot = write.slot
+    fragment = thread.tile(write.values[0])
+    if not is_tile(fragment.type):
+        with only_if(thread.is_first_copy(fragment.layout)):
+            for position, value in enumerate(write.values):
+                llvm.store(
+                    thread[value].ssa,
+                    shared_pointer(thread.cta, slot_offset(thread, slot) + position * WORD_BYTES),
+                )
+        return
+    piece = _registers_per_copy(slot, fragment)
+    starts = range(0, len(fragment.places), piece)
+    vectors = (join(thread.words(fragment, range(at, at + piece))).ssa for at in starts)
+    if write.space == "tmem":
+        for at, vector in zip(starts, vectors, strict=True):
+            nvvm.tcgen05_st(nvvm.Tcgen05LdStShape.SHAPE_32X32B, _tensor_address(thread, slot, at), vector)
+        return
+    address, computed = _shared_addresses(thread, slot, fragment), list(vectors)
+    with only_if(thread.is_first_copy(fragment.layout)):
+        for at, vector in zip(starts, computed, strict=True):
+            llvm.store(vector, address(at), alignment=piece * element_bytes(fragment.type))

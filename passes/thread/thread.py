@@ -1,0 +1,231 @@
+"""The state of one role's lowering: what each value has become, and what has been computed already."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from mlir import ir
+from mlir.dialects import vector
+
+from ...dialects import pipe
+from ...dialects.creation import unwrap
+from ...dialects.declare import Op
+from ...dialects.layout import Digit, Layout, Shape, coordinates
+from ...dialects.types import element_of, integer, layout_of, shape_of
+from ...dialects.values import Val, constant, lift
+from .parameters import Parameters
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Half:
+    """One lane of a two-element vector, not extracted until something needs it alone."""
+
+    pair: ir.Value
+    lane: int
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """base + offset. A thread's positions differ by constants, which comparisons can take as immediates."""
+
+    base: ir.Value
+    offset: int
+
+
+Element = Any  # an ir.Value, a Half or a Shifted
+
+
+def register_type(type_: ir.Type) -> ir.Type:
+    """LLVM has no 8-bit floats, so they travel as bytes."""
+    element = element_of(type_)
+    return integer(8) if element.width == 8 else element
+
+
+@dataclass(eq=False)
+class Fragment:
+    """One thread's share of a tile. A register's code is emitted when it is first asked for.
+
+    So a chain of elementwise ops comes out one element at a time, and few temporaries are live at once.
+    """
+
+    type: ir.Type
+    compute: Callable[[int], Element]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.type)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return shape_of(self.type)
+
+    @cached_property
+    def places(self) -> list[Shape]:
+        """Each register's distance from the thread's first element."""
+        return self.layout.register_coordinates()
+
+    @cached_property
+    def register_at(self) -> dict[Shape, int]:
+        return {place: register for register, place in enumerate(self.places)}
+
+    @cached_property
+    def run(self) -> int:
+        """How many consecutive registers hold adjacent columns."""
+        first = self.layout.registers[0] if self.layout.registers else Digit(1, 0, 1)
+        return first.size if first.columns == 1 else 1
+
+
+@dataclass
+class Cta:
+    """What all the roles of a function share."""
+
+    parameters: Parameters
+    channels: dict[str, pipe.Channel]
+    packed_f32: bool
+    smem: ir.Value
+    tmem: Val | None
+    warp: Val
+    lane: Val
+
+
+class Thread:
+    def __init__(self, cta: Cta, first_warp: int, warps: int) -> None:
+        self.cta, self.warps = cta, warps
+        self.warp = cta.warp - first_warp  # within the role
+        self.values: dict[ir.Value, Any] = {}  # a scalar, a Fragment, or a slot's index
+        self.deferred: list[ir.Value] = []  # tiles of data that may not have been computed yet
+        self._data: set[ir.Value] = set()  # tiles that are not just functions of position
+        self._memo: dict[Hashable, Any] = {}
+
+    def __getitem__(self, value: ir.Value) -> Val:
+        return Val(self.values[value])
+
+    def tile(self, value: ir.Value) -> Fragment:
+        """Return a value's fragment; a scalar's has one register."""
+        known = self.values[value]
+        if isinstance(known, Fragment):
+            return known
+        fragment = Fragment(value.type, lambda _: known)
+        fragment.layout = Layout((), (Digit(32, 0, 0),), (Digit(self.warps, 0, 0),))
+        return fragment
+
+    def define(self, value: ir.Value, elements: Sequence[Element]) -> None:
+        self.stream(value, list(elements).__getitem__)
+
+    def stream(self, value: ir.Value, compute: Callable[[int], Element]) -> None:
+        self.values[value] = Fragment(value.type, compute)
+        if 1 not in shape_of(value.type):
+            self._data.add(value)
+
+    def reads_data(self, op: ir.Operation) -> bool:
+        return any(value in self._data for value in op.operands)
+
+    def defer(self, op: ir.Operation, compute: Callable[[int], Element]) -> None:
+        """Define the op's tile. Row vectors are small and often outlive a loop, so they are computed at once."""
+        fragment = self.values[op.result] = Fragment(op.result.type, compute)
+        if fragment.shape[1] == 1:
+            self.elements(fragment)
+        elif self.reads_data(op):
+            self._data.add(op.result)
+            self.deferred.append(op.result)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]  # type: ignore[no-any-return]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is computed inside a region does not dominate the code after it."""
+        size = len(self._memo)
+        yield
+        while len(self._memo) > size:
+            self._memo.popitem()
+
+    def element(self, fragment: Fragment, register: int) -> Element:
+        return self.once((fragment, register), lambda: fragment.compute(register))
+
+    def elements(self, fragment: Fragment) -> list[Element]:
+        return [self.element(fragment, register) for register in range(len(fragment.places))]
+
+    def scalar(self, element: Element) -> ir.Value:
+        if isinstance(element, Half):
+            return self.once(element, lambda: vector.extract(element.pair, [], [element.lane]))
+        if isinstance(element, Shifted):
+            return self.once(element, lambda: (Val(element.base) + element.offset).ssa)
+        return element
+
+    def scalars(self, fragment: Fragment) -> list[ir.Value]:
+        return [self.scalar(element) for element in self.elements(fragment)]
+
+    def pair(self, first: Element, second: Element) -> ir.Value:
+        if isinstance(first, Half) and first.lane == 0 and second == Half(first.pair, 1):
+            return first.pair
+        return self.once(("pair", first, second), lambda: join([self.scalar(first), self.scalar(second)]).ssa)
+
+    def words(self, fragment: Fragment, registers: Sequence[int]) -> list[ir.Value]:
+        """Pack 16-bit or 32-bit registers into i32s."""
+        elements = [self.element(fragment, register) for register in registers]
+        if element_of(fragment.type).width == 32:
+            return [Val(self.scalar(element)).bitcast(integer(32)).ssa for element in elements]
+        return [reinterpret(self.pair(*elements[i : i + 2]), integer(32)) for i in range(0, len(elements), 2)]
+
+    def origin(self, layout: Layout) -> tuple[Val, Val]:
+        """Return the row and column of the thread's first element."""
+
+        def compute() -> tuple[Val, Val]:
+            by_lane, by_warp = coordinates(layout.lanes, self.cta.lane), coordinates(layout.warps, self.warp)
+            return lift(by_lane[0] + by_warp[0]), lift(by_lane[1] + by_warp[1])
+
+        return self.once(("origin", layout.lanes, layout.warps), compute)
+
+    def is_first_copy(self, layout: Layout) -> Val:
+        """True in one of the threads that hold the same elements."""
+        first = constant(True)
+        for digits, index in ((layout.lanes, self.cta.lane), (layout.warps, self.warp)):
+            copies = tuple(Digit(digit.size, int(digit.holds_copies), 0) for digit in digits)
+            first &= lift(coordinates(copies, index)[0]).eq(0)
+        return first
+
+
+def join(values: Sequence[Any]) -> Val:
+    parts = [unwrap(value) for value in values]
+    return Val(vector.from_elements(ir.VectorType.get([len(parts)], parts[0].type), parts))
+
+
+def reinterpret(value: ir.Value, type_: ir.Type) -> ir.Value:
+    return value if value.type == type_ else ir.Operation.create("llvm.bitcast", [type_], [value]).result
+
+
+def from_words(words: Sequence[ir.Value], element: ir.Type) -> list[Element]:
+    """Invert Thread.words, for 8-bit elements too."""
+    if element.width == 32:
+        return [reinterpret(word, element) for word in words]
+    if element.width == 8:
+        words = [(Val(word) >> shift).to(integer(16)).ssa for word in words for shift in (0, 16)]
+    pairs = [reinterpret(word, ir.VectorType.get([2], element)) for word in words]
+    return [Half(pair, lane) for pair in pairs for lane in (0, 1)]
+
+
+def words_of(loaded: ir.Value) -> list[ir.Value]:
+    return list(vector.ToElementsOp(loaded).results)
+
+
+Rule = Callable[[Thread, Any], None]
+RULES: dict[str, Rule] = {}
+
+
+def lowers(kind: type[Op]) -> Callable[[Rule], Rule]:
+    """Register the rule for an op. It is given the op's typed view."""
+
+    def register(rule: Rule) -> Rule:
+        RULES[kind.op_name] = lambda thread, op: rule(thread, kind(op))
+        return rule
+
+    return register

@@ -1,0 +1,50 @@
+"""Narrow a key loop to the range in which its masks may keep something.
+
+Each lane tests one thirty-second of the range, and the search repeats while that halves it. So a window
+over millions of keys is found in a few steps, whatever function describes it.
+
+Ensures: the bounds are conservative; tiles inside them may still be empty.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from ...dialects import tile, warp
+from ...dialects.attributes import get_attribute
+from ...dialects.control import ForLoop, while_loop
+from ...dialects.layout import WARP_LANES
+from ...dialects.values import Val
+from ..analysis.intervals import Bounds, Interval
+from ..analysis.steps import key_loops
+from ..analysis.work import planning
+from ..registry import Kernel, find, register_pass
+from ..rewrite import erase_dead_code
+
+
+@register_pass("bound-loops")
+def bound_loops(kernel: Kernel) -> None:
+    for loop in key_loops(kernel.module.operation):
+        if get_attribute(loop.op, tile.KEY_LOOP)["masked"]:
+            _bound(loop)
+    erase_dead_code(kernel.module.operation)
+
+
+def _bound(loop: ForLoop) -> None:
+    masks = find(loop.op, tile.Mask)
+
+    def narrow(lower: Val, upper: Val, _: Val) -> list[Val]:
+        share = (upper - lower).ceil_div(WARP_LANES)
+        first = lower + warp.lane_id() * share
+        bounds = Bounds(loop, Interval(first.min(upper - 1), (first + share).min(upper) - 1))
+        may_keep = reduce(Val.__or__, (bounds.of(mask.keep).high for mask in masks))
+        found = warp.ballot(may_keep & (first < upper))
+        new_upper = upper.min(lower + warp.lanes_through_last(found) * share)
+        new_lower = new_upper.min(lower + warp.first_lane(found) * share)
+        width = new_upper - new_lower
+        return [new_lower, new_upper, (share > 1) & (width > 0) & (width * 2 <= upper - lower)]
+
+    with planning(loop):
+        start = [loop.lower, loop.upper, Val(loop.lower) < Val(loop.upper)]
+        lower, upper, _ = while_loop(start, lambda _lower, _upper, again: again, narrow)
+    loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa

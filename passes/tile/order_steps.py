@@ -1,0 +1,48 @@
+"""Put each role's work on a key tile in the schedule's order.
+
+Ensures: every op of a key loop has a step. One that had none opens the first step that needs it, so a
+         role waits for data no earlier than it must. Lagging steps come last.
+Rejects: an order in which a step needs the result of a later one.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from ...dialects.attributes import set_attribute
+from ...dialects.control import ForLoop
+from ...dialects.creation import STEP, step_of
+from ...dialects.diagnostics import error_at
+from ...dialects.traversal import ancestor_in, users
+from ..analysis.steps import Steps, key_loops
+from ..registry import Kernel, register_pass
+from ..rewrite import erase_dead_code
+
+
+@register_pass("order-steps")
+def order_steps(kernel: Kernel) -> None:
+    erase_dead_code(kernel.module.operation)
+    for loop in key_loops(kernel.module.operation):
+        _order(loop, Steps(kernel.schedule))
+
+
+def _readers(loop: ForLoop, op: ir.Operation) -> list[ir.Operation]:
+    found = (ancestor_in(loop.body, user) for value in op.results for user in users(value))
+    return [reader for reader in found if reader is not None and reader != loop.terminator]
+
+
+def _order(loop: ForLoop, steps: Steps) -> None:
+    scheduled = [op for op in loop.ops if step_of(op) is not None]
+    adopted = [op for op in loop.ops if step_of(op) is None]
+    for op in reversed(adopted):
+        set_attribute(op, STEP, step_of(min(_readers(loop, op) or scheduled, key=steps.time)))
+    for op in scheduled:
+        for reader in _readers(loop, op):
+            if steps.time(reader) < steps.time(op):
+                raise error_at(
+                    reader,
+                    f"the step {step_of(reader)} runs before {step_of(op)}, whose result it needs",
+                    "help: list it later in its role, or make it lag",
+                )
+    for op in sorted(loop.ops, key=steps.time):
+        op.move_before(loop.terminator)

@@ -1,0 +1,83 @@
+"""Give bounds to the parts of a mask that interval arithmetic cannot see through, such as array reads.
+
+Ensures: each such vector of integers passes through a tile.bounded. A vector over queries is reduced when
+         its work item is planned. A vector over keys is reduced once for every key tile, by a function
+         that is launched first, since each of many work items would otherwise read all of it.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from ...dialects import tile
+from ...dialects.attributes import get_attribute
+from ...dialects.control import ForLoop
+from ...dialects.creation import STEP, after, before, in_step
+from ...dialects.traversal import ancestor_in, is_inside
+from ...dialects.types import i32, is_float, is_tile, shape_of
+from ...dialects.values import Val
+from ...dialects.warp import special_register
+from ..analysis.intervals import is_transparent, limits
+from ..analysis.steps import PLAN, key_loops
+from ..analysis.work import enclosing_work, key_capacity
+from ..registry import Kernel, find, register_pass
+from ..rewrite import clone, depends_on, new_function, producers
+
+
+@register_pass("summarize-masks")
+def summarize_masks(kernel: Kernel) -> None:
+    for loop in key_loops(kernel.module.operation):
+        for vector in _opaque_vectors([mask.keep for mask in find(loop.op, tile.Mask)]):
+            with after(vector.owner.operation):
+                if is_inside(vector, loop.op):
+                    low, high = _read_summary(kernel, loop, vector)
+                else:
+                    with in_step(PLAN):
+                        low, high = _extremes(Val(vector))
+                bounded = tile.Bounded.build(vector, low, high, results=[vector.type])
+            for use in list(vector.uses):
+                if tile.Broadcast.match(use.owner.operation):
+                    use.owner.operands[0] = bounded.value
+
+
+def _is_vector(value: ir.Value) -> bool:
+    return 1 in shape_of(value.type)
+
+
+def _opaque_vectors(conditions: list[ir.Value]) -> list[ir.Value]:
+    """Return the largest one-axis subexpressions that have an opaque op in them."""
+    spread = (op.operands[0] for op in producers(conditions, stop=_is_vector) if tile.Broadcast.match(op))
+    return [
+        vector
+        for vector in dict.fromkeys(spread)
+        if not is_float(vector.type)
+        and not all(map(is_transparent, producers([vector], stop=lambda value: not is_tile(value.type))))
+    ]
+
+
+def _extremes(vector: Val) -> tuple[Val, Val]:
+    narrow = (vector.clamp(*limits(i32())) if vector.element.width > 32 else vector).to(i32())
+    return tile.Reduce.emit(i32(), narrow, kind="min"), tile.Reduce.emit(i32(), narrow, kind="max")
+
+
+def _read_summary(kernel: Kernel, loop: ForLoop, vector: ir.Value) -> tuple[Val, Val]:
+    work = enclosing_work(loop.op)
+    batch, head_block = work.body.arguments[0], work.body.arguments[1]
+    name = f"summary{len(kernel.find(tile.Scratch))}"
+    heads = work.head_blocks if depends_on(vector, head_block) else 1
+    tiles = f"max(1, cdiv({key_capacity(kernel.problem)}, {get_attribute(loop.op, tile.KEY_LOOP)['rows']}))"
+    with before(ancestor_in(kernel.module.body, loop.op)):
+        tile.Scratch.build(array=name, stored="i32", sizes=["batch", str(heads), "2", tiles])
+        with new_function(f"fill_{name}", [f"batch * {heads} * {tiles}"], warps=1):
+            block, per_head = special_register("ctaid.x"), tile.argument(tiles)
+            place = [block // per_head // heads, block // per_head % heads, block % per_head]
+            mapping = dict(zip((batch, head_block, loop.index), (x.ssa for x in place), strict=True))
+            for op in producers([vector]):
+                copy = clone(op, mapping)
+                if STEP in copy.attributes:
+                    del copy.attributes[STEP]
+            for side, bound in enumerate(_extremes(Val(mapping[vector]))):
+                tile.store(name, bound, True, [place[0], place[1], side, place[2]])
+    head = head_block if heads > 1 else 0
+    low, high = (tile.lookup(name, "i32", i32(), [batch, head, side, loop.index]) for side in (0, 1))
+    return low, high
