@@ -58,7 +58,9 @@ class MBarrier:
     def arrive(self, count: int, clock: Array, access: Access) -> None:
         """Count arrivals that release `clock`. `access` is the warp that made or requested them."""
         if count > self.pending:
-            raise IllegalInstruction(f"{count} arrivals on {self.name}, whose phase expects {self.pending} more")
+            raise IllegalInstruction(
+                f"{count} arrivals on {self.name}, whose phase expects {self.pending} more"
+            )
         if self._check_phases and clock[DONE, self.agent.index] < self.tick - 1:
             for earlier in self._previous_arrivals.values():
                 if clock[REACHED, earlier.agent.index] < earlier.tick:
@@ -74,7 +76,9 @@ class MBarrier:
     def expect_bytes(self, nbytes: int) -> None:
         self.pending_bytes += nbytes
         if abs(self.pending_bytes) > _MAX_COUNT:
-            raise IllegalInstruction(f"{self.name} would await {self.pending_bytes} bytes; {_MAX_COUNT} at most")
+            raise IllegalInstruction(
+                f"{self.name} would await {self.pending_bytes} bytes; {_MAX_COUNT} at most"
+            )
 
     def complete_bytes(self, nbytes: int, tick: int, clock: Array) -> None:
         if tick != self.tick:

@@ -42,4 +42,6 @@ def true_lanes(predicate: Array) -> int:
 
 @lru_cache(maxsize=4096)
 def _pack(row: bytes) -> int:
-    return int.from_bytes(np.packbits(np.frombuffer(row, np.uint32) != 0, bitorder="little").tobytes(), "little")
+    return int.from_bytes(
+        np.packbits(np.frombuffer(row, np.uint32) != 0, bitorder="little").tobytes(), "little"
+    )

@@ -118,7 +118,9 @@ def launch(
 def _with_progress(indices: list[Dim3], entry: str) -> Iterable[Dim3]:
     from tqdm import tqdm
 
-    bar: Iterable[Dim3] = tqdm(indices, f"simulating {entry}", unit="cluster", delay=_QUIET_SECONDS, leave=False)
+    bar: Iterable[Dim3] = tqdm(
+        indices, f"simulating {entry}", unit="cluster", delay=_QUIET_SECONDS, leave=False
+    )
     return bar
 
 
@@ -140,11 +142,15 @@ def _check_shape(program: Program, grid: Dim3, block: Dim3, cluster: Dim3, share
     for directive, name, sizes in (("reqntid", "block", block), ("reqnctapercluster", "cluster", cluster)):
         if directive in directives and _dim3(directives[directive]) != tuple(sizes):
             raise InvalidLaunch(f"{name} is {sizes}, but the entry requires {_dim3(directives[directive])}")
-    if math.prod(cluster) > _MAX_CLUSTER or any(size % each for size, each in zip(grid, cluster, strict=True)):
+    if math.prod(cluster) > _MAX_CLUSTER or any(
+        size % each for size, each in zip(grid, cluster, strict=True)
+    ):
         raise InvalidLaunch(f"cluster {cluster} must divide grid {grid} and have at most {_MAX_CLUSTER} CTAs")
     total = program.layout.static_shared_bytes + shared_bytes
     if shared_bytes < 0 or total > _MAX_SHARED_BYTES:
-        raise InvalidLaunch(f"the CTA asks for {total} bytes of shared memory; the limit is {_MAX_SHARED_BYTES}")
+        raise InvalidLaunch(
+            f"the CTA asks for {total} bytes of shared memory; the limit is {_MAX_SHARED_BYTES}"
+        )
 
 
 def _registers_at_launch(program: Program, block: Dim3, stated: int) -> int:

@@ -118,7 +118,7 @@ class Cta:
         return TensorMemory()
 
     def settle(self, barrier: int) -> None:
-        """Open a named barrier if enough warps have arrived. A warp counts as 32 threads whatever its lanes."""
+        """Open a named barrier if enough warps have arrived. A warp always counts as 32 threads."""
         meeting = self.named_barriers[barrier]
         if len(meeting.arrived) * WARP_SIZE >= (meeting.threads or self.running * WARP_SIZE):
             meeting.complete = True
@@ -213,7 +213,9 @@ class Warp:
 
     def require_defined(self, marks: Array | None, use: str) -> None:
         if marks is not None:
-            raise Uninitialized(f"uninitialized data {use}\n  {undefined.origin(marks, self.grid.program.statements)}")
+            raise Uninitialized(
+                f"uninitialized data {use}\n  {undefined.origin(marks, self.grid.program.statements)}"
+            )
 
     def shared_at(self, address: int, *, remote: bool) -> tuple[Cta, int]:
         """The CTA and the offset that a shared address refers to."""
@@ -230,6 +232,8 @@ class Warp:
             if offset % 8:
                 raise Misaligned(f"mbarrier address {offset:#x} is not a multiple of 8")
             cta.shared.check_bounds(offset, offset + 8)
-            raise IllegalInstruction(f"no mbarrier has been initialized at shared byte {offset - SHARED_BASE}")
+            raise IllegalInstruction(
+                f"no mbarrier has been initialized at shared byte {offset - SHARED_BASE}"
+            )
         barrier.check_usable(self.clock)
         return barrier

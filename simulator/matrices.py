@@ -118,6 +118,8 @@ def shared_matrix(descriptor: int, family: str, rows: int, element: str, mn_majo
         row_group, row = np.divmod(np.arange(rows)[:, None], _CORE_ROWS)
         chunk = np.arange(K_BYTES // CHUNK)
         offsets = row_group * stride + row * (swizzle or CHUNK) + chunk * (CHUNK if swizzle else leading)
-    form = f"{family} descriptor, {8 * element_bytes}-bit {'MN' if mn_major else 'K'}-major, swizzle {swizzle}"
+    form = (
+        f"{family} descriptor, {8 * element_bytes}-bit {'MN' if mn_major else 'K'}-major, swizzle {swizzle}"
+    )
     cells = cells_at(swizzled(start + offsets.ravel(), swizzle), CHUNK)
     return SharedMatrix(cells, rows, element, mn_major, form)

@@ -38,7 +38,7 @@ class Memory:
         if nbytes < 0 or (nbytes and address <= 0):
             raise InvalidLaunch(f"cannot map {nbytes} bytes at {address:#x} as '{name}'")
         if nbytes:
-            data = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+            data = np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)
             self._regions.append(Region(name, address, address + nbytes, writable, data))
 
     def add(self, array: Array, name: str = "") -> int:

@@ -26,7 +26,7 @@ Run = Callable[["Warp", Lanes], "Wait | None"]
 
 SINK = "_"
 _OFFSET = re.compile(r"([^+\s-]+)\s*(?:\+\s*(-?\s*\w+)|(-\s*\w+))?")
-_TYPE = re.compile(r"pred|[bsu](?:8|16|32|64)|b128|(?:bf16|f16|f32)(?:x2)?|f64|tf32|e(?:4m3|5m2)(?:x2)?")
+_TYPE = re.compile(r"pred|[bsu](?:8|16|32|64)|b128|f64|tf32|(?:b?f16|f32|[su]16|e4m3|e5m2)(?:x2)?")
 
 
 class Rows:

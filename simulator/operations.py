@@ -63,4 +63,6 @@ def wait_for(operations: list[Operation], reason: str, resume: Callable[[], None
     if all(operation.done for operation in operations):
         resume()
         return None
-    return Wait(lambda: all(operation.done for operation in operations), lambda: reason, resume, lambda: operations)
+    return Wait(
+        lambda: all(operation.done for operation in operations), lambda: reason, resume, lambda: operations
+    )

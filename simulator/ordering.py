@@ -52,7 +52,7 @@ def join(into: Array, other: Array) -> None:
 
 
 class Footprint:
-    """A set of memory cells, as the bits of an integer. Logs tell footprints apart by identity: cache them."""
+    """A set of memory cells, as the bits of an integer. Logs compare these by identity, so cache them."""
 
     __slots__ = ("bits", "end", "start")
 
@@ -78,7 +78,9 @@ class Footprint:
         if self.first_shared(other) is None:
             return self
         shift = other.start - self.start
-        return Footprint(self.start, self.bits & ~(other.bits << shift if shift >= 0 else other.bits >> -shift))
+        return Footprint(
+            self.start, self.bits & ~(other.bits << shift if shift >= 0 else other.bits >> -shift)
+        )
 
 
 class Access(NamedTuple):
@@ -134,7 +136,7 @@ class AccessLog:
         return None
 
     def forget(self, footprint: Footprint) -> None:
-        """Drop these cells from every access, when a later one that is ordered after them takes their place."""
+        """Drop these cells from every access, when one that is ordered after them takes their place."""
         for history in self._histories.values():
             rests = ((other.without(footprint), access) for other, access in history.accesses.items())
             history.accesses = {rest: access for rest, access in rests if rest.bits}

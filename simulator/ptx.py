@@ -130,7 +130,9 @@ def parse(ptx: str, name: str) -> Entry:
             for directive, numbers in re.findall(r"\.(\w+)([\d\s,]*)", header[2])
         },
     )
-    files = {number: f"{first}/{second}" if second else first for number, first, second in _FILE.findall(text)}
+    files = {
+        number: f"{first}/{second}" if second else first for number, first, second in _FILE.findall(text)
+    }
     _parse_body(text, header.end(), entry, files)
     return entry
 
@@ -169,7 +171,9 @@ def _parse_body(text: str, position: int, entry: Entry, files: dict[str, str]) -
         elif item["brace"]:
             if scope.parent is None:
                 # Falling off the end of an entry returns from it.
-                entry.statements.append(Statement(len(entry.statements), line, "}", source, scope, None, "ret"))
+                entry.statements.append(
+                    Statement(len(entry.statements), line, "}", source, scope, None, "ret")
+                )
                 return
             scope = scope.parent
         elif item["file"]:

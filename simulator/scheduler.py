@@ -79,7 +79,9 @@ class Scheduler:
         """The operations that warps are waiting for, oldest first, but loads last: they should run ahead."""
         waits = [path.wait for warp in self.cluster.warps for path in warp.paths if path.wait]
         wanted = {operation for wait in waits for operation in wait.wants()}
-        return sorted((each for each in self.cluster.in_flight if each in wanted), key=lambda x: x.kind in _LOADS)
+        return sorted(
+            (each for each in self.cluster.in_flight if each in wanted), key=lambda x: x.kind in _LOADS
+        )
 
     def _complete(self, operation: Operation) -> None:
         self.cluster.in_flight.remove(operation)
@@ -147,7 +149,7 @@ class Scheduler:
             moves = {}
             for lane, choice in zip(lanes.ids, step.selector.each(warp, lanes), strict=True):
                 if choice >= len(step.targets):
-                    raise IllegalInstruction(f"index {choice} is past the {len(step.targets)} branch targets")
+                    raise IllegalInstruction(f"index {choice} is past the last branch target")
                 moves[step.targets[choice]] = moves.get(step.targets[choice], 0) | 1 << lane
         if staying:
             moves[pc + 1] = moves.get(pc + 1, 0) | staying
@@ -235,13 +237,17 @@ def _converged(warp: Warp, step: Step, path: Path, lanes: Lanes) -> bool:
             raise IllegalInstruction(f"lane {lane} executes this but is not in its member mask {mask:#x}")
         members |= mask & warp.live
     if members & path.lanes.bits & ~lanes.bits:
-        raise IllegalInstruction(f"lanes {members:#x} must execute this together, but only {lanes.bits:#x} do")
+        raise IllegalInstruction(
+            f"lanes {members:#x} must execute this together, but only {lanes.bits:#x} do"
+        )
     return not members & ~lanes.bits
 
 
 def _check_registers(warp: Warp, step: Step, lanes: Lanes) -> None:
     if warp.marks is not None:
-        warp.require_defined(warp.marks_of(step.steering, lanes), "is used as an address or a control operand")
+        warp.require_defined(
+            warp.marks_of(step.steering, lanes), "is used as an address or a control operand"
+        )
     if wgmma := warp.wgmma:
         if wgmma.busy:
             wgmma.check(step.reads, step.writes)

@@ -55,7 +55,9 @@ class Segment:
         self._computed_by: dict[Cell, Statement] = {}
         self._steps: list[Step] | None = None
 
-    def add(self, statement: Statement, assignments: list[Assignment], guard: tuple[Cell, bool] | None) -> None:
+    def add(
+        self, statement: Statement, assignments: list[Assignment], guard: tuple[Cell, bool] | None
+    ) -> None:
         """Append a statement, whose assignments all read before any of them writes."""
         self.statements.append(statement)
         updates: list[tuple[Cell, _Value]] = []
@@ -90,7 +92,7 @@ class Segment:
         return list(outputs)
 
     def _schedule(self) -> list[Step]:
-        """Batch the nodes. This waits for the first run, when all rows are numbered: temporaries follow them."""
+        """Batch the nodes. Temporaries follow the other rows, so this waits until all are numbered."""
         numbers = self._rows.numbers
         self._first_temporary = free = len(numbers)
         self._batches: list[_Batch] = []

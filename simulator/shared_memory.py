@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,7 +24,8 @@ OFFSET_MASK = (1 << RANK_SHIFT) - 1
 CHUNK = 16
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Cells:
     """Equal pieces of shared memory: their numbers, counted in pieces of `width` bytes, and their bytes."""
 
     index: Array

@@ -79,7 +79,7 @@ class TensorMap:
     def window(
         self, memory: Memory, corner: Sequence[int], *, write: bool
     ) -> tuple[Array, tuple[slice, ...]] | None:
-        """The part of the box at `corner` that is in bounds: a view of the tensor, and its place in the box."""
+        """The part of the box at `corner` that is in bounds: a view of it, and its place in the box."""
         starts = [max(0, start) for start in corner]
         sizes = [
             min(origin + size, limit) - start

@@ -80,12 +80,14 @@ class TensorMemory:
     ) -> None:
         """Check and log an access.
 
-        `fenced` is what the warp's tcgen05 instructions are ordered after, which may be less than its `clock`.
+        `fenced` is what the warp's tcgen05 instructions are ordered after: at most its `clock`.
         An agent that runs `in_order` cannot race with itself.
         """
         wanted = (1 << columns) - 1
         if self._allocated >> column & wanted != wanted:
-            raise OutOfBounds(f"tensor memory columns {column} to {column + columns - 1} are not all allocated")
+            raise OutOfBounds(
+                f"tensor memory columns {column} to {column + columns - 1} are not all allocated"
+            )
         footprint = block(column, columns, groups)
         exempt = access.agent if in_order else None
         this = "write" if write else "read"

@@ -9,17 +9,18 @@ import numpy as np
 
 from ..errors import IllegalInstruction, Unsupported
 from ..memory import LOCAL_WINDOW, PARAM_WINDOW, SHARED_WINDOW
-from ..operands import Binder, Cell, Qualifiers, elements
+from ..operands import SINK, Binder, Cell, Qualifiers, elements
 from ..ptx import type_bits
 from ..shared_memory import OFFSET_MASK, RANK_SHIFT
 from .conversions import decode_conversion
 from .floats import FLOAT_COMPARISONS, decode_float, flush
 from .formula import SELECT, Assignment, Formula, Function, Signature, typed
-from .integers import COMPARISONS, decode_integer
+from .integers import COMPARISONS, carrying, decode_integer
 
 _NAMES = """
-    abs add and bfe bfi bfind bmsk brev clz cnot copysign cos cvt cvta div ex2 fma lg2 lop3 mad mapa max min mov
-    mul neg not or popc prmt rcp rem rsqrt selp set setp shf shl shr sin sqrt sub szext tanh testp xor
+    abs add addc and bfe bfi bfind bmsk brev clz cnot copysign cos cvt cvta div ex2 fma lg2 lop3 mad madc mapa
+    max min mov mul neg not or popc prmt rcp rem rsqrt selp set setp shf shl shr sin sqrt sub subc szext tanh
+    testp xor
 """
 ARITHMETIC = frozenset(_NAMES.split())
 _WINDOWS = {
@@ -33,6 +34,8 @@ _WINDOWS = {
     "local": LOCAL_WINDOW,
 }
 _COMBINERS: dict[str, Function] = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+_CARRY = "carry flag"
+_READS_CARRY = ("addc", "subc", "madc")
 _MAP_ADDRESS = typed(lambda address, rank: address & OFFSET_MASK | rank << RANK_SHIFT, "b32", "b32", "b32")
 
 
@@ -41,6 +44,8 @@ def decode_arithmetic(binder: Binder) -> list[Assignment]:
         assignments = special(binder)
         binder.qualifiers.finish()
         return assignments
+    if binder.qualifiers.name in _READS_CARRY or "cc" in binder.qualifiers.left:
+        return _with_carry(binder)
     statement = binder.statement
     formula, result, kinds, halves = _signature(statement.opcode, len(statement.operands) - 1)
     target, *operands = binder.operands(1 + len(kinds))
@@ -61,6 +66,18 @@ def _results(binder: Binder, text: str, kind: str) -> list[Cell]:
     if isinstance(cells[-1], int):
         raise IllegalInstruction(f"'{text}' cannot hold a result of type {kind}")
     return cells
+
+
+def _with_carry(binder: Binder) -> list[Assignment]:
+    qualifiers = binder.qualifiers
+    if qualifiers.name[:3] + "c" not in _READS_CARRY:
+        raise Unsupported("unknown qualifier .cc")
+    formula, kind = carrying(binder.statement.opcode)
+    target, *operands = binder.operands(4 if qualifiers.name.startswith("mad") else 3)
+    inputs = [cell for text in operands for cell in binder.cells(text, kind)]
+    inputs.append(_CARRY if qualifiers.name in _READS_CARRY else 0)
+    results = [*_results(binder, target, kind), _CARRY if "cc" in qualifiers.left else SINK]
+    return [Assignment(formula, results, inputs)]
 
 
 def _is_float(kind: str) -> bool:
@@ -104,7 +121,7 @@ def _comparison_value(qualifiers: Qualifiers) -> Signature:
 
 @cache
 def _predicate_formula(opcode: str, second: bool, negated: bool) -> tuple[Formula, str]:
-    """The formula for `p`, or for the `q` of `p|q`: the opposite test, or that of a packed pair's high half."""
+    """The formula for `p`, or for the `q` of `p|q`: the opposite test, or a packed pair's second."""
     qualifiers = Qualifiers(opcode)
     kind = qualifiers.type()
     compare, combiner = _comparison(qualifiers, kind), qualifiers.take(*_COMBINERS)

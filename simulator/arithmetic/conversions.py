@@ -90,5 +90,5 @@ def _to_float(qualifiers: Qualifiers, element: str) -> list[Function]:
 def _to_tf32(values: Array, rounding: str) -> Array:
     bits = values.view(np.uint32)
     half = 1 << (_TF32_DROPPED_BITS - 1)
-    nudge = {"rz": 0, "rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED_BITS & 1)}[rounding]
+    nudge = half - 1 + (bits >> _TF32_DROPPED_BITS & 1) if rounding == "rn" else half * (rounding == "rna")
     return np.where(np.isnan(values), 0x7FFFE000, (bits + nudge) >> _TF32_DROPPED_BITS << _TF32_DROPPED_BITS)

@@ -35,8 +35,8 @@ FLOAT_COMPARISONS: dict[str, Function] = {
     "leu": lambda a, b: ~(a > b),
     "gtu": lambda a, b: ~(a <= b),
     "geu": lambda a, b: ~(a < b),
-    "num": lambda a, b: (a == a) & (b == b),  # noqa: PLR0124
-    "nan": lambda a, b: (a != a) | (b != b),  # noqa: PLR0124
+    "num": lambda a, b: (a == a) & (b == b),
+    "nan": lambda a, b: (a != a) | (b != b),
 }
 
 
@@ -84,7 +84,9 @@ def _rounded(name: str, element: str, rounding: str) -> tuple[Function, int]:
     # A product of two f32 values is exact in f64.
     wide = np.longdouble if element == "f64" else np.float64
     if name in ("fma", "mad"):
-        return lambda a, b, c: _rounded_sum(a.astype(wide) * b.astype(wide), c.astype(wide), dtype, rounding), 3
+        return lambda a, b, c: _rounded_sum(
+            a.astype(wide) * b.astype(wide), c.astype(wide), dtype, rounding
+        ), 3
     if name in ("add", "sub"):
         sign = 1 if name == "add" else -1
         return lambda a, b: _rounded_sum(a.astype(wide), sign * b.astype(wide), dtype, rounding), 2
@@ -140,7 +142,9 @@ def decode_float(qualifiers: Qualifiers, kind: str, operand_count: int) -> Signa
         function = _then(function, lambda values: np.maximum(values, 0))
     if kind == "f32x2":
         return Signature(typed(function, "f32", *["f32"] * arity).formula, kind, (kind,) * arity, halves=True)
-    return typed(function, kind, *[kind] * arity)
+    # In mixed precision, as in `fma.rn.f32.f16`, all operands but the addend are narrow.
+    narrow = qualifiers.take("f16", "bf16") if kind == "f32" and name in ("add", "sub", "fma") else None
+    return typed(function, kind, *[narrow or kind] * (arity - 1), kind)
 
 
 def _flushing(function: Function, element: str) -> Function:

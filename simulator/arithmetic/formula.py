@@ -72,7 +72,7 @@ def numpy_type(kind: str) -> np.dtype[Any]:
 
 
 def _reader(kind: str) -> Function:
-    """From rows to values. Small floats widen to f32; a packed pair becomes two neighbours on the last axis."""
+    """From rows to values. Small floats widen to f32; a packed pair becomes two neighbouring values."""
     if kind in _VIEWS:
         return lambda row: row
     element = kind.removesuffix("x2")
@@ -82,7 +82,7 @@ def _reader(kind: str) -> Function:
     word = np.dtype(f"u{type_bits(kind) // 8}")
     if element in SMALL_FLOATS:
         return lambda row: row.astype(word).view(dtype).astype(np.float32)
-    return lambda row: row.astype(dtype)
+    return lambda row: row.astype(word).view(dtype)
 
 
 def _writer(kind: str) -> Function:
@@ -96,7 +96,7 @@ def _writer(kind: str) -> Function:
             return words[..., 0::2], words[..., 1::2]
 
         return split
-    if dtype.kind in "iu":
+    if dtype.kind in "iu" and not kind.endswith("x2"):
         return lambda values: values.astype(dtype)
     word = np.dtype(f"u{type_bits(kind) // 8}")
     return lambda values: np.ascontiguousarray(values, dtype).view(word)
@@ -105,7 +105,9 @@ def _writer(kind: str) -> Function:
 def typed(function: Function, result: str, *operands: str) -> Signature:
     """The signature of `function`, which works on arrays of the NumPy types that match the PTX types."""
     widths = [2 if type_bits(kind) == 64 else 1 for kind in operands]
-    inputs = tuple(_VIEWS.get(kind, UNSIGNED) for kind, n in zip(operands, widths, strict=True) for _ in range(n))
+    inputs = tuple(
+        _VIEWS.get(kind, UNSIGNED) for kind, n in zip(operands, widths, strict=True) for _ in range(n)
+    )
     outputs = (_VIEWS.get(result, UNSIGNED),) * (2 if type_bits(result) == 64 else 1)
     if all(kind in _VIEWS for kind in (result, *operands)):
         return Signature(Formula(function, inputs, outputs), result, operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..errors import Unsupported
 from ..lanes import Array
 from ..operands import Qualifiers
 from ..ptx import type_bits
-from .formula import Function, Signature, numpy_type, typed
+from .formula import UNSIGNED, Formula, Function, Signature, numpy_type, typed
 
 _LOW_WORD = np.uint64(0xFFFFFFFF)
 _WORD_BITS = np.uint64(32)
@@ -35,7 +36,10 @@ _UNARY: dict[str, Function] = {
 }
 COMPARISONS: dict[str, Function] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge},
+    "lo": operator.lt,
+    "ls": operator.le,
+    "hi": operator.gt,
+    "hs": operator.ge,
 }
 
 
@@ -45,7 +49,9 @@ def decode_integer(qualifiers: Qualifiers, kind: str) -> Signature:
         return _logic(name)
     if name in ("add", "sub") and kind == "s32" and qualifiers.flag("sat"):
         exact = _BINARY[name]
-        return typed(lambda a, b: np.clip(exact(a.astype(np.int64), b), -(2**31), 2**31 - 1), kind, kind, kind)
+        return typed(
+            lambda a, b: np.clip(exact(a.astype(np.int64), b), -(2**31), 2**31 - 1), kind, kind, kind
+        )
     if name in ("min", "max") and qualifiers.flag("relu"):
         return typed(lambda a, b: np.maximum(_BINARY[name](a, b), 0), kind, kind, kind)
     if name in _BINARY:
@@ -98,6 +104,32 @@ def _multiply(qualifiers: Qualifiers, kind: str) -> Signature:
     if qualifiers.name == "mul":
         return typed(product, result, kind, kind)
     return typed(lambda a, b, c: product(a, b) + c, result, kind, kind, result)
+
+
+@cache
+def carrying(opcode: str) -> tuple[Formula, str]:
+    """Extended-precision `add`, `sub` and `mad`: the carry flag is their last input and their last output."""
+    qualifiers = Qualifiers(opcode)
+    qualifiers.flag("cc")
+    name, kind = qualifiers.name[:3], qualifiers.need("u32", "s32", "u64", "s64")
+    high = name == "mad" and qualifiers.need("lo", "hi") == "hi"
+    qualifiers.finish()
+    bits, sign = type_bits(kind), -1 if name == "sub" else 1
+    words = bits // 32
+
+    def function(*rows: Array) -> list[Array]:
+        # Python's integers leave room for the carry at any width.
+        *parts, carry = (row.astype(object) for row in rows)
+        if words == 2:
+            parts = [low | top << 32 for low, top in zip(parts[::2], parts[1::2], strict=True)]
+        if name == "mad":
+            a, b = (part - (kind[0] == "s") * (part >> (bits - 1) << bits) for part in parts[:2])
+            parts = [(a * b >> bits * high) % 2**bits, parts[2]]
+        total = parts[0] + sign * (parts[1] + carry)
+        return [*(total >> 32 * word & 0xFFFFFFFF for word in range(words)), total >> bits & 1]
+
+    inputs = words * (3 if name == "mad" else 2) + 1
+    return Formula(function, (UNSIGNED,) * inputs, (UNSIGNED,) * (words + 1)), kind
 
 
 def _high_product_64(a: Array, b: Array) -> Array:

@@ -1,6 +1,16 @@
 """Instructions that touch memory, other lanes or other warps. Importing a module registers its decoders."""
 
-from . import copies, load_store, mbarrier, synchronization, tcgen05, tcgen05_mma, warp_matrix, warp_wide, wgmma
+from . import (
+    copies,
+    load_store,
+    mbarrier,
+    synchronization,
+    tcgen05,
+    tcgen05_mma,
+    warp_matrix,
+    warp_wide,
+    wgmma,
+)
 from .registry import decode_instruction
 
 __all__ = [

@@ -44,7 +44,9 @@ class _Box:
     def at(self, warp: Warp, lane: int) -> tuple[TensorMap, tuple[int, ...]]:
         address = self.pointer.at(warp, lane)
         if address % _MAP_ALIGNMENT:
-            raise Misaligned(f"a tensor map's address must be a multiple of {_MAP_ALIGNMENT}, not {address:#x}")
+            raise Misaligned(
+                f"a tensor map's address must be a multiple of {_MAP_ALIGNMENT}, not {address:#x}"
+            )
         if address & WINDOW_MASK == PARAM_WINDOW:
             encoded = warp.grid.parameters[address - PARAM_WINDOW :][:TENSOR_MAP_BYTES]
             if len(encoded) < TENSOR_MAP_BYTES:
@@ -64,7 +66,9 @@ class _Box:
 
 def _tile(offset: int, tensor: TensorMap, cta: Cta) -> Cells:
     if offset % _TILE_ALIGNMENT:
-        raise Misaligned(f"TMA needs a shared address that is a multiple of {_TILE_ALIGNMENT}, not {offset:#x}")
+        raise Misaligned(
+            f"TMA needs a shared address that is a multiple of {_TILE_ALIGNMENT}, not {offset:#x}"
+        )
     cta.shared.check_bounds(offset, offset + tensor.box_bytes)
     return tile_cells(offset, tensor.box_bytes, tensor.swizzle)
 
@@ -157,7 +161,10 @@ def _tensor_load(binder: Binder, space: str) -> Run:
 
     def start(warp: Warp, lane: int) -> None:
         tensor, corner = box.at(warp, lane)
-        warp.grid.forms |= {f"TMA load, rank {box.rank}", f"TMA load, swizzle {tensor.swizzle}{delivery.form}"}
+        warp.grid.forms |= {
+            f"TMA load, rank {box.rank}",
+            f"TMA load, swizzle {tensor.swizzle}{delivery.form}",
+        }
         window = tensor.window(warp.grid.memory, corner, write=False)
 
         def fetch() -> tuple[Array, None]:
@@ -222,7 +229,9 @@ def bulk_copy(binder: Binder) -> Run:
     def global_rows(warp: Warp, lane: int) -> Array:
         start = address.at(warp, lane)
         check_aligned(np.array([start], np.uint64), CHUNK, "global")
-        return warp.grid.memory.bytes_at(start, size.at(warp, lane), write=into == "global").reshape(-1, CHUNK)
+        return warp.grid.memory.bytes_at(start, size.at(warp, lane), write=into == "global").reshape(
+            -1, CHUNK
+        )
 
     if into == "global":
         binder.qualifiers.need("bulk_group")
@@ -265,7 +274,9 @@ def bulk_prefetch(binder: Binder) -> Run:
 
 
 def _bulk_streams(warp: Warp, lanes: Lanes) -> list[Stream]:
-    return [stream for (kind, lane), stream in warp.streams.items() if kind == "bulk" and lanes.bits >> lane & 1]
+    return [
+        stream for (kind, lane), stream in warp.streams.items() if kind == "bulk" and lanes.bits >> lane & 1
+    ]
 
 
 @instruction("cp.async.bulk.commit_group")
@@ -312,7 +323,11 @@ def thread_copy(binder: Binder) -> Run:
     qualifiers.need("global")
     hints = skip_cache_hints(qualifiers)
     operands = binder.operands(3 + hints, 4 + hints)
-    target, source, width = binder.address(operands[0]), binder.address(operands[1]), binder.constant(operands[2])
+    target, source, width = (
+        binder.address(operands[0]),
+        binder.address(operands[1]),
+        binder.constant(operands[2]),
+    )
     if width not in ((16,) if ".cg" in binder.statement.opcode else (4, 8, 16)):
         raise IllegalInstruction(f"this cannot copy {width} bytes")
     limit: Value | None = binder.value(operands[3]) if len(operands) > 3 + hints else None

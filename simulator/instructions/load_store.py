@@ -69,7 +69,10 @@ def _space(qualifiers: Qualifiers) -> str | None:
 
 def _is_strong(qualifiers: Qualifiers) -> bool:
     qualifiers.take(*SCOPES)
-    return qualifiers.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel") not in (None, "weak")
+    return qualifiers.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel") not in (
+        None,
+        "weak",
+    )
 
 
 def _targets(warp: Warp, lanes: Lanes, space: str | None, address: Value) -> Iterator[_Target]:
@@ -102,7 +105,9 @@ def check_aligned(addresses: Array, width: int, space: str) -> None:
 
 def _byte_index(target: _Target, width: int, size: int) -> Array:
     if int(target.addresses.max()) + width > size:
-        raise OutOfBounds(f"{target.space} address {target.addresses.max()} is outside the {size} bytes there")
+        raise OutOfBounds(
+            f"{target.space} address {target.addresses.max()} is outside the {size} bytes there"
+        )
     index: Array = target.addresses.astype(np.intp)[:, None] + np.arange(width)
     return index
 

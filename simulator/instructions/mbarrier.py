@@ -146,7 +146,9 @@ def test(binder: Binder) -> Run:
                 raise IllegalInstruction(f"a phase parity is 0 or 1, not {request[1]}")
             some = lanes
             if len(distinct) > 1:
-                some = lanes_of(sum(1 << n for n, own in zip(lanes.ids, requests, strict=True) if own == request))
+                some = lanes_of(
+                    sum(1 << n for n, own in zip(lanes.ids, requests, strict=True) if own == request)
+                )
             barrier, parity = address.barrier(warp, request[0]), request[1] & 1
             if not answer(warp, some, barrier, parity):
                 failed.append((some, barrier, parity))

@@ -47,7 +47,9 @@ def named_barrier(binder: Binder) -> Run:
             join(warp.clock, meeting.clock)
             if reduction:
                 votes = meeting.votes
-                warp.write(result, lanes, int({"popc": sum(votes), "and": all(votes), "or": any(votes)}[reduction]))
+                warp.write(
+                    result, lanes, int({"popc": sum(votes), "and": all(votes), "or": any(votes)}[reduction])
+                )
 
         def reason() -> str:
             expected = meeting.threads or warp.cta.running * WARP_SIZE
@@ -170,7 +172,9 @@ def set_register_count(binder: Binder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> Wait:
         cta, needed = warp.cta, count - warp.registers
         if warp.registers_known and needed and (needed > 0) != grows:
-            raise RegisterBudget(f"this cannot {'raise' if grows else 'lower'} {warp.registers} registers to {count}")
+            raise RegisterBudget(
+                f"this cannot {'raise' if grows else 'lower'} {warp.registers} registers to {count}"
+            )
 
         def take() -> None:
             cta.spare_registers -= needed

@@ -36,7 +36,9 @@ def split_address(address: int) -> tuple[int, int]:
     return lane, column
 
 
-def _with_peer(warp: Warp, ctas: int, ready: Callable[[], bool], reason: str, act: Callable[[], None]) -> Wait:
+def _with_peer(
+    warp: Warp, ctas: int, ready: Callable[[], bool], reason: str, act: Callable[[], None]
+) -> Wait:
     """Allocation for a pair of CTAs is collective: one warp of each takes part."""
     if ctas == 1:
         return Wait(ready, lambda: reason, act)
@@ -73,7 +75,9 @@ def allocate(binder: Binder) -> Run:
         def act() -> None:
             cells = cells_at(np.array([offset]), 4)
             cta.shared.write(cells, warp.access(), warp.clock)
-            cta.shared.put(cells, np.array([tensor.allocate(columns, warp.place())], np.uint32).view(np.uint8))
+            cta.shared.put(
+                cells, np.array([tensor.allocate(columns, warp.place())], np.uint32).view(np.uint8)
+            )
 
         reason = f"{columns} free columns of tensor memory"
         return _with_peer(warp, ctas, lambda: tensor.free_run(columns) is not None, reason, act)
@@ -91,7 +95,11 @@ def deallocate(binder: Binder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> Wait:
         column, columns = address.uniform(warp, lanes), _column_count(count.uniform(warp, lanes))
         return _with_peer(
-            warp, ctas, lambda: True, "deallocation", lambda: warp.cta.tensor.free(column, columns, warp.clock)
+            warp,
+            ctas,
+            lambda: True,
+            "deallocation",
+            lambda: warp.cta.tensor.free(column, columns, warp.clock),
         )
 
     return run
@@ -146,7 +154,9 @@ class _Transfer:
         # The runs of columns that it touches.
         self.runs = [(0, count * WARP_SIZE // self.lanes)]
         if shape == "16x32bx2":
-            self.runs = [(0, count), (half_offset, count)] if half_offset >= count else [(0, half_offset + count)]
+            self.runs = (
+                [(0, count), (half_offset, count)] if half_offset >= count else [(0, half_offset + count)]
+            )
         self.form = f"tcgen05.{direction}, {shape}"
 
     def start(self, warp: Warp, lanes: Lanes) -> Array:
@@ -159,10 +169,19 @@ class _Transfer:
                 f"warp {warp.number} may touch only tensor memory lanes {own} to {own + WARP_SIZE - 1}, "
                 f"{self.lanes} at a time; this starts at lane {lane}"
             )
-        access, groups = _stream(warp, self.direction).next_access(warp.place()), lane_groups(lane, self.lanes)
+        access, groups = (
+            _stream(warp, self.direction).next_access(warp.place()),
+            lane_groups(lane, self.lanes),
+        )
         for start, columns in self.runs:
             warp.cta.tensor.access(
-                column + start, columns, groups, access, warp.clock, warp.tensor_clock, write=self.direction == "st"
+                column + start,
+                columns,
+                groups,
+                access,
+                warp.clock,
+                warp.tensor_clock,
+                write=self.direction == "st",
             )
         return self.places + (column * LANES + lane)
 

@@ -1,7 +1,8 @@
 """Blackwell's MMA, and `tcgen05.cp` and `tcgen05.commit`, which share its pipeline.
 
-One thread's operations are taken to execute in the order of issue. The ISA promises that only for MMAs with the
-same accumulator and shape, but FlashAttention-4 relies on it when a QK product overwrites the P of a PV product.
+One thread's operations are taken to execute in the order of issue. The ISA promises that only for MMAs with
+the same accumulator and shape, but FlashAttention-4 relies on it when a QK product overwrites the P that an
+earlier PV product reads.
 """
 
 from __future__ import annotations
@@ -26,7 +27,11 @@ from .mbarrier import barrier_operand
 from .registry import instruction
 from .tcgen05 import cta_group, split_address
 
-_ELEMENTS = {"kind::f16": {0: "f16", 1: "bf16"}, "kind::tf32": {2: "tf32"}, "kind::f8f6f4": {0: "e4m3", 1: "e5m2"}}
+_ELEMENTS = {
+    "kind::f16": {0: "f16", 1: "bf16"},
+    "kind::tf32": {2: "tf32"},
+    "kind::f8f6f4": {0: "e4m3", 1: "e5m2"},
+}
 # Sparsity, saturation, the shift of `.ws`, and the reserved bits.
 _UNMODELLED_BITS = 0b1111 | 1 << 6 | 1 << 23 | 0b111 << 29
 _A_COLUMNS = K_BYTES // 4
@@ -45,7 +50,7 @@ class _Shape:
     a_mn_major: bool
     b_mn_major: bool
     negated: bool
-    # Rows of D in each CTA. Fewer than 128 either use half of each warp's lanes, or fold N into the spare lanes.
+    # Rows of D in each CTA. Fewer than 128 use half of each warp's lanes, or fold N into the spare ones.
     rows: int
     folds: int
 
@@ -97,7 +102,9 @@ def _touch_tensor(
     warp: Warp, ctas: list[Cta], column: int, columns: int, groups: int, access: Access, *, write: bool
 ) -> None:
     for cta in ctas:
-        cta.tensor.access(column, columns, groups, access, warp.clock, warp.tensor_clock, write=write, in_order=True)
+        cta.tensor.access(
+            column, columns, groups, access, warp.clock, warp.tensor_clock, write=write, in_order=True
+        )
 
 
 @dataclass

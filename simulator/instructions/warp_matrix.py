@@ -61,7 +61,9 @@ def warp_mma(binder: Binder) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.grid.forms.add(form)
-        product, marks = fragment_product(fragment_factor(warp, a, 2, a_type), fragment_factor(warp, b, 1, b_type))
+        product, marks = fragment_product(
+            fragment_factor(warp, a, 2, a_type), fragment_factor(warp, b, 1, b_type)
+        )
         product += warp.rows.take(c, 0).view(np.float32)
         warp.write(d, lanes, product.view(np.uint32), undefined.either(marks, warp.marks_of(c, lanes)))
 
@@ -73,7 +75,7 @@ def _transposed(blocks: Array) -> Array:
 
 
 class _Blocks:
-    """The 8 x 8 blocks of 16-bit elements that `ldmatrix` or `stmatrix` moves. Each lane points at one row."""
+    """The 8 x 8 blocks of 16-bit elements that `ldmatrix` or `stmatrix` moves. A lane points at a row."""
 
     def __init__(self, binder: Binder, address: str) -> None:
         qualifiers = binder.qualifiers

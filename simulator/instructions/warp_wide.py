@@ -85,7 +85,12 @@ def vote(binder: Binder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         for team in _teams(members, warp, lanes):
             ayes = (true_lanes(warp.rows[source]) ^ flip) & team.bits
-            outcome = {"all": ayes == team.bits, "any": ayes != 0, "uni": ayes in (0, team.bits), "ballot": ayes}
+            outcome = {
+                "all": ayes == team.bits,
+                "any": ayes != 0,
+                "uni": ayes in (0, team.bits),
+                "ballot": ayes,
+            }
             warp.write(result, team, int(outcome[mode]), _worst_mark(warp, source, team))
 
     return run
@@ -116,7 +121,11 @@ def reduce_across_lanes(binder: Binder) -> Run:
 def match_any(binder: Binder) -> Run:
     kind = binder.qualifiers.need("b32", "b64")
     target, operand, mask = binder.operands(3)
-    members, result, source = _members(binder, mask), int(binder.results(target)[0]), binder.value(operand, kind)
+    members, result, source = (
+        _members(binder, mask),
+        int(binder.results(target)[0]),
+        binder.value(operand, kind),
+    )
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for team in _teams(members, warp, lanes):

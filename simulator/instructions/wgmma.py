@@ -32,7 +32,9 @@ def _state(warp: Warp) -> tuple[WgmmaRegisters, Warpgroup]:
     number, warpgroups = warp.number // WARPS_PER_GROUP, warp.cta.warpgroups
     if number not in warpgroups:
         if (number + 1) * WARPS_PER_GROUP > len(warp.cta.warps):
-            raise IllegalInstruction(f"wgmma needs a whole warpgroup, but the CTA has {len(warp.cta.warps)} warps")
+            raise IllegalInstruction(
+                f"wgmma needs a whole warpgroup, but the CTA has {len(warp.cta.warps)} warps"
+            )
         agent = warp.cluster.agents.new("the warpgroup must wgmma.commit_group and wgmma.wait_group first")
         warpgroups[number] = Warpgroup(Stream(agent))
     return warp.wgmma, warpgroups[number]
@@ -97,10 +99,17 @@ def multiply(binder: Binder) -> Run:
     descriptors = [binder.value(text, "b64") for text in (a_text, b_text)[in_registers:]]
     layouts = [(_ROWS, a_type, bool(transpose_a)), (columns, b_type, bool(transpose_b))][in_registers:]
     accumulate = binder.value(use_d, "pred")
-    if columns % 8 or not 8 <= columns <= 256 or depth * bits != 8 * K_BYTES or (a_type != b_type and bits != 8):
+    if (
+        columns % 8
+        or not 8 <= columns <= 256
+        or depth * bits != 8 * K_BYTES
+        or (a_type != b_type and bits != 8)
+    ):
         raise IllegalInstruction(f"wgmma has no shape {shape} for {a_type} and {b_type}")
     if len(d) != columns // 2 or len(a) != 4 * in_registers:
-        raise IllegalInstruction(f"{shape} takes {columns // 2} accumulators, and 4 registers or a descriptor as A")
+        raise IllegalInstruction(
+            f"{shape} takes {columns // 2} accumulators, and 4 registers or a descriptor as A"
+        )
     if {scale_a, scale_b} - {1, -1} or {transpose_a, transpose_b} - {0, 1}:
         raise IllegalInstruction("the scales of A and B are 1 or -1, and their transposes 0 or 1")
     form = f"wgmma, {bits}-bit, A in {'registers' if in_registers else 'SMEM'}"
@@ -113,7 +122,9 @@ def multiply(binder: Binder) -> Run:
             _check_fenced(registers, [a, d] if accumulates else [a], accumulates)
         _open_group(warp, "mma")
         values = tuple(descriptor.uniform(warp, lanes) for descriptor in descriptors)
-        matrices = [shared_matrix(value, "wgmma", *layout) for value, layout in zip(values, layouts, strict=True)]
+        matrices = [
+            shared_matrix(value, "wgmma", *layout) for value, layout in zip(values, layouts, strict=True)
+        ]
         *shared_a, right = _shared_factors(warp, values, matrices)
         if in_registers:
             left = fragment_factor(warp, a, 2, a_type)
@@ -183,6 +194,8 @@ def wait(binder: Binder) -> Run:
             warp.clock[DONE, warpgroup.stream.agent.index] = max(known, number)
             join(warp.clock[REACHED], group.reached)
 
-        return wait_for([group.operation], "a wgmma group that the rest of its warpgroup has not committed", resume)
+        return wait_for(
+            [group.operation], "a wgmma group that the rest of its warpgroup has not committed", resume
+        )
 
     return run
