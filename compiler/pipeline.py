@@ -52,7 +52,7 @@ LEVELS = {
     "thread": ("lower-to-threads",),
 }
 UPSTREAM = {
-    "lower-to-llvm": "arith-expand,convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-vector-to-llvm,convert-nvvm-to-llvm,"
+    "lower-to-llvm": "convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-vector-to-llvm,convert-nvvm-to-llvm,"
     "convert-math-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",
 }

@@ -28,6 +28,10 @@ from ..rewrite import ValueMap, clone, erase_dead_code, replace
 def pipeline(kernel: Kernel) -> None:
     steps = Steps(kernel.schedule)
     for loop in key_loops(kernel.module.operation):
+        for op in loop.ops:
+            if op.name == "arith.constant":
+                op.move_before(loop.op)
+    for loop in key_loops(kernel.module.operation):
         if {steps.lag(op) for op in loop.ops} == {0, 1}:
             _Pipeliner(loop, steps).run()
     erase_dead_code(kernel.module.operation)

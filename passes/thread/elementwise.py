@@ -12,12 +12,14 @@ from ...dialects.attributes import get_attribute
 from ...dialects.control import if_else
 from ...dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
 from ...dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
-from ..analysis.intervals import limits
 from ..rewrite import own_attributes
 from . import functions
-from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
+from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
 
 _PACKED = ("arith.addf", "arith.subf", "arith.mulf", "math.fma")
+# For each ordering: whether its right operand is the lower one, and whether it holds on equality.
+_ORDERS = {INTEGER_PREDICATES[name]: (name[0] == "g", name[1] == "e") for name in ("lt", "le", "gt", "ge")}
+FAR = 1 << 30  # more than any distance within a tile, with room to add some
 _CONTRACTED = ("arith.addf", "arith.subf", "arith.mulf")
 
 
@@ -45,6 +47,8 @@ class _Function:
 
     def on_elements(self, elements: Sequence[Element]) -> Element:
         """Equal operands give one result, so whatever is the same along a row or column is computed once."""
+        if self.name == "arith.andi" and all(isinstance(element, Below) for element in elements):
+            return self._both(*elements)
         if any(isinstance(element, Shifted) for element in elements):
             folded = self._on_positions([e if isinstance(e, Shifted) else Shifted(e, 0) for e in elements])
             if folded is not None:
@@ -68,15 +72,21 @@ class _Function:
         if self.name == "arith.sitofp" and a.offset:
             # An addition is four times as fast as a conversion, and as exact below 2^24.
             return thread.once((self, a), lambda: (Val(self.on_elements(bases)) + float(a.offset)).ssa)
-        if self.name == "arith.cmpi" and self.predicate in INTEGER_PREDICATES.values():
-            gap = thread.once(("gap", *bases), lambda: _saturated_difference(*map(thread.scalar, bases)))
-            distance = others[0].offset - a.offset
-            return thread.once((self, gap, distance), lambda: self.on_values([gap, constant(distance).ssa]))
+        if self.name == "arith.cmpi" and self.predicate in _ORDERS:
+            swapped, inclusive = _ORDERS[self.predicate]
+            low, high = (others[0], a) if swapped else (a, others[0])
+            gap = thread.once(("gap", low.base, high.base), lambda: self._gap(low.base, high.base))
+            return Below(low.offset - high.offset - inclusive, gap)
         return None
 
+    def _gap(self, low: Element, high: Element) -> ir.Value:
+        start, end = (Val(self.thread.scalar(base)).to(integer(64)) for base in (low, high))
+        return (end - start).clamp(-FAR, FAR).to(i32()).ssa
 
-def _saturated_difference(a: ir.Value, b: ir.Value) -> ir.Value:
-    return (Val(a).to(integer(64)) - Val(b).to(integer(64))).clamp(*limits(i32())).to(i32()).ssa
+    def _both(self, a: Below, b: Below) -> Below:
+        shift = a.offset - b.offset
+        limit = self.thread.once((a.limit, b.limit, shift), lambda: Val(a.limit).min(Val(b.limit) + shift).ssa)
+        return Below(a.offset, limit)
 
 
 def widen_e4m3(pair: ir.Value) -> Val:

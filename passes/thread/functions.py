@@ -60,7 +60,13 @@ def _power(base: Val, exponent: Val) -> Val:
     return select(exponent.eq(0.0), 1.0, select(base < 0.0, if_negative, magnitude))
 
 
+def _floor_divide(a: Val, b: Val) -> Val:
+    quotient = elementwise("arith.divsi", [a, b])
+    return quotient - ((quotient * b).ne(a) & ((a ^ b) < 0)).to(a.element)
+
+
 FUNCTIONS: dict[str, Callable[..., Val]] = {
+    "arith.floordivsi": _floor_divide,
     "arith.divf": _divide,
     "math.exp2": exp2,
     "math.exp": lambda x: exp2(x * math.log2(math.e)),

@@ -38,7 +38,15 @@ class Shifted:
     offset: int
 
 
-Element = Any  # an ir.Value, a Half or a Shifted
+@dataclass(frozen=True)
+class Below:
+    """offset < limit. Two of these hold together if the tighter does, which saves a comparison an element."""
+
+    offset: int
+    limit: ir.Value
+
+
+Element = Any  # an ir.Value, a Half, a Shifted or a Below
 
 
 def register_type(type_: ir.Type) -> ir.Type:
@@ -159,6 +167,8 @@ class Thread:
             return self.once(element, lambda: vector.extract(element.pair, [], [element.lane]))
         if isinstance(element, Shifted):
             return self.once(element, lambda: (Val(element.base) + element.offset).ssa)
+        if isinstance(element, Below):
+            return self.once(element, lambda: (Val(element.limit) > element.offset).ssa)
         return element
 
     def scalars(self, fragment: Fragment) -> list[ir.Value]:
