@@ -161,7 +161,7 @@ class Scheduler:
         self.cluster.idle_iterations += 1
         if self.cluster.idle_iterations > _MAX_IDLE_ITERATIONS:
             raise Deadlock(
-                f"this loop has run {_MAX_IDLE_ITERATIONS} times with no effect on another warp or on memory\n"
+                f"this loop has run {_MAX_IDLE_ITERATIONS} times and affected nothing but registers\n"
                 "  help: clusters run one after another, so none may wait for a later one"
             )
         if self.cluster.idle_iterations % _ITERATIONS_PER_TURN:

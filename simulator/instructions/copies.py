@@ -92,10 +92,11 @@ class _Delivery:
         self.target = SharedAddress(binder, operands[0], space)
         self.signal = SharedAddress(binder, operands[fixed_operands - 1], "shared::cluster")
         self.receivers = binder.value(operands[fixed_operands], "b16") if multicast else None
-        self.form = ", multicast" * multicast + ", cta_group::2" * self.paired
+        self.forms = {"TMA load" + ", multicast" * multicast + ", cta_group::2" * self.paired} - {"TMA load"}
 
     def start(self, warp: Warp, lane: int, cells: Cells, fetch: Fetch) -> None:
         (cta, _), (signalled, offset) = self.target.at(warp, lane), self.signal.at(warp, lane)
+        warp.grid.forms |= self.forms
         routes = [(cta, signalled)]
         if self.receivers:
             ctas = multicast_receivers(warp, self.receivers.at(warp, lane))
@@ -163,7 +164,7 @@ def _tensor_load(binder: Binder, space: str) -> Run:
         tensor, corner = box.at(warp, lane)
         warp.grid.forms |= {
             f"TMA load, rank {box.rank}",
-            f"TMA load, swizzle {tensor.swizzle}{delivery.form}",
+            f"TMA load, swizzle {tensor.swizzle}",
         }
         window = tensor.window(warp.grid.memory, corner, write=False)
 
@@ -254,7 +255,7 @@ def bulk_copy(binder: Binder) -> Run:
     delivery = _Delivery(binder, into, 4)
 
     def load(warp: Warp, lane: int) -> None:
-        warp.grid.forms.add(f"bulk load{delivery.form}")
+        warp.grid.forms.add("bulk load")
         cta, offset = delivery.target.at(warp, lane)
         cells, rows = _run_of_bytes(offset, size.at(warp, lane), cta), global_rows(warp, lane)
         delivery.start(warp, lane, cells, lambda: (rows, None))
