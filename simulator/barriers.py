@@ -32,8 +32,6 @@ class MBarrier:
         self._gathered = agents.clock()
         self._released = agents.clock()
         self._waiters: dict[int, Access] = {}
-        self._arrivals: dict[int, Access] = {}
-        self._previous_arrivals: dict[int, Access] = {}
 
     def initialize(self, count: int, access: Access) -> None:
         if not 1 <= count <= _MAX_COUNT:
@@ -42,7 +40,7 @@ class MBarrier:
         self.phase = self.pending_bytes = 0
         self.initialization, self.destroyed_by = access, None
         self._gathered, self._released = self._agents.clock(), self._agents.clock()
-        self._waiters, self._arrivals, self._previous_arrivals = {}, {}, {}
+        self._waiters = {}
 
     def destroy(self, place: Place) -> None:
         self.destroyed_by = self.destroyed_by or place
@@ -55,20 +53,17 @@ class MBarrier:
         if clock[DONE, made.agent.index] < made.tick:
             raise Race(f"this use of {self.name} is not ordered after its initialization\n  by {made.place}")
 
-    def arrive(self, count: int, clock: Array, access: Access) -> None:
-        """Count arrivals that release `clock`. `access` is the warp that made or requested them."""
+    def arrive(self, count: int, clock: Array) -> None:
+        """Count arrivals that release `clock`."""
         if count > self.pending:
             raise IllegalInstruction(
                 f"{count} arrivals on {self.name}, whose phase expects {self.pending} more"
             )
-        if self._check_phases and clock[DONE, self.agent.index] < self.tick - 1:
-            for earlier in self._previous_arrivals.values():
-                if clock[REACHED, earlier.agent.index] < earlier.tick:
-                    raise Race(
-                        f"this arrival on {self.name} could count towards phase {self.phase - 1} instead of "
-                        f"phase {self.phase}: it is not ordered after the arrival\n  by {earlier.place}"
-                    )
-        self._arrivals[access.agent.index] = access
+        if self._check_phases and self.phase and clock[DONE, self.agent.index] < self.tick - 1:
+            raise Race(
+                f"this arrival in phase {self.phase} of {self.name} is not ordered after any wait for phase "
+                f"{self.phase - 1}, as the ISA requires"
+            )
         self.pending -= count
         join(self._gathered, clock)
         self._advance()
@@ -115,7 +110,7 @@ class MBarrier:
                     )
         self._gathered[(DONE, PROXY), self.agent.index] = self.tick
         self._released = self._gathered.copy()
-        self._waiters, self._previous_arrivals, self._arrivals = {}, self._arrivals, {}
+        self._waiters = {}
         self.tick += 1
         self.phase += 1
         self.pending = self.expected

@@ -25,7 +25,7 @@ OMISSIONS = {
     "tcgen05_wait_ld": "tcgen05.wait::ld",
     "wgmma_fence": "wgmma.fence after registers are computed",
     "cp_async_proxy_fence": "fence.proxy.async between cp.async and an MMA",
-    "phase_order": "ordering between an mbarrier's phases",
+    "phase_order": "a wait between one phase of an mbarrier and the next",
 }
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 232_448

@@ -378,15 +378,15 @@ def thread_wait(binder: Binder) -> Run:
 
 def arrive_after(warp: Warp, stream: Stream, barrier: MBarrier, count: int, rows: tuple[int, ...]) -> None:
     """Arrive on `barrier` once everything issued so far to `stream` has completed."""
-    access, clock = warp.access(), warp.release()
+    clock = warp.release()
     clock[rows, stream.agent.index] = stream.issued
 
     def finish() -> None:
         barrier.incoming.remove(operation)
         barrier.check_usable(clock)
-        barrier.arrive(count, clock, access)
+        barrier.arrive(count, clock)
 
-    operation = warp.cluster.issue("commit", access.place, finish, stream)
+    operation = warp.cluster.issue("commit", warp.place(), finish, stream)
     barrier.incoming.append(operation)
 
 

@@ -104,7 +104,7 @@ def arrive(binder: Binder) -> Run:
             barrier = address.barrier(warp, pointer)
             if expects:
                 barrier.expect_bytes(number * threads)
-            barrier.arrive(threads if expects else number * threads, warp.clock, warp.access())
+            barrier.arrive(threads if expects else number * threads, warp.clock)
         warp.advance_clock()
 
     return run

@@ -309,8 +309,15 @@ def test_a_deadlock_says_who_waits_on_what():
 def test_a_producer_may_not_lap_its_consumer():
     arrive = "mbarrier.arrive.shared.b64 _, [smem+512];"
     for seed in SEEDS:
-        with pytest.raises((Race, Deadlock), match="before the previous phase is seen|in phase 2"):
+        with pytest.raises(Race, match="not ordered after any wait for phase 0"):
             run(HAND_OVER.replace(arrive, arrive * 2), warps=2, seed=seed)
+
+
+def test_a_phase_may_not_overtake_one_of_its_waiters():
+    arrive = "mbarrier.arrive.shared.b64 _, [smem+512];"
+    for seed in SEEDS:
+        with pytest.raises((Race, Deadlock), match="before the previous phase is seen|in phase 2"):
+            run(HAND_OVER.replace(arrive, arrive + wait("smem+512") + arrive), warps=2, seed=seed)
 
 
 def test_a_phase_must_count_every_copy():
