@@ -105,3 +105,13 @@ class Problem:
     page_size: int | None = None
     positive_scale: bool = True  # lets the row maximum be taken before scaling
     batch_invariant: bool = False
+
+
+@dataclass(frozen=True)
+class MergeProblem:
+    """Everything that is compiled into a kernel that merges results over disjoint sets of keys."""
+
+    depth: int
+    dtype: str
+    out_dtype: str
+    sinks: bool

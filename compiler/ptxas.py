@@ -14,6 +14,10 @@ from cuda import pathfinder
 from ..errors import CompileError
 
 
+# Python lines are for the simulator's reports. ptxas would answer them by copying the PTX into the cubin.
+_LINE_DIRECTIVES = re.compile(r"^[ \t]*\.(loc|file|section)\s.*$", re.MULTILINE)
+
+
 @dataclass(frozen=True)
 class Assembled:
     cubin: bytes
@@ -33,7 +37,7 @@ def find_tool(name: str, package: str) -> str:
 
 def assemble(ptx: str, target: str) -> Assembled:
     with tempfile.TemporaryDirectory(prefix="attnc-") as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
+        Path(folder, "kernel.ptx").write_text(_LINE_DIRECTIVES.sub("", ptx))
         command = [
             find_tool("ptxas", "nvidia-cuda-nvcc"),
             f"-arch={target}",

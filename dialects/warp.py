@@ -24,6 +24,10 @@ def lane_id() -> Val:
     return special_register("tid.x") % WARP_LANES
 
 
+def reconverge() -> None:
+    nvvm.bar_warp_sync(constant(ALL_LANES).ssa)
+
+
 def _enum(builder: str, member: Any) -> ir.Attribute:
     return ir.AttrBuilder.get(builder)(member, context=None)
 

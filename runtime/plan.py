@@ -14,6 +14,10 @@ comparisons, `a if c else b`, `min`, `max` and `cdiv`. A call binds these names:
   - Every array that the program looks up, under the name in its `lookup` node. Never empty.
 - `batch`, `scale`, `sm_count`, `l2_bytes`, `num_splits` (0 to let the kernel choose).
 - `q_offset` and `kv_offset`, used where `q_offsets` or `kv_offsets` is absent; `has_q_offset` is 0 or 1.
+- `partial_out`, `partial_max`, `partial_sum`: the addresses of contiguous f32 arrays for each split's results,
+  [batch or 1, tokens, heads, num_splits] (`partial_out`: and depth), or all 0. They need `num_splits` above 0.
+- For a merge: `parts`, [parts, batch or 1, tokens, heads, depth], and `part_lses`, f32
+  [parts, batch or 1, heads, tokens], both with any strides; `out`, `lse` and `sinks` as above.
 - `workspace`: the address of `workspace_bytes` bytes of any content, aligned to 256.
 """
 
@@ -51,7 +55,8 @@ class Launch:
     shared_bytes: int
     parameters: tuple[Scalar | TensorMap, ...]
     roles: dict[str, tuple[int, ...]]  # each role's first warp, and one past its last
-    cluster: int = 1
+    cluster: int = 1  # CTAs along x
+    overlaps: bool = False  # may start before the previous launch ends; it waits for that by itself
 
 
 @dataclass(frozen=True)

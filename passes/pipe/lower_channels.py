@@ -9,13 +9,15 @@ Ensures: no acquire, commit, wait or release is left. Barriers are initialized w
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 
 from mlir import ir
 
 from ...dialects import pipe
+from ...dialects.attributes import get_attribute
 from ...dialects.creation import before, create
 from ...dialects.traversal import last_in, ops_in, walk
-from ...dialects.types import i32
+from ...dialects.types import Slot, i32
 from ...dialects.values import Val, constant, select
 from ..analysis.slots import channels_used_by
 from ..registry import Kernel, channels_of, find, register_pass
@@ -34,26 +36,36 @@ def lower_channels(kernel: Kernel) -> None:
                 pipe.BarrierInit.build(channel=channel, side=side, arrivals=count)
 
 
-class _Cursor:
-    """A count of slots, modulo two laps, in a variable that LLVM keeps in a register."""
+class _Counter:
+    """A count in a variable that LLVM keeps in a register. With a `period`, it wraps there."""
 
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
-        pointer = ir.Type.parse("!llvm.ptr")
-        self.variable = create("llvm.alloca", [constant(1)], [pointer], {"elem_type": i32()}).result
-        create("llvm.store", [constant(0), self.variable])
+    def __init__(self, role: pipe.Role, period: int | None) -> None:
+        self.period = period
+        with before(ops_in(role.body)[0]):
+            pointer = ir.Type.parse("!llvm.ptr")
+            self.variable = create("llvm.alloca", [constant(1)], [pointer], {"elem_type": i32()}).result
+            create("llvm.store", [constant(0), self.variable])
 
-    def take(self, advance: bool) -> tuple[Val, Val]:
-        """Return the slot's index and the lap's parity."""
-        count, depth = Val(create("llvm.load", [self.variable], [i32()]).result), self.depth
-        if depth & (depth - 1) == 0:
-            index, lap, following = count % depth, count // depth % 2, count + 1
-        else:
-            index, lap = select(count < depth, count, count - depth), (count >= depth).to(i32())
-            following = select(count.eq(2 * depth - 1), 0, count + 1)
-        if advance:
-            create("llvm.store", [following, self.variable])
-        return index, lap
+    def read(self) -> Val:
+        return Val(create("llvm.load", [self.variable], [i32()]).result)
+
+    def advance(self) -> Val:
+        """Return the count before."""
+        count = self.read()
+        following = select(count.eq(self.period - 1), 0, count + 1) if self.period else count + 1
+        create("llvm.store", [following, self.variable])
+        return count
+
+
+def _period(depth: int) -> int | None:
+    """Two laps, unless an i32 wraps at a multiple of that by itself."""
+    return 2 * depth if depth & (depth - 1) else None
+
+
+def _slot_and_lap(count: Val, depth: int) -> tuple[Val, Val]:
+    if _period(depth):
+        return select(count < depth, count, count - depth), (count >= depth).to(i32())
+    return count % depth, count // depth % 2
 
 
 class _RoleLowering:
@@ -63,20 +75,18 @@ class _RoleLowering:
         self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
         self.in_async_proxy = channels_used_by(function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad)
         self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write)
-        self.cursors: dict[tuple[str, str], _Cursor] = {}
+        self.counters: dict[str, _Counter] = {}
         self.arrivals: dict[tuple[str, str], int] = {}
 
     def run(self) -> dict[tuple[str, str], int]:
         """Return how many arrivals this role makes on each barrier."""
-        produced = {acquire.channel: acquire.slot.type for acquire in find(self.role.op, pipe.Acquire)}
+        acquires, waits = find(self.role.op, pipe.Acquire), find(self.role.op, pipe.Wait)
+        produced = {acquire.channel: acquire.slot.type for acquire in acquires}
+        counts = self._count([*acquires, *waits])
         for op in walk(self.role.op):
-            if acquire := pipe.Acquire.match(op):
+            if take := pipe.Acquire.match(op) or pipe.Wait.match(op):
                 with before(op):
-                    slot = self._take(acquire.channel, acquire.slot.type, "empty", advance=not acquire.peek)
-                replace(op, [slot])
-            elif wait := pipe.Wait.match(op):
-                with before(op):
-                    slot = self._take(wait.channel, wait.slot.type, "full")
+                    slot = self._take(take.slot.type, "full" if pipe.Wait.match(op) else "empty", counts[op])
                 replace(op, [slot])
             elif handover := pipe.Commit.match(op) or pipe.Release.match(op):
                 with before(op):
@@ -87,16 +97,38 @@ class _RoleLowering:
         # An MMA's arrival must not land in the shared memory of a CTA that has gone.
         with before(last_in(self.role.body)):
             for name in sorted(self.released_by_mma.intersection(produced) - self.multiplied_here):
-                for _ in range(self.channels[name].depth):
-                    self._take(name, produced[name], "empty")
+                count, depth = self.counters[name].read(), self.channels[name].depth
+                for ahead in range(depth):
+                    self._take(produced[name], "empty", (count + ahead) % (2 * depth))
         return self.arrivals
 
-    def _take(self, name: str, slot_type: ir.Type, side: str, advance: bool = True) -> Val:
-        channel = self.channels[name]
-        if (name, side) not in self.cursors:
-            with before(ops_in(self.role.body)[0]):
-                self.cursors[name, side] = _Cursor(channel.depth)
-        index, lap = self.cursors[name, side].take(advance)
+    def _count(self, takes: list[pipe.Acquire | pipe.Wait]) -> dict[ir.Operation, Val]:
+        """Number each take. Rings that are taken from once in a block, and nowhere else, share its counter."""
+        advancing = [take for take in takes if not get_attribute(take.op, "peek")]
+        sites = Counter(take.channel for take in advancing)
+        shared: dict[Hashable, tuple[_Counter, Val]] = {}
+        counts = {}
+        for take in advancing:
+            name, period = take.channel, _period(self.channels[take.channel].depth)
+            if sites[name] > 1:
+                if name not in self.counters:
+                    self.counters[name] = _Counter(self.role, period)
+                with before(take.op):
+                    counts[take.op] = self.counters[name].advance()
+                continue
+            if (take.op.block, period) not in shared:
+                with before(ops_in(take.op.block)[0]):
+                    counter = _Counter(self.role, period)
+                    shared[take.op.block, period] = counter, counter.advance()
+            self.counters[name], counts[take.op] = shared[take.op.block, period]
+        for take in (take for take in takes if take.op not in counts):
+            with before(take.op):
+                counts[take.op] = self.counters[take.channel].read()
+        return counts
+
+    def _take(self, slot_type: ir.Type, side: str, count: Val) -> Val:
+        channel = self.channels[Slot.of(slot_type).channel]
+        index, lap = _slot_and_lap(count, channel.depth)
         slot = pipe.SlotAt.emit(slot_type, index)
         if side == "full" or not channel.self_timed:
             # A new barrier counts as having finished an odd phase, so the first lap finds every slot free.

@@ -10,6 +10,7 @@ from ...dialects.creation import create, inside, step_of
 from ...dialects.diagnostics import error_at
 from ...dialects.traversal import ancestor_in, ops_in, users
 from ...dialects.types import element_bytes, i32, is_slot, is_tile
+from ...dialects.warp import reconverge
 from ..rewrite import is_elementwise, own_attributes
 from . import global_memory, mma, reductions, slots, synchronization  # noqa: F401 (they register rules)
 from .elementwise import lower_elementwise
@@ -24,6 +25,10 @@ def lower_block(thread: Thread, block: ir.Block) -> None:
             _compute_deferred(thread, op)
             step = step_of(op)
         with op.location:
+            if op.name == "scf.yield" and op.parent.name != "scf.if":
+                # Without this, a branch on the lane can end in the loop's back edge, and ptxas takes the
+                # whole loop for divergent: no uniform registers, and a guard on every shuffle.
+                reconverge()
             _lower(thread, op)
     thread.deferred.clear()
 

@@ -85,7 +85,9 @@ class _Function:
 
     def _both(self, a: Below, b: Below) -> Below:
         shift = a.offset - b.offset
-        limit = self.thread.once((a.limit, b.limit, shift), lambda: Val(a.limit).min(Val(b.limit) + shift).ssa)
+        limit = self.thread.once(
+            (a.limit, b.limit, shift), lambda: Val(a.limit).min(Val(b.limit) + shift).ssa
+        )
         return Below(a.offset, limit)
 
 

@@ -94,7 +94,7 @@ def _emit_body(
     thread_id = warp.special_register("tid.x")
     # Through a shuffle, ptxas can tell that the warp's number is uniform, and keeps it in a uniform register.
     own_warp = warp.from_lane(thread_id // WARP_LANES, 0)
-    smem = llvm.mlir_addressof(pointer_type(SHARED_SPACE), SHARED_SYMBOL)
+    smem = Val(llvm.ptrtoint(i32(), llvm.mlir_addressof(pointer_type(SHARED_SPACE), SHARED_SYMBOL)))
     cta = Cta(
         parameters,
         channels_of(function),

@@ -31,10 +31,10 @@ class _SharedOperand:
         self, thread: Thread, slot: ir.Value, upper_word: int, k_major: bool, first_row: Val | int = 0
     ) -> None:
         self.layout, self.column, self.k_major = memory_layout(slot), Slot.of(slot.type).column, k_major
-        pointer = shared_pointer(thread.cta, slot_offset(thread, slot) + first_row * SWIZZLE_BYTES)
+        address = thread.cta.smem + slot_offset(thread, slot) + first_row * SWIZZLE_BYTES
         # Only an operand that is not K-major uses the leading offset: the distance between swizzled blocks.
         leading = 1 if k_major else shape_of(slot.type)[0] * SWIZZLE_BYTES // DESCRIPTOR_UNIT
-        self.lower_word = Val(llvm.ptrtoint(i32(), pointer)) // DESCRIPTOR_UNIT % (1 << 14) + (leading << 16)
+        self.lower_word = address // DESCRIPTOR_UNIT % (1 << 14) + (leading << 16)
         self.upper_word = constant(upper_word)
 
     def at(self, outer: int, inner: int) -> ir.Value:

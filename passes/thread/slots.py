@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import pipe
+from ...dialects import pipe, warp
 from ...dialects.control import only_if
 from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES, MemoryLayout, in_shared_memory, in_tensor_memory
 from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
@@ -16,7 +16,7 @@ from ...dialects.values import Val, lift
 from ..pipe.allocate_smem import BARRIER_BYTES, VECTOR_BYTES
 from .global_memory import WORD_BYTES
 from .inline_ptx import pin
-from .parameters import TENSOR_SPACE, offset_pointer, pointer_type
+from .parameters import SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
 
 TMEM_COPY_COLUMNS = 32  # the most that one tcgen05.ld or tcgen05.st moves here
@@ -40,7 +40,8 @@ def slot_offset(thread: Thread, slot: ir.Value) -> Val:
 
 
 def shared_pointer(cta: Cta, offset: Any) -> ir.Value:
-    return offset_pointer(cta.smem, lift(offset), integer(8))
+    """Add in 32 bits, and only then make a pointer, which LLVM keeps in 64."""
+    return llvm.inttoptr(pointer_type(SHARED_SPACE), (cta.smem + offset).ssa)
 
 
 def tensor_pointer(cta: Cta, offset: Any) -> ir.Value:
@@ -116,7 +117,8 @@ def _read(thread: Thread, read: pipe.Read) -> None:
     if not is_tile(first.type):
         for position, value in enumerate(read.values):
             address = shared_pointer(thread.cta, slot_offset(thread, slot) + position * WORD_BYTES)
-            thread.values[value] = llvm.load(i32(), address)
+            # Through a shuffle, ptxas knows that loops on this value are uniform, and so are their counters.
+            thread.values[value] = warp.from_lane(Val(llvm.load(i32(), address)), 0).ssa
         return
     fragment, element = Fragment(first.type, int), register_type(first.type)
     piece = _registers_per_copy(slot, fragment)
@@ -166,7 +168,8 @@ def _write(thread: Thread, write: pipe.Write) -> None:
         for at, vector in zip(starts, vectors, strict=True):
             nvvm.tcgen05_st(nvvm.Tcgen05LdStShape.SHAPE_32X32B, _tensor_address(thread, slot, at), vector)
         return
-    address, computed = _shared_addresses(thread, slot, fragment), list(vectors)
-    with only_if(thread.is_first_copy(fragment.layout)):
-        for at, vector in zip(starts, computed, strict=True):
-            llvm.store(vector, address(at), alignment=piece * element_bytes(fragment.type))
+    address, is_first = _shared_addresses(thread, slot, fragment), thread.is_first_copy(fragment.layout)
+    for at, vector in zip(starts, vectors, strict=True):
+        target = address(at)
+        with only_if(is_first):
+            llvm.store(vector, target, alignment=piece * element_bytes(fragment.type))

@@ -9,7 +9,7 @@ from ...dialects.control import only_if
 from ...dialects.layout import WARP_LANES, WARPGROUP_WARPS
 from ...dialects.types import Slot, integer
 from ...dialects.values import Val, constant, select
-from ...dialects.warp import ALL_LANES
+from ...dialects.warp import reconverge
 from .slots import barrier_pointer
 from .thread import Thread, lowers
 
@@ -35,7 +35,7 @@ def _wait(thread: Thread, wait: pipe.BarrierWait) -> None:
 def _arrive(thread: Thread, arrive: pipe.BarrierArrive) -> None:
     barrier = barrier_pointer(thread.cta, Slot.of(arrive.slot.type).channel, arrive.side, thread[arrive.slot])
     if not arrive.after_mma:
-        nvvm.bar_warp_sync(constant(ALL_LANES).ssa)  # one lane speaks for all, so all must have finished
+        reconverge()  # one lane speaks for all, so all must have finished
     with only_if(elect()):
         nvvm.tcgen05_commit(barrier) if arrive.after_mma else nvvm.mbarrier_arrive(None, barrier)
 

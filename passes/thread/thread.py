@@ -96,7 +96,7 @@ class Cta:
     parameters: Parameters
     channels: dict[str, pipe.Channel]
     packed_f32: bool
-    smem: ir.Value
+    smem: Val
     tmem: Val | None
     warp: Val
     lane: Val
