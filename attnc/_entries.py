@@ -55,34 +55,46 @@ class Entries(Mapping[str, Compiled]):
         self.executor = Executor(_signature(spec, trace), target.name, target.capability, self._for_call)
 
     def _shape_variant(
-        self, batch: int, q_len: int, kv_len: int, sm_count: int, num_splits: int
+        self, batch: int, q_len: int, total_q: int, kv_len: int, sm_count: int, num_splits: int
     ) -> tuple[bool, bool]:
+        if self._spec.batch_invariant:  # the entry decides a sequence's bits, so no shape may choose it
+            batch, q_len, total_q, kv_len, sm_count = self._typical_call
         return schedules.choose_entry(
             q_heads=self._spec.q_heads,
             kv_heads=self._spec.kv_heads,
             batch=batch,
             max_q_len=q_len,
+            total_q=total_q,
             max_kv_len=kv_len,
             sm_count=sm_count,
             num_splits=num_splits,
             batch_invariant=self._spec.batch_invariant,
         )
 
+    @property
+    def _typical_call(self) -> tuple[int, int, int, int, int]:
+        q_len = self._spec.max_q_len or _TYPICAL_LENGTH
+        return _TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT
+
     @cached_property
     def main(self) -> Variant:
         """The entry for a large batch of the longest queries that the spec allows."""
         spec = self._spec
-        shape = self._shape_variant(
-            _TYPICAL_BATCH, spec.max_q_len or _TYPICAL_LENGTH, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT, 0
-        )
+        shape = self._shape_variant(*self._typical_call, 0)
         return Variant(*shape, positive_scale=True, ragged_keys=spec.ragged and spec.page_size is None)
 
     @cached_property
     def _variants(self) -> dict[str, Variant]:
         longest = self._spec.max_q_len or _TYPICAL_LENGTH
         q_lens = {min(length, longest) for length in (1, 16, 128, 512, longest)}
-        calls = product((1, _TYPICAL_BATCH), q_lens, (1, 2**20), (_TYPICAL_SM_COUNT,), (0, 1, 2))
-        shapes = sorted({self._shape_variant(*call) for call in calls})
+        calls = product((1, _TYPICAL_BATCH, 2**16), q_lens, (1, 2**20), (0, 1, 2))
+        shapes = sorted(
+            {
+                self._shape_variant(batch, q_len, total_q, kv_len, _TYPICAL_SM_COUNT, num_splits)
+                for batch, q_len, kv_len, num_splits in calls
+                for total_q in (batch * q_len, q_len if self._spec.ragged else batch * q_len)
+            }
+        )
         options = product(shapes, (True, False), {self.main.ragged_keys, False})
         variants = [self.main, *(Variant(*shape, positive, ragged) for shape, positive, ragged in options)]
         return {variant.name: variant for variant in variants}
@@ -115,7 +127,7 @@ class Entries(Mapping[str, Compiled]):
 
     def _for_call(self, call: Binding, sm_count: int) -> Entry:
         shape = self._shape_variant(
-            call.batch, call.max_q_len, call.max_kv_len, sm_count, call.numbers.num_splits
+            call.batch, call.max_q_len, call.total_q, call.max_kv_len, sm_count, call.numbers.num_splits
         )
         variant = Variant(*shape, call.scale >= _SMALLEST_POSITIVE_SCALE, call.ragged_keys)
         if variant not in self._runnable:

@@ -174,11 +174,13 @@ class Binding:
             self.batch = self._bind_integers("cu_seqlens_q", "batch + 1")[0] - 1
             if self.batch < 0:
                 raise self._refuse("cu_seqlens_q", "give batch + 1 offsets, the first of them 0")
-            self.max_q_len = min(q.shape[0], kernel.max_q_len or LARGEST_COUNT)
+            self.total_q = q.shape[0]
+            self.max_q_len = min(self.total_q, kernel.max_q_len or LARGEST_COUNT)
             return
         self._exclude("cu_seqlens_q", "this kernel takes a dense batch; compile it with ragged=True")
         q = self._bind_operand("q", kernel.dtype, ("batch", "tokens"), kernel.q_heads, kernel.head_dim)
         self.batch, self.max_q_len = q.shape[:2]
+        self.total_q = self.batch * self.max_q_len
         if kernel.max_q_len is not None and self.max_q_len > kernel.max_q_len:
             raise self._refuse("q", f"this kernel takes at most {kernel.max_q_len} tokens: raise max_q_len")
         if "q_lens" in self.given:

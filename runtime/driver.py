@@ -147,29 +147,17 @@ class Gpu:
 
     def launch(self, function: Any, packed: PackedLaunch, stream: int) -> None:
         launch, (x, y, z) = packed.launch, packed.grid
-        if launch.cluster == 1:
+        if launch.cluster == 1 and not launch.overlaps:
             result = self._cuda.cuLaunchKernel(
                 function, x, y, z, launch.threads, 1, 1, launch.shared_bytes, stream, packed.pointers, 0
             )
         else:
-            result = self._cuda.cuLaunchKernelEx(
-                self._clustered(packed, stream), function, packed.pointers, 0
+            config = _launch_config(
+                packed.grid, launch.threads, launch.shared_bytes, launch.cluster, launch.overlaps, stream
             )
+            result = self._cuda.cuLaunchKernelEx(config, function, packed.pointers, 0)
         if result[0]:
             _check(f"launching {launch.function} on a grid of {packed.grid}", result)
-
-    def _clustered(self, packed: PackedLaunch, stream: int) -> Any:
-        cuda, launch = self._cuda, packed.launch
-        attribute = cuda.CUlaunchAttribute()
-        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster = attribute.value.clusterDim
-        cluster.x, cluster.y, cluster.z = launch.cluster, 1, 1
-        config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = packed.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, cuda.CUstream(stream)
-        config.attrs, config.numAttrs = [attribute], 1
-        return config
 
     def is_capturing(self, stream: int) -> bool:
         return bool(_check("asking about the stream", self._cuda.cuStreamIsCapturing(stream)))
@@ -183,6 +171,31 @@ class Gpu:
         if count:
             _check("copying to the host", self._cuda.cuMemcpyDtoH(data, address, count))
         return data
+
+
+@lru_cache(maxsize=1024)
+def _launch_config(
+    grid: tuple[int, int, int], threads: int, shared_bytes: int, cluster: int, overlaps: bool, stream: int
+) -> Any:
+    """Building one costs more than the launch. The driver only reads it, so threads may share it."""
+    cuda, attributes = _cuda(), []
+    if cluster > 1:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sizes = attribute.value.clusterDim
+        sizes.x, sizes.y, sizes.z = cluster, 1, 1
+        attributes.append(attribute)
+    if overlaps:  # under capture, the driver turns this into a programmatic edge of the graph
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 @cache

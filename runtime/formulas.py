@@ -19,8 +19,14 @@ _SYNTAX = (
     *(ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
     *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
 )
-_ARRAY = r"q|k|v|out|lse|sinks|[kv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
-_SCALAR = r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset|workspace"
+_ARRAY = (
+    r"q|k|v|out|lse|sinks|[qkv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
+    r"|parts|part_lses"
+)
+_SCALAR = (
+    r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset|workspace"
+    r"|partial_(out|max|sum)"
+)
 _NAME = re.compile(rf"({_ARRAY})(_size\d+|_stride\d+)?|{_SCALAR}")
 
 

@@ -20,7 +20,7 @@ DEFAULT_LIMIT = 2**28  # query-key pairs
 class Simulation:
     """The simulated GPU. It has few SMs, so that even small problems make persistent kernels loop."""
 
-    sm_count: int = 3
+    sm_count: int = 4  # even, so that CTA pairs fill it
     l2_bytes: int = 50 << 20
     seed: int = 0
     transform: Callable[[str], str] | None = None  # edits the PTX before it runs
@@ -96,7 +96,7 @@ def current_simulation() -> Simulation:
 
 @contextmanager
 def simulating(
-    *, seed: int = 0, sm_count: int = 3, transform: Callable[[str], str] | None = None, **options: Any
+    *, seed: int = 0, sm_count: int = 4, transform: Callable[[str], str] | None = None, **options: Any
 ) -> Iterator[list[Any]]:
     """For tests: change how host arrays run inside the block, and collect each launch's `Result`."""
     results: list[Any] = []

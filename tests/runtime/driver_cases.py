@@ -147,15 +147,15 @@ def test_cuda_python_stream_is_accepted(build, driver):
     assert driver.launches[0].stream == 48
 
 
-def test_cluster_launch(build, driver):
-    build(cluster=2)(*qkv())
-    (launch,) = driver.launches
-    assert (launch.cluster, launch.grid, launch.stream, unpack(launch.params).batch) == (
-        (2, 1, 1),
-        (4, 1, 1),
-        7,
-        2,
-    )
+@pytest.mark.parametrize("capturing", [False, True])
+@pytest.mark.parametrize(("cluster", "overlaps"), [(2, False), (1, True), (2, True), (1, False)])
+def test_launch_attributes(build, driver, cluster, overlaps, capturing):
+    kernel, driver.capturing = build(cluster=cluster, overlaps=overlaps), capturing
+    for stream in (7, 0, 7):
+        kernel(*qkv(), stream=stream)
+        launch = driver.launches[-1]
+        assert (launch.cluster, launch.overlaps) == ((2, 1, 1) if cluster == 2 else None, overlaps)
+        assert (launch.grid, launch.stream, unpack(launch.params).batch) == ((2 * cluster, 1, 1), stream, 2)
 
 
 def test_framework_without_streams_waits(build, driver, framework):

@@ -22,6 +22,7 @@ CAPABILITIES = [(9, 0), (9, 0), (8, 6)]
 SM_COUNT, L2_BYTES = 132, 50 << 20
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 GLOBAL_MODE, RELAXED_MODE = 0, 2
+CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 
 
 class Attribute(ctypes.Structure):
@@ -167,7 +168,7 @@ class FakeDriver:
 
     @takes(c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p)
     def cuLaunchKernel(
-        self, function, x, y, z, threads, ty, tz, shared, stream, pointers, extra, cluster=None
+        self, function, x, y, z, threads, ty, tz, shared, stream, pointers, extra, attributes=None
     ):
         name, device = self.functions[function]
         if device != self.device:
@@ -184,7 +185,8 @@ class FakeDriver:
                 threads=threads,
                 stream=stream,
                 params=params,
-                cluster=cluster,
+                cluster=(attributes or {}).get(CLUSTER_DIMENSION),
+                overlaps=(attributes or {}).get(PROGRAMMATIC_SERIALIZATION) == (1, 0, 0),
             )
         )
         return self.launch_result
@@ -192,8 +194,8 @@ class FakeDriver:
     @takes(POINTER(Config), c_uint64, POINTER(c_void_p), c_void_p)
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         config = config[0]
-        cluster = tuple(config.attrs[0].value[:3]) if (config.count, config.attrs[0].id) == (1, 4) else None
-        return self.cuLaunchKernel(function, *config.sizes, config.stream or 0, pointers, extra, cluster)
+        attributes = {each.id: tuple(each.value[:3]) for each in config.attrs[: config.count]}
+        return self.cuLaunchKernel(function, *config.sizes, config.stream or 0, pointers, extra, attributes)
 
     @takes(c_uint64, POINTER(c_int))
     def cuStreamIsCapturing(self, stream, status):

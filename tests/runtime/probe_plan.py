@@ -11,15 +11,17 @@ from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 RANKS = {
     **dict.fromkeys(["q", "k", "v", "out"], 4),
     "lse": 3,
+    "parts": 5,
+    "part_lses": 4,
     **dict.fromkeys(["page_table", "table0", "table1"], 2),
     **dict.fromkeys(["q_lens", "kv_lens", "q_offsets", "kv_offsets", "cu_seqlens_q", "cu_seqlens_k"], 1),
-    **dict.fromkeys(["sinks", "k_scale", "v_scale"], 1),
+    **dict.fromkeys(["sinks", "q_scale", "k_scale", "v_scale"], 1),
 }
 SCALARS = {
     **dict.fromkeys(["batch", "sm_count", "l2_bytes", "num_splits"], "i32"),
     **dict.fromkeys(["q_offset", "kv_offset", "has_q_offset"], "i32"),
     "scale": "f32",
-    **dict.fromkeys([*RANKS, "workspace"], "pointer"),
+    **dict.fromkeys([*RANKS, "workspace", "partial_out", "partial_max", "partial_sum"], "pointer"),
     **{f"{name}_size{axis}": "i32" for name, rank in RANKS.items() for axis in range(rank)},
     **{f"{name}_stride{axis}": "i64" for name, rank in RANKS.items() for axis in range(rank)},
 }
@@ -35,10 +37,10 @@ K_MAP = TensorMap(
 )
 
 
-def compiled(cluster=1, workspace_bytes="0", zeroed_bytes="0", cubin=b"cubin"):
+def compiled(cluster=1, overlaps=False, workspace_bytes="0", zeroed_bytes="0", cubin=b"cubin"):
     parameters = (*(Scalar(kind, name) for name, kind in SCALARS.items()), K_MAP)
     grid = (f"min(sm_count, {cluster} * batch)", "1", "1")
-    launch = Launch("probe", grid, 384, 200_000, parameters, {"load": (0, 1)}, cluster)
+    launch = Launch("probe", grid, 384, 200_000, parameters, {"load": (0, 1)}, cluster, overlaps)
     return SimpleNamespace(ptx="ptx", cubin=cubin, plan=Plan(workspace_bytes, zeroed_bytes, (launch,)))
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import attnc
 from attnc import simulator
+from attnc.kernels import schedules
 from attnc.runtime.simulation import simulating
 
 from .probe_plan import normal, qkv
@@ -30,7 +31,7 @@ def test_dense_call(recorder):
         0.125,
         0,
         0,
-        3,
+        4,
     )
     assert np.isnan(out.astype(np.float32)).all() and np.isnan(lse).all(), "fresh results start as junk"
 
@@ -242,3 +243,31 @@ def test_dlpack(recorder):
     np.testing.assert_array_equal(out.array, q)
     with pytest.raises(attnc.Error, match="pass out="):
         attnc.attention(Foreign(q), k, k)
+
+
+def test_cluster_reaches_the_simulator(recorder):
+    recorder.plan = {"cluster": 2, "overlaps": True}
+    attnc.attention(*qkv(batch=3))
+    assert (recorder.last.options["grid"], recorder.last.options["cluster"]) == ((4, 1, 1), (2, 1, 1))
+
+
+@pytest.fixture
+def choices(monkeypatch):
+    calls, choose = [], schedules.choose_entry
+    monkeypatch.setattr(schedules, "choose_entry", lambda **call: calls.append(call) or choose(**call))
+    return calls
+
+
+def test_entry_is_chosen_from_all_the_query_tokens(recorder, choices):
+    k = normal(9, 2, 64)
+    attnc.attention(*qkv())
+    attnc.attention(normal(9, 4, 64), k, k, cu_seqlens_q=[0, 4, 4, 9])
+    seen = [(call["batch"], call["max_q_len"], call["total_q"]) for call in choices]
+    assert seen == [(2, 5, 10), (3, 9, 9)]
+
+
+def test_batch_invariant_entry_ignores_the_calls_shapes(recorder, choices):
+    kernel = compiled(batch_invariant=True, max_q_len=5)
+    kernel(*qkv())
+    kernel(*qkv(batch=1, tokens=1, keys=900))
+    assert choices == [choices[0]] * 3 and choices[0]["max_q_len"] == 5
