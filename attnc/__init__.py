@@ -9,11 +9,23 @@ if TYPE_CHECKING:
     from . import lang, masks, scores
     from ._attention import attention
     from ._kernel import compile
+    from ._merge import merge
     from ._spec import Attention
     from .compiler.lang import table
     from .compiler.schedule import Schedule
 
-__all__ = ["Attention", "Error", "Schedule", "attention", "compile", "lang", "masks", "scores", "table"]
+__all__ = [
+    "Attention",
+    "Error",
+    "Schedule",
+    "attention",
+    "compile",
+    "lang",
+    "masks",
+    "merge",
+    "scores",
+    "table",
+]
 
 # Loaded on first use, so that importing one layer, such as the simulator, does not import the others.
 _HOMES = {
@@ -21,6 +33,7 @@ _HOMES = {
     "Schedule": ".compiler.schedule",
     "attention": "._attention",
     "compile": "._kernel",
+    "merge": "._merge",
     "table": ".compiler.lang",
 }
 

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._entries import Entries
 from ._kernel import Kernel
-from ._spec import Attention, check_function, trace_spec
+from ._spec import Attention, check_function, checked_out_dtype, trace_spec
+from ._targets import target_for
 from .compiler.graph import fingerprint
 from .compiler.lang.tracing import is_self_contained
-from .compiler.targets import DEFAULT_TARGET, TARGETS, Target, find_target
-from .errors import ArgumentError, DeviceError
-from .runtime.arrays import HOST, Layout
-from .runtime.driver import open_gpu
-from .runtime.frameworks import describe
+from .compiler.targets import Target
+from .errors import ArgumentError
+from .runtime.arrays import Layout
+from .runtime.frameworks import FRAMEWORKS, describe
+
+
+class _Form(NamedTuple):
+    """What a call's arguments say of its kernel, the functions aside."""
+
+    fields: dict[str, Any]
+    target: Target
+    key: Hashable
+
 
 _REMEMBERED = 256
+_forms: dict[Hashable, _Form] = {}  # by the layouts of q, k and v, and the options
 _entries: dict[Hashable, Entries] = {}  # by what was traced
 _kernels: dict[Hashable, Kernel] = {}  # by the functions themselves, when they need no second trace
 
@@ -35,6 +45,7 @@ def attention(
     q_lens: Any = None,
     kv_lens: Any = None,
     page_table: Any = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     q_offset: Any = None,
@@ -43,20 +54,20 @@ def attention(
     num_splits: int | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    return_partials: bool = False,
+    out_dtype: Any = None,
     out: Any = None,
     workspace: Any = None,
     stream: Any = None,
     target: str | None = None,
 ) -> Any:
-    """Return softmax(mask(score(scale · q kᵀ))) v, or that and its log-sum-exp if `return_lse`.
+    """Return softmax(mask(score(scale · q kᵀ))) v, then its log-sum-exp and its splits if they are asked for.
 
     Arrays are `[batch, tokens, heads, depth]`. CUDA arrays run on their GPU; host arrays run the kernel for
     `target` in the simulator. docs/api.md describes every argument.
     """
-    layouts = describe("q", q), describe("k", k), describe("v", v)
-    fields = _read_shapes(*layouts, ragged=cu_seqlens_q is not None, paged=page_table is not None)
-    fields |= {"sinks": sinks is not None, "batch_invariant": bool(batch_invariant)}
-    kernel = _kernel_for(fields, mask, score, _target_for(layouts[0].device, target))
+    options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
+    kernel = _kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score)
     return kernel(
         q,
         k,
@@ -68,6 +79,7 @@ def attention(
         q_lens=q_lens,
         kv_lens=kv_lens,
         page_table=page_table,
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
         q_offset=q_offset,
@@ -75,10 +87,30 @@ def attention(
         tables=tables,
         num_splits=num_splits,
         return_lse=return_lse,
+        return_partials=return_partials,
         out=out,
         workspace=workspace,
         stream=stream,
     )
+
+
+def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> _Form:
+    try:
+        probes = [FRAMEWORKS[type(array)].probe(array)[1] for array in (q, k, v)]
+        key: Hashable = (*probes, options)
+        if form := _forms.get(key):
+            return form
+    except Exception:  # the checks below, or the kernel's, name the argument at fault
+        key = None
+    ragged, paged, sinks, batch_invariant, out_dtype, target_name = options
+    layouts = describe("q", q), describe("k", k), describe("v", v)
+    fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
+    fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)
+    target = target_for(layouts[0].device, target_name)
+    form = _Form(fields, target, (target.name, *fields.values()))
+    if key is not None:
+        _remember(_forms, key, form)
+    return form
 
 
 def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> dict[str, Any]:
@@ -104,29 +136,16 @@ def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> 
     }
 
 
-def _target_for(device: int, name: str | None) -> Target:
-    if name is not None or device == HOST:
-        return find_target(DEFAULT_TARGET if name is None else name)
-    gpu = open_gpu(device)
-    for target in TARGETS.values():
-        if target.capability == gpu.capability:
-            return target
-    raise DeviceError(
-        f"q is on cuda:{device}, a {gpu.name} of compute capability {'.'.join(map(str, gpu.capability))}, "
-        f"and attnc has kernels for {' and '.join(TARGETS)}; use such a GPU, or host arrays and the simulator"
-    )
-
-
 def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(memory) >= _REMEMBERED:
         memory.clear()
     memory[key] = value
 
 
-def _kernel_for(fields: dict[str, Any], mask: Any, score: Any, target: Target) -> Kernel:
+def _kernel_for(form: _Form, mask: Any, score: Any) -> Kernel:
     check_function("mask", mask)
     check_function("score", score)
-    shapes = (target.name, *fields.values())
+    fields, target, shapes = form
     # Any other function is traced at every call, as what it captured may have changed.
     fixed = is_self_contained(mask) and is_self_contained(score)
     if fixed and (kernel := _kernels.get((shapes, mask, score))):

@@ -9,22 +9,25 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-from ._spec import Attention
+from ._spec import Attention, output_dtype
 from .compiler import cache
 from .compiler.compiled import Compiled
 from .compiler.graph import Problem
 from .compiler.lang.tracing import Trace
 from .compiler.schedule import Schedule
 from .compiler.targets import Target
+from .errors import ArgumentError
 from .kernels import schedules
-from .runtime.arguments import Binding, Signature, TableType
-from .runtime.executor import Entry, Executor
+from .runtime.arguments import Binding, Numbers, Signature, TableType
+from .runtime.arrays import Layout
+from .runtime.entry import Entry
+from .runtime.executor import Executor
 
 _SMALLEST_POSITIVE_SCALE = 1e-30  # below this, a scale may round to 0 in FP32
 _TYPICAL_LENGTH, _TYPICAL_BATCH, _TYPICAL_SM_COUNT = 8192, 256, 148
 
 # The compiler's passes are Python on one MLIR library, so compiling two kernels at once gains nothing.
-_compiling = threading.RLock()
+compiling = threading.RLock()
 
 
 class Variant(NamedTuple):
@@ -52,7 +55,8 @@ class Entries(Mapping[str, Compiled]):
         self._output, self._target, self._schedule = trace.output, target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
-        self.executor = Executor(_signature(spec, trace), target.name, target.capability, self._for_call)
+        self._signature = _signature(spec, trace)
+        self.executor = Executor(self, target)
 
     def _shape_variant(
         self, batch: int, q_len: int, total_q: int, kv_len: int, sm_count: int, num_splits: int
@@ -88,14 +92,14 @@ class Entries(Mapping[str, Compiled]):
         longest = self._spec.max_q_len or _TYPICAL_LENGTH
         q_lens = {min(length, longest) for length in (1, 16, 128, 512, longest)}
         calls = product((1, _TYPICAL_BATCH, 2**16), q_lens, (1, 2**20), (0, 1, 2))
-        shapes = sorted(
-            {
-                self._shape_variant(batch, q_len, total_q, kv_len, _TYPICAL_SM_COUNT, num_splits)
-                for batch, q_len, kv_len, num_splits in calls
-                for total_q in (batch * q_len, q_len if self._spec.ragged else batch * q_len)
-            }
-        )
-        options = product(shapes, (True, False), {self.main.ragged_keys, False})
+        shapes = {
+            self._shape_variant(batch, q_len, total_q, kv_len, _TYPICAL_SM_COUNT, num_splits)
+            for batch, q_len, kv_len, num_splits in calls
+            for total_q in (batch * q_len, q_len if self._spec.ragged else batch * q_len)
+        }
+        if self._signature.has_lse:  # return_partials splits the keys whatever the shapes
+            shapes |= {(short_queries, True) for short_queries, _ in shapes}
+        options = product(sorted(shapes), (True, False), {self.main.ragged_keys, False})
         variants = [self.main, *(Variant(*shape, positive, ragged) for shape, positive, ragged in options)]
         return {variant.name: variant for variant in variants}
 
@@ -106,7 +110,7 @@ class Entries(Mapping[str, Compiled]):
             self._output,
             spec.q_heads,
             spec.kv_heads,
-            spec.dtype,
+            output_dtype(spec),
             ragged_queries=spec.ragged,
             ragged_keys=variant.ragged_keys,
             page_size=spec.page_size,
@@ -120,20 +124,36 @@ class Entries(Mapping[str, Compiled]):
 
     def compiled(self, variant: Variant) -> Compiled:
         if variant not in self._compiled:
-            with _compiling:
+            with compiling:
                 if variant not in self._compiled:
                     self._compiled[variant] = cache.load_or_compile(*self.inputs(variant))
         return self._compiled[variant]
 
-    def _for_call(self, call: Binding, sm_count: int) -> Entry:
-        shape = self._shape_variant(
-            call.batch, call.max_q_len, call.total_q, call.max_kv_len, sm_count, call.numbers.num_splits
+    def label(self, name: str) -> str:
+        return self._signature.label(name)
+
+    def bind(self, given: Mapping[str, Layout], numbers: Numbers) -> Binding:
+        return Binding(self._signature, given, numbers)
+
+    def entry_for(self, call: Binding, sm_count: int) -> Entry:
+        numbers = call.numbers
+        short_queries, split_keys = self._shape_variant(
+            call.batch, call.max_q_len, call.total_q, call.max_kv_len, sm_count, numbers.num_splits
         )
-        variant = Variant(*shape, call.scale >= _SMALLEST_POSITIVE_SCALE, call.ragged_keys)
+        positive_scale = call.scale >= _SMALLEST_POSITIVE_SCALE
+        variant = Variant(
+            short_queries, split_keys or numbers.return_partials, positive_scale, call.ragged_keys
+        )
         if variant not in self._runnable:
             compiled = self.compiled(variant)
-            self._runnable[variant] = Entry(compiled.ptx, compiled.cubin, compiled.plan)
-        return self._runnable[variant]
+            self._runnable[variant] = Entry(compiled.ptx, compiled.cubin, compiled.plan, self._target)
+        entry = self._runnable[variant]
+        if numbers.return_partials and "partial_out" not in entry.packer.addresses:
+            raise ArgumentError(
+                "return_partials is set, but this kernel's schedule does not split keys; "
+                "compile with a schedule that does, or with none"
+            )
+        return entry
 
     def __getitem__(self, name: str) -> Compiled:
         return self.compiled(self._variants[name])
@@ -165,6 +185,7 @@ def _signature(spec: Attention, trace: Trace) -> Signature:
         trace.output.shape[1],
         spec.dtype,
         spec.kv_dtype or spec.dtype,
+        output_dtype(spec),
         page_size=spec.page_size,
         ragged=spec.ragged,
         max_q_len=spec.max_q_len,

@@ -13,11 +13,20 @@ from .compiler.lang.lines import diagnostic
 from .compiler.lang.tracing import Trace
 from .errors import ArgumentError
 from .runtime.arguments import Binding
-from .runtime.sequences import Read, Sequences
+from .runtime.arrays import HOST
+from .runtime.sequences import Read, Sequences, read_sequences
+from .runtime.simulation import check_work
 
 _POSITIONS_AT_ONCE = 2**22
 _SAMPLES = 2**14
 _TILE = 128  # about the rows and keys that a kernel computes at once, visible or not
+
+
+def inspect(trace: Trace, call: Binding, read: Read) -> None:
+    sequences = read_sequences(call, read)
+    if call.device == HOST:
+        check_work(count_pairs(trace, call, sequences, read))
+    check_lookups(trace, call, sequences, read)
 
 
 def _positions(call: Binding, sequences: Sequences, b: Any, h: Any, i: Any, j: Any) -> dict[str, Any]:
@@ -35,8 +44,9 @@ def _positions(call: Binding, sequences: Sequences, b: Any, h: Any, i: Any, j: A
 
 
 def _per_head(call: Binding, read: Read) -> Read:
-    heads = (call.signature.kv_heads,)
-    return lambda name: np.broadcast_to(read(name), heads) if name in ("k_scale", "v_scale") else read(name)
+    kernel = call.signature
+    heads = {"q_scale": kernel.q_heads, "k_scale": kernel.kv_heads, "v_scale": kernel.kv_heads}
+    return lambda name: np.broadcast_to(read(name), heads[name]) if name in heads else read(name)
 
 
 def count_pairs(trace: Trace, call: Binding, sequences: Sequences, read: Read) -> int:

@@ -19,26 +19,9 @@ from .runtime.frameworks import describe
 from .runtime.packing import PackedLaunch
 
 if TYPE_CHECKING:
-    from .runtime.sequences import Read, Sequences
+    from .runtime.sequences import Read
 
 _LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
-
-
-class _TraceInspector:
-    """Imports NumPy only when a call's contents are checked."""
-
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-
-    def check_lookups(self, call: Binding, sequences: Sequences, read: Read) -> None:
-        from ._inspection import check_lookups
-
-        check_lookups(self._trace, call, sequences, read)
-
-    def count_pairs(self, call: Binding, sequences: Sequences, read: Read) -> int:
-        from ._inspection import count_pairs
-
-        return count_pairs(self._trace, call, sequences, read)
 
 
 class Kernel:
@@ -46,7 +29,7 @@ class Kernel:
 
     def __init__(self, entries: Entries, trace: Trace) -> None:
         self._entries, self._executor = entries, entries.executor
-        self._sources, self._inspector = trace.sources, _TraceInspector(trace)
+        self._trace, self._sources = trace, trace.sources
         self._table_names = {source.name for source in trace.sources.values()}
 
     @property
@@ -89,6 +72,7 @@ class Kernel:
         q_lens: Any = None,
         kv_lens: Any = None,
         page_table: Any = None,
+        q_scale: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
         q_offset: Any = None,
@@ -96,29 +80,22 @@ class Kernel:
         tables: Mapping[str, Any] | None = None,
         num_splits: int | None = None,
         return_lse: bool = False,
+        return_partials: bool = False,
         out: Any = None,
         workspace: Any = None,
         stream: Any = None,
     ) -> Any:
-        """Return `out`, or `(out, lse)`. The arguments are those of `attnc.attention`."""
+        """The arguments and results are those of `attnc.attention`."""
         arrays, numbers = self._sort(
-            *(
-                q,
-                k,
-                v,
-                scale,
-                sinks,
-                cu_seqlens_q,
-                cu_seqlens_k,
-                q_lens,
-                kv_lens,
-                page_table,
-                k_scale,
-                v_scale,
-            ),
-            *(q_offset, kv_offset, tables, num_splits, return_lse, out, workspace),
-        )
-        return self._executor.run(arrays, numbers, stream, self._inspector)
+            q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table, q_scale, k_scale,
+            v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
+        )  # fmt: skip
+        return self._executor.run(arrays, numbers, stream, self._inspect)
+
+    def _inspect(self, call: Binding, read: Read) -> None:
+        from ._inspection import inspect  # imports NumPy, which a plain call on a GPU does not need
+
+        inspect(self._trace, call, read)
 
     def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
@@ -139,6 +116,7 @@ class Kernel:
         q_lens: Any = None,
         kv_lens: Any = None,
         page_table: Any = None,
+        q_scale: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
         q_offset: Any = None,
@@ -146,6 +124,7 @@ class Kernel:
         tables: Any = None,
         num_splits: Any = None,
         return_lse: Any = False,
+        return_partials: Any = False,
         out: Any = None,
         workspace: Any = None,
     ) -> tuple[dict[str, Any], Numbers]:
@@ -162,7 +141,7 @@ class Kernel:
             ("page_table", page_table),
         ):
             if array is not None:
-                arrays[name] = _listed(name, array)
+                arrays[name] = listed(name, array)
         if out is not None:
             arrays["out"] = out
         if workspace is not None:
@@ -173,10 +152,12 @@ class Kernel:
             None if scale is None else _finite("scale", scale),
             None if q_offset is None else _offset("q_offset", q_offset, arrays),
             None if kv_offset is None else _offset("kv_offset", kv_offset, arrays),
-            None if k_scale is None else _cache_scale("k_scale", k_scale, arrays),
-            None if v_scale is None else _cache_scale("v_scale", v_scale, arrays),
+            None if q_scale is None else _fp8_scale("q_scale", q_scale, arrays),
+            None if k_scale is None else _fp8_scale("k_scale", k_scale, arrays),
+            None if v_scale is None else _fp8_scale("v_scale", v_scale, arrays),
             int(num_splits or 0),
             bool(return_lse),
+            bool(return_partials),
             self._add_tables(tables, arrays) if self._sources or tables is not None else (),
         )
         return arrays, numbers
@@ -215,7 +196,7 @@ def _is_self_attention(q: Any, k: Any) -> bool:
     return len(q_shape) == len(k_shape) == 3 and q_shape[:1] == k_shape[:1]
 
 
-def _listed(name: str, array: Any) -> Any:
+def listed(name: str, array: Any) -> Any:
     """Let a list stand for a host array."""
     if not isinstance(array, (list, tuple)):
         return array
@@ -223,7 +204,7 @@ def _listed(name: str, array: Any) -> Any:
 
     try:
         return np.asarray(
-            array, np.float32 if name in ("sinks", "k_scale", "v_scale") else None if array else np.int32
+            array, np.float32 if name == "sinks" or name.endswith("_scale") else None if array else np.int32
         )
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not a list of numbers ({error}); give an array") from None
@@ -247,14 +228,14 @@ def _offset(name: str, value: Any, arrays: dict[str, Any]) -> int | None:
         return int(value)
     if isinstance(value, Real):
         raise ArgumentError(f"{name} is {value!r}; give an integer, or an array with one for each sequence")
-    arrays[f"{name}s"] = _listed(name, value)
+    arrays[f"{name}s"] = listed(name, value)
     return None
 
 
-def _cache_scale(name: str, value: Any, arrays: dict[str, Any]) -> float | None:
+def _fp8_scale(name: str, value: Any, arrays: dict[str, Any]) -> float | None:
     if isinstance(value, Real):
         return _finite(name, value)
-    arrays[name] = _listed(name, value)
+    arrays[name] = listed(name, value)
     return None
 
 

@@ -8,10 +8,13 @@ from numbers import Integral
 from typing import Any
 
 from .compiler.lang.tracing import Trace, trace
-from .dtypes import ELEMENT_BYTES, dtype_name
+from .dtypes import OUTPUT_DTYPES, dtype_name
 from .errors import ArgumentError
 from .kernels.programs import softmax_attention
 
+# The types that K and V may have under each type of Q.
+KV_DTYPES = {"bf16": ("bf16", "e4m3"), "f16": ("f16", "e4m3"), "f32": ("f32",), "e4m3": ("e4m3",)}
+DEPTH_MULTIPLE = 8  # TMA moves rows of whole 16 bytes, so e4m3 needs twice this
 LARGEST_DEPTH = 512
 # A program may slice a deeper array, as latent attention does with its 576 columns.
 LARGEST_SLICED_DEPTH = 1024
@@ -27,6 +30,7 @@ class Attention:
     v_head_dim: int | None = None
     dtype: Any = "bf16"
     kv_dtype: Any = None
+    out_dtype: Any = None
     page_size: int | None = None
     ragged: bool = False
     max_q_len: int | None = None
@@ -64,19 +68,22 @@ class Attention:
 
     def _check_types(self) -> None:
         dtype = dtype_name(self.dtype)
-        if dtype not in ("bf16", "f16"):
-            raise ArgumentError(f"q's dtype is {dtype}; use bf16 or f16")
+        if dtype not in KV_DTYPES:
+            raise ArgumentError(f"q's dtype is {dtype}; use one of {', '.join(KV_DTYPES)}")
         object.__setattr__(self, "dtype", dtype)
         if self.kv_dtype is not None:
             kv_dtype = dtype_name(self.kv_dtype)
-            if kv_dtype not in (dtype, "e4m3"):
+            if kv_dtype not in KV_DTYPES[dtype]:
                 raise ArgumentError(
-                    f"q's dtype is {dtype} and k's (kv_dtype) is {kv_dtype}; use {dtype} or e4m3 keys"
+                    f"q's dtype is {dtype} and k's (kv_dtype) is {kv_dtype}; "
+                    f"use {' or '.join(KV_DTYPES[dtype])} keys, or convert q"
                 )
             object.__setattr__(self, "kv_dtype", kv_dtype)
+        if self.out_dtype is not None:
+            object.__setattr__(self, "out_dtype", checked_out_dtype(self.out_dtype))
 
     def _check_depths(self) -> None:
-        multiple = 16 // ELEMENT_BYTES[self.kv_dtype or self.dtype]  # TMA moves rows of whole 16 bytes
+        multiple = DEPTH_MULTIPLE * (2 if (self.kv_dtype or self.dtype) == "e4m3" else 1)
         largest = LARGEST_DEPTH if self.program is None else LARGEST_SLICED_DEPTH
         for name, depth in (("head_dim", self.head_dim), ("v_head_dim", self.v_head_dim)):
             if depth is not None and (depth % multiple or depth > largest):
@@ -88,6 +95,17 @@ class Attention:
                 raise ArgumentError(
                     f"{name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
                 )
+
+
+def checked_out_dtype(dtype: Any) -> str:
+    name = dtype_name(dtype)
+    if name not in OUTPUT_DTYPES:
+        raise ArgumentError(f"out_dtype is {name}; use one of {', '.join(OUTPUT_DTYPES)}")
+    return name
+
+
+def output_dtype(spec: Attention) -> str:
+    return str(spec.out_dtype or ("bf16" if spec.dtype == "e4m3" else spec.dtype))
 
 
 def check_function(name: str, function: Any) -> None:

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import cache
 from importlib.util import find_spec
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CompileError, Error
 from ..runtime import plan
 from .compiled import Compiled, Report
-from .graph import Problem, fingerprint
+from .graph import MergeProblem, Problem, fingerprint
 from .targets import Target
 
 if TYPE_CHECKING:
@@ -55,8 +56,11 @@ def compiler_digest() -> str:
 def cache_key(problem: Problem, target: Target, schedule: Schedule) -> str:
     described = {field.name: getattr(problem, field.name) for field in fields(problem)}
     described["output"] = fingerprint(problem.output)
-    text = json.dumps([compiler_digest(), described, asdict(target), asdict(schedule)], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return _key(described, asdict(target), asdict(schedule))
+
+
+def _key(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps([compiler_digest(), *inputs], sort_keys=True).encode()).hexdigest()
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
@@ -109,10 +113,19 @@ def import_pipeline() -> Any:
     return pipeline
 
 
-def load_or_compile(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
-    key = cache_key(problem, target, schedule)
+def _load_or_store(key: str, build: Callable[[], Compiled]) -> Compiled:
     compiled = load(key)
     if compiled is None:
-        compiled = import_pipeline().compile_problem(problem, target, schedule)
+        compiled = build()
         store(key, compiled)
     return compiled
+
+
+def load_or_compile(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
+    key = cache_key(problem, target, schedule)
+    return _load_or_store(key, lambda: import_pipeline().compile_problem(problem, target, schedule))
+
+
+def load_or_compile_merge(problem: MergeProblem, target: Target) -> Compiled:
+    key = _key("merge", asdict(problem), asdict(target))
+    return _load_or_store(key, lambda: import_pipeline().compile_merge(problem, target))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..dtypes import ELEMENT_BYTES
 from ..errors import ArgumentError
-from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_layout, describe_device
-
-LARGEST_COUNT = 2**31 - 1  # lengths and positions are 32-bit in a kernel
-_LARGEST_TMA_STRIDE = 2**40 - 1
-_FLOATS = ("f16", "bf16", "f32", "f64")
+from .arrays import Layout, dense_layout
+from .call import LARGEST_COUNT, Call, tma_can_address
 
 
 class TableType(NamedTuple):
@@ -33,6 +29,7 @@ class Signature:
     out_depth: int
     dtype: str
     kv_dtype: str
+    out_dtype: str
     page_size: int | None = None
     ragged: bool = False
     max_q_len: int | None = None
@@ -51,30 +48,28 @@ class Numbers(NamedTuple):
     scale: float | None = None
     q_offset: int | None = None
     kv_offset: int | None = None
+    q_scale: float | None = None
     k_scale: float | None = None
     v_scale: float | None = None
     num_splits: int = 0
     return_lse: bool = False
+    return_partials: bool = False
     table_sizes: tuple[tuple[str, int], ...] = ()  # each is looked up as a 0-d table
 
 
-class Binding:
-    """Everything about a call that follows from its layouts and numbers, its addresses aside."""
+class Binding(Call):
+    """A call of an attention kernel."""
+
+    first = "q"
 
     def __init__(self, signature: Signature, given: Mapping[str, Layout], numbers: Numbers) -> None:
-        self.signature, self.given, self.numbers = signature, given, numbers
-        self.device = given["q"].device
-        self.names: dict[str, Any] = {}
-        self.layouts: dict[str, Layout] = {}  # of the memory that the kernel touches
-        self.copies: dict[str, str] = {}  # inputs that it cannot read in place, and their copies' types
-        self.constants: dict[str, bytes | None] = {}  # to put on the device; None for a host array's
-        self.borrowed: list[str] = []  # empty arrays, which take q's address
-
-        self._check_devices()
+        self.signature, self.numbers = signature, numbers
+        super().__init__(given, signature.tables)
         self._bind_queries()
         self._bind_keys()
         self._bind_positions()
-        self._bind_sinks_and_scales()
+        self._bind_sinks()
+        self._bind_scales()
         self._bind_tables()
         self._bind_results()
 
@@ -82,29 +77,12 @@ class Binding:
     def has_work(self) -> bool:
         return self.batch > 0 and not self.given["q"].is_empty
 
-    def _refuse(self, name: str, remedy: str) -> ArgumentError:
-        return ArgumentError(f"{self.signature.label(name)} is {self.given[name]}; {remedy}")
+    def label(self, name: str) -> str:
+        return self.signature.label(name)
 
     def _exclude(self, name: str, reason: str) -> None:
         if name in self.given:
             raise ArgumentError(f"{name} was given, but {reason}")
-
-    def _check_devices(self) -> None:
-        for name, layout in self.given.items():
-            # PyTorch lets a scalar on the CPU meet tensors of any device.
-            host_scalar = name in self.signature.tables and layout.device == HOST and not layout.shape
-            if layout.device != self.device and not host_scalar:
-                raise ArgumentError(
-                    f"{self.signature.label(name)} is on {describe_device(layout.device)} and q is on "
-                    f"{describe_device(self.device)}; put them on one device"
-                )
-            if name != "workspace" and max(layout.shape, default=0) > LARGEST_COUNT:
-                raise self._refuse(name, f"no axis may be longer than {LARGEST_COUNT}")
-
-    def _name(self, name: str, sizes: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        for axis, size in enumerate(sizes):
-            self.names[f"{name}_size{axis}"] = size
-            self.names[f"{name}_stride{axis}"] = strides[axis]
 
     def _bind_operand(
         self, name: str, dtype: str, leading: tuple[Any, ...], heads: int, depth: int
@@ -119,40 +97,11 @@ class Binding:
             )
         if layout.is_empty:
             self.borrowed.append(name)
-        elif not _tma_can_address(layout):
+        elif not tma_can_address(layout):
             self.copies[name] = dtype
         moved = layout.is_empty or name in self.copies
         self._name_tiled(name, dense_layout(layout.shape, dtype, self.device) if moved else layout)
         return layout
-
-    def _name_tiled(self, name: str, layout: Layout) -> None:
-        self.layouts[name] = layout
-        sizes, strides = (1, *layout.shape)[-4:], [0, *layout.strides][-4:]
-        for axis in (2, 1, 0):
-            if sizes[axis] <= 1:  # frameworks leave any stride on such an axis
-                strides[axis] = max(sizes[axis + 1] * strides[axis + 1], sizes[3])
-        self._name(name, sizes, tuple(strides))
-
-    def _readable(self, name: str, dtype: str) -> Layout:
-        """Return the layout in which the kernel reads `name`'s elements, arranging a copy if it must."""
-        layout = self.given[name]
-        if layout.is_empty or layout.device != self.device:
-            self.constants[name] = bytes(8) if layout.is_empty else None
-            layout = Layout(layout.shape, (0,) * len(layout.shape), dtype, self.device)
-        elif (
-            layout.dtype != dtype
-            or min(layout.strides, default=0) < 0
-            or layout.misalignment % ELEMENT_BYTES[dtype]
-        ):
-            self.copies[name] = dtype
-            layout = dense_layout(layout.shape, dtype, self.device)
-        self.layouts[name] = layout
-        return layout
-
-    def _constant(self, name: str, dtype: str, value: float, shape: tuple[int, ...]) -> None:
-        self.constants[name] = struct.pack("<f4x" if dtype == "f32" else "<i4x", value)
-        self.layouts[name] = layout = Layout(shape, (0,) * len(shape), dtype, self.device)
-        self._name(name, shape, layout.strides)
 
     def _bind_integers(self, name: str, *wanted: Any) -> tuple[int, ...]:
         given = self.given[name]
@@ -245,15 +194,7 @@ class Binding:
             has_q_offset=int(numbers.q_offset is not None or "q_offsets" in self.given),
         )
 
-    def _bind_per_head(self, name: str, heads: int, shapes: tuple[tuple[int, ...], ...]) -> None:
-        if self.given[name].shape not in shapes or self.given[name].dtype not in _FLOATS:
-            raise self._refuse(
-                name, f"give floats of shape {' or '.join(str(list(shape)) for shape in shapes)}"
-            )
-        layout = self._readable(name, "f32")
-        self._name(name, (heads,), layout.strides if layout.shape == (heads,) else (0,))
-
-    def _bind_sinks_and_scales(self) -> None:
+    def _bind_sinks(self) -> None:
         kernel = self.signature
         if not kernel.sinks:
             self._exclude("sinks", "this kernel has none; compile it with sinks=True")
@@ -263,16 +204,22 @@ class Binding:
             )
         else:
             self._bind_per_head("sinks", kernel.q_heads, ((kernel.q_heads,),))
-        for name, number in (("k_scale", self.numbers.k_scale), ("v_scale", self.numbers.v_scale)):
-            if kernel.kv_dtype != "e4m3":
+
+    def _bind_scales(self) -> None:
+        kernel = self.signature
+        for name, dtype, heads, holder in (
+            ("q_scale", kernel.dtype, kernel.q_heads, "q"),
+            ("k_scale", kernel.kv_dtype, kernel.kv_heads, "cache"),
+            ("v_scale", kernel.kv_dtype, kernel.kv_heads, "cache"),
+        ):
+            number = getattr(self.numbers, name)
+            if dtype != "e4m3":
                 if number is not None or name in self.given:
-                    raise ArgumentError(
-                        f"{name} is for an e4m3 cache, and this one is {kernel.kv_dtype}; drop it"
-                    )
+                    raise ArgumentError(f"{name} is for an e4m3 {holder}, and this one is {dtype}; drop it")
             elif name in self.given:
-                self._bind_per_head(name, kernel.kv_heads, ((kernel.kv_heads,), (1,), ()))
+                self._bind_per_head(name, heads, ((heads,), (1,), ()))
             else:
-                self._constant(name, "f32", 1.0 if number is None else number, (kernel.kv_heads,))
+                self._constant(name, "f32", 1.0 if number is None else number, (heads,))
 
     def _bind_tables(self) -> None:
         for name, table in self.signature.tables.items():
@@ -287,40 +234,23 @@ class Binding:
 
     def _bind_results(self) -> None:
         kernel, tokens = self.signature, self.given["q"].shape[:-2]
-        self.out_shape = (*tokens, kernel.q_heads, kernel.out_depth)
-        dense, out = dense_layout(self.out_shape, kernel.dtype, self.device), self.given.get("out")
-        if out is not None and (out.shape, out.dtype) != (dense.shape, dense.dtype):
-            raise self._refuse("out", f"give {dense}")
-        if out is not None and not out.is_empty and (not out.writable or _overlaps_itself(out)):
-            raise self._refuse(
-                "out", "it is read-only, or its elements share memory: give a fresh array, or none"
-            )
-        self.writes_in_place = out is not None and (out.is_empty or _tma_can_address(out))
-        self._name_tiled("out", out if out is not None and self.writes_in_place else dense)
-
-        self.lse_shape = None
+        self._bind_out((*tokens, kernel.q_heads, kernel.out_depth), kernel.out_dtype)
+        for name in ("return_lse", "return_partials"):
+            if getattr(self.numbers, name) and not kernel.has_lse:
+                raise ArgumentError(f"{name} is set, but the program has no softmax; drop it")
         if self.numbers.return_lse:
-            if not kernel.has_lse:
-                raise ArgumentError("return_lse is set, but the program has no softmax; drop it")
-            self.lse_shape = (*tokens[:-1], kernel.q_heads, tokens[-1])
-            self.layouts["lse"] = layout = dense_layout((1, *self.lse_shape)[-3:], "f32", self.device)
-            self._name("lse", layout.shape, layout.strides)
+            self._bind_lse()
+        if self.numbers.return_partials:
+            if not self.numbers.num_splits:
+                raise ArgumentError(
+                    "return_partials is set, and the results' shapes need num_splits; give it, from 1 up"
+                )
+            rows = (*tokens, kernel.q_heads, self.numbers.num_splits)
+            self._bind_statistic("partial_out", (*rows, kernel.out_depth))
+            self._bind_statistic("partial_max", rows)
+            self._bind_statistic("partial_sum", rows)
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[Any, ...]) -> bool:
     matches = (isinstance(want, str) or want == size for want, size in zip(wanted, shape))
     return len(shape) == len(wanted) and all(matches)
-
-
-def _tma_can_address(layout: Layout) -> bool:
-    if layout.misalignment or layout.strides[-1] != 1:
-        return False
-    element = ELEMENT_BYTES[layout.dtype]
-    return all(
-        size <= 1 or (0 <= stride * element <= _LARGEST_TMA_STRIDE and stride * element % TMA_ALIGNMENT == 0)
-        for size, stride in zip(layout.shape[:-1], layout.strides, strict=False)
-    )
-
-
-def _overlaps_itself(layout: Layout) -> bool:
-    return any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides, strict=True))

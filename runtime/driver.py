@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import threading
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ..errors import DeviceError
@@ -29,6 +29,8 @@ _REMEDIES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory",
     "CUDA_ERROR_INVALID_HANDLE": "check that the stream is alive and belongs to the arrays' GPU",
     "CUDA_ERROR_INVALID_IMAGE": "update the NVIDIA driver to one for CUDA 13",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "update the NVIDIA driver to one for CUDA 13",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": "install the whole NVIDIA driver, with libnvidia-ptxjitcompiler",
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "compile for this GPU's target",
 }
 
@@ -73,11 +75,16 @@ class Gpu:
         self.name = _check("reading its name", cuda.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
         self.capability = (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
         self.sm_count, self.l2_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _check("opening its context", cuda.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
         self._lock = threading.Lock()
         self._modules: dict[bytes, Any] = {}  # never unloaded: a captured graph may still launch them
-        self.encode_tensor_map = lru_cache(maxsize=4096)(self._encode_tensor_map)
+
+    def __str__(self) -> str:
+        return (
+            f"cuda:{self.number}, a {self.name} of compute capability {'.'.join(map(str, self.capability))}"
+        )
 
     def enter(self) -> bool:
         """Make this GPU the thread's current one. Return whether `leave` must undo that."""
@@ -100,12 +107,18 @@ class Gpu:
         finally:
             exchange(previous)
 
-    def load(self, cubin: bytes, launch: Launch) -> Any:
+    def load(self, image: bytes, launch: Launch) -> Any:
+        """`image` is a cubin, or PTX that ends in a zero byte, which the driver then compiles."""
+        if launch.shared_bytes > self.shared_bytes:
+            raise DeviceError(
+                f"{launch.function} needs {launch.shared_bytes} bytes of shared memory, and {self}, "
+                f"gives a block {self.shared_bytes}; compile with a schedule of smaller tiles or fewer stages"
+            )
         cuda, doing = self._cuda, f"loading {launch.function} on the {self.name}"
         with self._lock, self._outside_capture():
-            if cubin not in self._modules:
-                self._modules[cubin] = _check(doing, cuda.cuModuleLoadData(cubin))
-            function = _check(doing, cuda.cuModuleGetFunction(self._modules[cubin], launch.function.encode()))
+            if image not in self._modules:
+                self._modules[image] = _check(doing, cuda.cuModuleLoadData(image))
+            function = _check(doing, cuda.cuModuleGetFunction(self._modules[image], launch.function.encode()))
             if launch.shared_bytes:
                 limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _check(
@@ -114,7 +127,7 @@ class Gpu:
                 )
         return function
 
-    def _encode_tensor_map(
+    def encode_tensor_map(
         self,
         address: int,
         element_bytes: int,
@@ -125,22 +138,33 @@ class Gpu:
     ) -> bytes:
         room = _RoomForAlignedMap()
         skipped = -ctypes.addressof(room) % TENSOR_MAP_BYTES
-        failure = _encode_tiled()(
-            *(ctypes.addressof(room) + skipped, _MAP_TYPES[element_bytes], len(dims), address),
-            *(
-                array("Q", dims).tobytes(),
-                array("Q", strides).tobytes(),
-                array("I", box).tobytes(),
-                _UNIT_STEPS,
-            ),
-            *(0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0),  # no interleave; zeros out of bounds
-        )
-        if failure:
-            raise DeviceError(
-                f"CUDA returned {self._cuda.CUresult(failure).name} for the tensor map at {address:#x} with "
-                f"sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; make it contiguous"
-            )
+        self.map_writer(element_bytes, dims, strides, box, swizzle, ctypes.addressof(room) + skipped)(address)
         return room.raw[skipped : skipped + TENSOR_MAP_BYTES]
+
+    def map_writer(
+        self,
+        element_bytes: int,
+        dims: tuple[int, ...],
+        strides: tuple[int, ...],
+        box: tuple[int, ...],
+        swizzle: int,
+        destination: int,
+    ) -> Callable[[int], None]:
+        """Return a function that encodes, at `destination` on the host, this tensor map over an address."""
+        encode = partial(_encode_tiled(), destination, _MAP_TYPES[element_bytes], len(dims))
+        extents = (array("Q", dims).tobytes(), array("Q", strides).tobytes(), array("I", box).tobytes())
+        # No interleave; zeros out of bounds.
+        rest = (*extents, _UNIT_STEPS, 0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0)
+
+        def write(address: int) -> None:
+            if failure := encode(address, *rest):
+                raise DeviceError(
+                    f"CUDA returned {self._cuda.CUresult(failure).name} for the tensor map at {address:#x} "
+                    f"with sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; "
+                    "make it contiguous"
+                )
+
+        return write
 
     def fill(self, address: int, word: int, count: int, stream: int) -> None:
         _check("filling memory", self._cuda.cuMemsetD32Async(address, word, count, stream))

@@ -1,7 +1,7 @@
 """Runs one call: on the arrays' GPU, or in the simulator if they are on the host.
 
 A call on a GPU must cost microseconds. So what follows from its layouts (checks, the choice of entry) is
-remembered by those layouts, and the packed parameters by the addresses too.
+remembered by those layouts, with its packed parameters, in which only the addresses are then rewritten.
 """
 
 from __future__ import annotations
@@ -9,21 +9,21 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..dtypes import ELEMENT_BYTES
 from ..errors import ArgumentError, DeviceError
-from .arguments import Binding, Numbers, Signature
 from .arrays import HOST, Layout, dense_strides, host_bytes, numpy_view
+from .call import Call
 from .driver import Gpu, open_gpu
+from .entry import Architecture, Entry, Launches
 from .frameworks import FRAMEWORKS, Framework, describe, stream_handle, unusable
-from .packing import PackedLaunch, Packer
-from .plan import Plan
-from .simulation import Simulation, check_work, current_simulation
+from .packing import PackedLaunch
+from .simulation import Simulation, current_simulation
 
 if TYPE_CHECKING:
-    from .sequences import Read, Sequences
+    from .sequences import Read
 
 WORKSPACE_ALIGNMENT = 256
 _REMEMBERED_CALLS = 512
@@ -31,35 +31,37 @@ _SOME_ADDRESS = 1 << 40
 _JUNK = 0xFF  # NaN in every float type
 
 
-class Entry:
-    """One compiled entry of a kernel, ready to be bound to calls."""
+class Partials(NamedTuple):
+    """Each split's result, with the split as the leading axis. Its LSE is `max + log(sum)`."""
 
-    def __init__(self, ptx: str, cubin: bytes, plan: Plan) -> None:
-        self.ptx, self.cubin, self.packer = ptx, cubin, Packer(plan)
-        self._functions: dict[tuple[Gpu, str], Any] = {}
-
-    def function(self, gpu: Gpu, packed: PackedLaunch) -> Any:
-        key = (gpu, packed.launch.function)
-        if key not in self._functions:
-            self._functions[key] = gpu.load(self.cubin, packed.launch)
-        return self._functions[key]
+    out: Any
+    max: Any
+    sum: Any
 
 
-class Inspector(Protocol):
-    """What only the traced program can say about a call's contents."""
+class Operation(Protocol):
+    """What an executor runs: an attention, or a merge."""
 
-    def check_lookups(self, call: Binding, sequences: Sequences, read: Read) -> None: ...
+    def label(self, name: str) -> str:
+        """Return what the user calls an array."""
 
-    def count_pairs(self, call: Binding, sequences: Sequences, read: Read) -> int: ...
+    def bind(self, given: Mapping[str, Layout], numbers: Any) -> Call: ...
+
+    def entry_for(self, call: Any, sm_count: int) -> Entry: ...
+
+
+# Refuses a call for what its arrays hold, which takes reading them on the host.
+Inspect = Callable[[Any, "Read"], None]
 
 
 class _Prepared:
     """A call's binding and entry, and the memory that it needs."""
 
-    def __init__(self, call: Binding, device: Gpu | Simulation, entry: Entry | None) -> None:
+    def __init__(self, call: Call, device: Gpu | Simulation, entry: Entry | None) -> None:
         self.call, self.entry = call, entry
         self.gpu = device if isinstance(device, Gpu) else None
         self.names = {**call.names, "sm_count": device.sm_count, "l2_bytes": device.l2_bytes}
+        self.idle: list[Launches] = []  # a call takes one out while it launches, so threads share none
         self.workspace_bytes = self.zeroed_bytes = 0
         if entry is not None:
             present = dict.fromkeys([*call.layouts, "workspace"], _SOME_ADDRESS)
@@ -71,29 +73,23 @@ class _Prepared:
 
 
 class Executor:
-    def __init__(
-        self,
-        signature: Signature,
-        target: str,
-        capability: tuple[int, int],
-        choose: Callable[[Binding, int], Entry],
-    ) -> None:
-        """`choose` gives the entry for a call on a device with that many SMs."""
-        self._signature, self._target, self._capability, self._choose = signature, target, capability, choose
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._packed: dict[Hashable, list[tuple[Any, PackedLaunch]]] = {}
+    """`numbers` below are a call's arguments that are not arrays, in the form that the operation binds."""
 
-    def workspace_bytes(self, arrays: dict[str, Any], numbers: Numbers) -> int:
+    def __init__(self, operation: Operation, target: Architecture) -> None:
+        self._operation, self._target = operation, target
+        self._prepared: dict[Hashable, _Prepared] = {}
+
+    def workspace_bytes(self, arrays: dict[str, Any], numbers: Hashable) -> int:
         arrays = {name: array for name, array in arrays.items() if name != "workspace"}
         return self._prepare(arrays, numbers).padded_workspace_bytes
 
-    def rehearse(self, arrays: dict[str, Any], numbers: Numbers) -> list[PackedLaunch]:
+    def rehearse(self, arrays: dict[str, Any], numbers: Hashable) -> list[PackedLaunch]:
         """For tests: pack a call, with the arrays' GPU encoding its tensor maps, whatever the target."""
         prepared = self._prepare(arrays, numbers, any_gpu=True)
         if prepared.entry is None:
             return []
         addresses = {name: FRAMEWORKS[type(array)].probe(array)[0] for name, array in arrays.items()}
-        _held = self._allocate(prepared, arrays, addresses, FRAMEWORKS[type(arrays["q"])])
+        _held = self._allocate(prepared, arrays, addresses, FRAMEWORKS[type(arrays[prepared.call.first])])
         device = prepared.gpu or current_simulation()
         switched = prepared.gpu is not None and prepared.gpu.enter()
         try:
@@ -102,7 +98,7 @@ class Executor:
             if switched and prepared.gpu is not None:
                 prepared.gpu.leave()
 
-    def run(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspector: Inspector) -> Any:
+    def run(self, arrays: dict[str, Any], numbers: Hashable, stream: Any, inspect: Inspect | None) -> Any:
         addresses: dict[str, int] = {}
         parts: list[Hashable] = [numbers, *arrays]
         try:
@@ -110,7 +106,7 @@ class Executor:
                 addresses[name], layout = FRAMEWORKS[type(array)].probe(array)
                 parts.append(layout)
         except Exception as error:
-            raise unusable(self._signature.label(name), error) from error
+            raise unusable(self._operation.label(name), error) from error
         key = tuple(parts)
         prepared = self._prepared.get(key)
         if prepared is None:
@@ -118,30 +114,31 @@ class Executor:
             if prepared.gpu is not None:
                 _remember(self._prepared, key, prepared)
 
-        framework, gpu = FRAMEWORKS[type(arrays["q"])], prepared.gpu
+        framework, gpu = FRAMEWORKS[type(arrays[prepared.call.first])], prepared.gpu
         if gpu is None:
             if stream is not None:
                 raise ArgumentError(
-                    "stream was given, but q is on the host, where calls are simulated; drop it"
+                    "stream was given, but the arrays are on the host, where calls are simulated; drop it"
                 )
-            return self._simulate(prepared, arrays, addresses, framework, inspector)
+            return self._simulate(prepared, arrays, addresses, framework, inspect)
         current = framework.current_stream(gpu.number)
         handle = current if stream is None else stream_handle(stream)
         if handle == current:
-            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspector)
+            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
         with framework.on_stream(handle, gpu.number):
-            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspector)
+            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
 
-    def _prepare(self, arrays: dict[str, Any], numbers: Numbers, any_gpu: bool = False) -> _Prepared:
-        layouts = {name: describe(self._signature.label(name), array) for name, array in arrays.items()}
-        call = Binding(self._signature, layouts, numbers)
+    def _prepare(self, arrays: dict[str, Any], numbers: Hashable, any_gpu: bool = False) -> _Prepared:
+        layouts = {name: describe(self._operation.label(name), array) for name, array in arrays.items()}
+        call = self._operation.bind(layouts, numbers)
         device = current_simulation() if call.device == HOST else open_gpu(call.device)
-        if isinstance(device, Gpu) and device.capability != self._capability and not any_gpu:
+        if isinstance(device, Gpu) and not (any_gpu or self._target.runs_on(device.capability)):
             raise DeviceError(
-                f"this kernel is for {self._target}, and q is on cuda:{device.number}, a {device.name} of "
-                f"compute capability {'.'.join(map(str, device.capability))}; compile for that GPU's target"
+                f"this kernel is for {self._target.name}, and {call.label(call.first)} is on {device}; "
+                "compile for that GPU's target"
             )
-        prepared = _Prepared(call, device, self._choose(call, device.sm_count) if call.has_work else None)
+        entry = self._operation.entry_for(call, device.sm_count) if call.has_work else None
+        prepared = _Prepared(call, device, entry)
         if "workspace" in layouts:
             _check_workspace(layouts["workspace"], prepared.padded_workspace_bytes)
         return prepared
@@ -150,7 +147,8 @@ class Executor:
         self, prepared: _Prepared, arrays: dict[str, Any], addresses: dict[str, int], framework: Framework
     ) -> dict[str, Any]:
         """Make the results, copies and scratch memory, and point `addresses` at them."""
-        call, q = prepared.call, arrays["q"]
+        call = prepared.call
+        first = arrays[call.first]
         held: dict[str, Any] = {}
         if "out" in arrays and call.has_work:
             for name in ("q", "k", "v"):
@@ -159,25 +157,23 @@ class Executor:
         if call.writes_in_place:
             held["out"] = arrays["out"]
         else:
-            like = arrays.get("out", q)
-            held["out"], addresses["out"] = FRAMEWORKS[type(like)].empty(
-                like, call.out_shape, call.signature.dtype
-            )
-        if call.lse_shape is not None:
-            held["lse"], addresses["lse"] = framework.empty(q, call.lse_shape, "f32")
+            like = arrays.get("out", first)
+            held["out"], addresses["out"] = FRAMEWORKS[type(like)].empty(like, call.out_shape, call.out_dtype)
+        for name, shape in call.statistics.items():
+            held[name], addresses[name] = framework.empty(first, shape, "f32")
         if prepared.entry is None:
             return held
         for name, dtype in call.copies.items():
             held[name], addresses[name] = FRAMEWORKS[type(arrays[name])].dense_copy(arrays[name], dtype)
         for name in call.borrowed:
-            addresses[name] = addresses["q"]
+            addresses[name] = addresses[call.first]
         if prepared.workspace_bytes:
             if "workspace" not in arrays:
                 size = (prepared.padded_workspace_bytes,)
-                held["workspace"], addresses["workspace"] = framework.empty(q, size, "u8")
+                held["workspace"], addresses["workspace"] = framework.empty(first, size, "u8")
             addresses["workspace"] += -addresses["workspace"] % WORKSPACE_ALIGNMENT
         if call.constants:
-            held["constants"], start = framework.empty(q, (2 * len(call.constants),), "i32")
+            held["constants"], start = framework.empty(first, (2 * len(call.constants),), "i32")
             held["words"] = words = []
             for index, (name, data) in enumerate(call.constants.items()):
                 if data is None:
@@ -196,7 +192,7 @@ class Executor:
         addresses: dict[str, int],
         framework: Framework,
         stream: int,
-        inspector: Inspector,
+        inspect: Inspect | None,
     ) -> Any:
         held, entry = self._allocate(prepared, arrays, addresses, framework), prepared.entry
         if entry is None:
@@ -207,20 +203,22 @@ class Executor:
                 gpu.synchronize(0)  # where DLPack producers order their work
             for address, word in held.get("words", ()):
                 gpu.fill(address, word, 1, stream)
-            if os.environ.get("ATTNC_CHECK", "0") not in ("0", "") and not gpu.is_capturing(stream):
+            if (
+                inspect
+                and os.environ.get("ATTNC_CHECK", "0") not in ("0", "")
+                and not gpu.is_capturing(stream)
+            ):
                 gpu.synchronize(stream)
-                read = _reader(prepared.call, addresses, gpu.read)
-                inspector.check_lookups(prepared.call, _read_sequences(prepared.call, read), read)
-            key = (prepared, *addresses.values())
-            launches = self._packed.get(key)
-            if launches is None:
-                packed_launches = entry.packer.pack(prepared.names | addresses, gpu.encode_tensor_map)
-                launches = [(entry.function(gpu, packed), packed) for packed in packed_launches]
-                _remember(self._packed, key, launches)
+                inspect(prepared.call, _reader(prepared.call, addresses, gpu.read))
+            try:
+                launches = prepared.idle.pop()
+            except IndexError:
+                launches = Launches(entry, gpu, prepared.names, addresses)
+            launches.move(addresses)
             if prepared.zeroed_bytes:
                 gpu.fill(addresses["workspace"], 0, prepared.zeroed_bytes // 4, stream)
-            for function, packed in launches:
-                gpu.launch(function, packed, stream)
+            launches.launch(stream)
+            prepared.idle.append(launches)
             if framework.synchronous:
                 gpu.synchronize(stream)
         finally:
@@ -234,7 +232,7 @@ class Executor:
         arrays: dict[str, Any],
         addresses: dict[str, int],
         framework: Framework,
-        inspector: Inspector,
+        inspect: Inspect | None,
     ) -> Any:
         call, entry, simulation = prepared.call, prepared.entry, current_simulation()
         held = self._allocate(prepared, arrays, addresses, framework)
@@ -242,16 +240,14 @@ class Executor:
             return _results(call, arrays, held)
         for address, word in held.get("words", ()):
             ctypes.c_uint32.from_address(address).value = word
-        read = _reader(call, addresses, host_bytes)
-        sequences = _read_sequences(call, read)
-        check_work(inspector.count_pairs(call, sequences, read))
-        inspector.check_lookups(call, sequences, read)
+        if inspect:
+            inspect(call, _reader(call, addresses, host_bytes))
 
         regions = {
             name: (
                 addresses[name],
                 8 if name in call.constants else layout.span_bytes,
-                name in ("out", "lse"),
+                name == "out" or name in call.statistics,
             )
             for name, layout in call.layouts.items()
         }
@@ -274,11 +270,24 @@ def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     memory[key] = value
 
 
-def _results(call: Binding, arrays: dict[str, Any], held: dict[str, Any]) -> Any:
+def _results(call: Call, arrays: dict[str, Any], held: dict[str, Any]) -> Any:
     out = arrays.get("out", held["out"])
     if out is not held["out"]:
         FRAMEWORKS[type(out)].assign(out, held["out"])
-    return out if call.lse_shape is None else (out, held["lse"])
+    if not call.statistics:
+        return out
+    results = (out, held["lse"]) if "lse" in held else (out,)
+    return (*results, _partials(held)) if "partial_out" in held else results
+
+
+def _partials(held: dict[str, Any]) -> Partials:
+    """View the plan's [..., tokens, heads, splits] arrays as a stack of outputs and stacks of LSEs."""
+    permute = FRAMEWORKS[type(held["partial_out"])].permute
+    *batch, tokens, heads, splits = range(len(held["partial_max"].shape))
+    return Partials(
+        permute(held["partial_out"], (splits, *batch, tokens, heads, splits + 1)),
+        *(permute(held[name], (splits, *batch, heads, tokens)) for name in ("partial_max", "partial_sum")),
+    )
 
 
 def _check_workspace(layout: Layout, needed: int) -> None:
@@ -292,7 +301,7 @@ def _check_workspace(layout: Layout, needed: int) -> None:
         )
 
 
-def _reader(call: Binding, addresses: dict[str, int], fetch: Callable[[int, int], Any]) -> Read:
+def _reader(call: Call, addresses: dict[str, int], fetch: Callable[[int, int], Any]) -> Read:
     contents: dict[str, Any] = {}
 
     def read(name: str) -> Any:
@@ -302,9 +311,3 @@ def _reader(call: Binding, addresses: dict[str, int], fetch: Callable[[int, int]
         return contents[name]
 
     return read
-
-
-def _read_sequences(call: Binding, read: Read) -> Sequences:
-    from .sequences import read_sequences  # imports NumPy, which a plain call on a GPU does not need
-
-    return read_sequences(call, read)

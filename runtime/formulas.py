@@ -23,11 +23,9 @@ _ARRAY = (
     r"q|k|v|out|lse|sinks|[qkv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
     r"|parts|part_lses"
 )
-_SCALAR = (
-    r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset|workspace"
-    r"|partial_(out|max|sum)"
-)
-_NAME = re.compile(rf"({_ARRAY})(_size\d+|_stride\d+)?|{_SCALAR}")
+_ADDRESS = re.compile(rf"{_ARRAY}|workspace|partial_(out|max|sum)")
+_SCALAR = r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset"
+_NAME = re.compile(rf"{_ADDRESS.pattern}|({_ARRAY})(_size\d+|_stride\d+)|{_SCALAR}")
 
 
 def _refusal(formula: object, reason: str) -> CompileError:
@@ -55,6 +53,13 @@ def _parse(formula: Formula, used: set[str]) -> str:
                 raise _refusal(formula, f"reads {node.id}, which no call binds")
             used.add(node.id)
     return ast.unparse(tree)
+
+
+def addresses_in(formula: Formula) -> set[str]:
+    """Return the arrays whose addresses `formula` reads."""
+    used: set[str] = set()
+    _parse(formula, used)
+    return set(filter(_ADDRESS.fullmatch, used))
 
 
 def compile_formulas(formulas: Sequence[Formula]) -> Callable[[Names], tuple[Any, ...]]:

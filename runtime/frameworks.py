@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -49,12 +49,28 @@ class Framework:
     def assign(self, destination: Any, source: Any) -> None:
         destination[...] = source
 
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return _array_api(arrays[0], "stack")(list(arrays))
+
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return _array_api(array, "permute_dims")(array, axes)
+
     def current_stream(self, device: int) -> int:
         return 0
 
     def on_stream(self, stream: int, device: int) -> AbstractContextManager[Any]:
         """Give allocations and copies to `stream`, so that memory is not reused while a kernel has it."""
         return nullcontext()
+
+
+def _array_api(array: Any, name: str) -> Any:
+    namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+    if not hasattr(namespace, name):
+        raise ArgumentError(
+            f"this call needs the array API's {name}, which {type(array).__name__} lacks; "
+            "convert the arrays to PyTorch, JAX or CuPy"
+        )
+    return getattr(namespace, name)
 
 
 class NumPy(Framework):
@@ -100,6 +116,12 @@ class PyTorch(Framework):
 
     def assign(self, destination: Any, source: Any) -> None:
         destination.copy_(source)
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return self._torch.stack(list(arrays))
+
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.permute(axes)
 
     def current_stream(self, device: int) -> int:
         if self._raw_stream is None:
@@ -147,6 +169,13 @@ class CuPy(Framework):
     def assign(self, destination: Any, source: Any) -> None:
         with destination.device:
             destination[...] = source
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        with arrays[0].device:
+            return self._cupy.stack(arrays)
+
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.transpose(axes)
 
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError
-from .arguments import LARGEST_COUNT, Binding
+from .arguments import Binding
+from .call import LARGEST_COUNT
 
 Read = Callable[[str], Any]  # an array's name to its contents
 

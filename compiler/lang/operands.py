@@ -50,7 +50,8 @@ class Operand:
             raise trace_error(
                 f"{self} is {self.depth} deep and {other} is {other.depth} deep", "slice them to one depth"
             )
-        return other._dequantize(make("contract", (self._load(), other._load()), "f32", (QUERIES, KEYS)))
+        product = make("contract", (self._load(), other._load()), "f32", (QUERIES, KEYS))
+        return self._dequantize(other._dequantize(product))
 
     def _not_elementwise(self, *_: Any) -> Value:
         raise trace_error(
@@ -66,7 +67,8 @@ class Operand:
     def _dequantize(self, product: Value) -> Value:
         if self._stored != "e4m3":
             return product
-        return product * lookup(f"{self._array}_scale", "f32", (make("kv_head", (), "i32"),))
+        head = make("head", (), "i32", (QUERIES, 1)) if self._rows == QUERIES else make("kv_head", (), "i32")
+        return product * lookup(f"{self._array}_scale", "f32", (head,))
 
     def __repr__(self) -> str:
         return self._array + (".T" if self._transposed else "")

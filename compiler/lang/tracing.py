@@ -114,9 +114,11 @@ def trace(
     score: Function | None = None,
     sinks: bool = False,
 ) -> Trace:
-    q = whole_operand("q", QUERIES, head_dim, dtype, dtype)
-    k = whole_operand("k", KEYS, head_dim, dtype, kv_dtype or dtype)
-    v = whole_operand("v", KEYS, v_head_dim or head_dim, dtype, kv_dtype or dtype)
+    # FP16 holds every e4m3 value, and gives the weights more bits than BF16 would.
+    multiplied = "f16" if dtype == "e4m3" else dtype
+    q = whole_operand("q", QUERIES, head_dim, multiplied, dtype)
+    k = whole_operand("k", KEYS, head_dim, multiplied, kv_dtype or dtype)
+    v = whole_operand("v", KEYS, v_head_dim or head_dim, multiplied, kv_dtype or dtype)
     sources: dict[str, Source] = {}
     token = recorded_sources.set(sources)
     try:

@@ -13,7 +13,7 @@ import pytest
 
 import attnc
 from attnc.compiler import cache
-from attnc.compiler.graph import Problem
+from attnc.compiler.graph import MergeProblem, Problem
 from attnc.compiler.targets import TARGETS
 
 from .traced import traced
@@ -47,6 +47,17 @@ def compiler(real, tmp_path, monkeypatch):
 def python(code, folder):
     environment = {**os.environ, "ATTNC_CACHE_DIR": str(folder)}
     return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_each_merge_has_an_entry_of_its_own(real, tmp_path, monkeypatch):
+    calls = []
+    pipeline = SimpleNamespace(compile_merge=lambda *inputs: calls.append(inputs) or real.compiled)
+    monkeypatch.setattr(cache, "import_pipeline", lambda: pipeline)
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path))
+    problems = [MergeProblem(64, "bf16", "bf16", sinks) for sinks in (False, True)]
+    wanted = [(problem, target) for problem in problems for target in TARGETS.values()]
+    assert all(cache.load_or_compile_merge(*inputs).cubin == real.compiled.cubin for inputs in wanted * 2)
+    assert calls == wanted
 
 
 def test_second_look_up_does_not_compile(compiler):

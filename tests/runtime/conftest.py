@@ -3,7 +3,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from attnc import _attention, simulator
+from attnc import _attention, _merge, simulator
 from attnc.compiler import cache
 
 from . import probe_plan
@@ -15,7 +15,7 @@ class Recorder:
     def __init__(self):
         self.problems, self.launches, self.plan, self.on_launch = [], [], {}, None
 
-    def compile(self, problem, target, schedule):
+    def compile(self, problem, target, schedule=None):
         self.problems.append(problem)
         return probe_plan.compiled(**self.plan)
 
@@ -42,6 +42,8 @@ class Recorder:
 def recorder(monkeypatch):
     recorder = Recorder()
     monkeypatch.setattr(cache, "load_or_compile", recorder.compile)
+    monkeypatch.setattr(cache, "load_or_compile_merge", recorder.compile)
+    monkeypatch.setattr(_merge, "_executor", _merge._executor.__wrapped__)
     monkeypatch.setattr(simulator, "launch", recorder.launch)
     monkeypatch.setattr(_attention, "_entries", {})
     monkeypatch.setattr(_attention, "_kernels", {})

@@ -189,9 +189,68 @@ def test_one_call_form_takes_its_target_from_the_gpu(driver, monkeypatch):
         cache, "load_or_compile", lambda _, t, __: targets.append(t.name) or probe_plan.compiled()
     )
     attnc.attention(*qkv())
-    assert targets == ["sm_90a"]
-    with pytest.raises(attnc.Error, match=r"capability 8\.6"):
+    attnc.attention(*qkv(gpu=3))
+    assert targets == ["sm_90a", "sm_80"]
+    with pytest.raises(attnc.Error, match=r"capability 7\.5"):
         attnc.attention(*qkv(gpu=2))
+
+
+def test_later_gpu_loads_ptx_in_place_of_the_cubin(build, driver, request):
+    kernel = build("sm_80")
+    kernel(*qkv(gpu=3))
+    kernel(*qkv(gpu=0))
+    loads = [event[1:3] for event in driver.events if event[0] == "load"]
+    assert loads == [(request.node.name.encode(), 3), (b"ptx", 0)]
+
+
+def test_gpu_with_too_little_shared_memory_is_refused(build, driver):
+    with pytest.raises(attnc.Error, match=r"needs 200000 bytes of shared memory.*8\.6.*101376"):
+        build("sm_80")(*qkv(gpu=4))
+    assert not driver.launches
+
+
+def test_only_the_maps_that_moved_are_encoded_again(build, driver):
+    kernel, (q, k, v), (other_q, other_k, _) = build(), qkv(), qkv()
+    for arrays in ((q, k, v), (other_q, k, v), (other_q, other_k, v)):
+        out = kernel(*arrays)
+        bound = unpack(driver.launches[-1].params)
+        assert [bound.q, bound.k, bound.v, bound.out] == [x.ctypes.data for x in (*arrays, out)]
+    assert [event[1] for event in driver.events if event[0] == "encode"] == [
+        k.ctypes.data,
+        other_k.ctypes.data,
+    ]
+
+
+def test_threads_launch_their_own_addresses(build, driver):
+    kernel, calls = build(), {stream: [qkv(), qkv()] for stream in (11, 12, 13, 14)}
+
+    def run(stream):
+        for turn in range(20):
+            kernel(*calls[stream][turn % 2], stream=stream)
+
+    threads = [threading.Thread(target=run, args=[stream]) for stream in calls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for stream, arrays in calls.items():
+        bounds = [unpack(launch.params) for launch in driver.launches if launch.stream == stream]
+        seen = [(bound.q, struct.unpack("16Q", bound.k_map)[0]) for bound in bounds]
+        assert seen == [(q.ctypes.data, k.ctypes.data) for q, k, _ in arrays] * 10
+
+
+def test_merge_runs_on_the_given_stream(driver, monkeypatch):
+    monkeypatch.setattr(cache, "load_or_compile_merge", lambda *inputs: probe_plan.compiled())
+    for _ in range(2):
+        outs, lses = (
+            to_gpu(probe_plan.normal(3, 2, 5, 4, 64), 1),
+            to_gpu(np.zeros((3, 2, 4, 5), np.float32), 1),
+        )
+        arrays = (outs, lses, *attnc.merge(outs, lses, stream=48))
+        launch = driver.launches[-1]
+        bound = unpack(launch.params)
+        assert [bound.parts, bound.part_lses, bound.out, bound.lse] == [x.ctypes.data for x in arrays]
+        assert (launch.device, launch.stream) == (1, 48)
 
 
 def test_arrays_on_two_devices_are_refused(build):

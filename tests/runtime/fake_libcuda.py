@@ -18,7 +18,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
     return 0;
 }
 """
-CAPABILITIES = [(9, 0), (9, 0), (8, 6)]
+CAPABILITIES = [(9, 0), (9, 0), (7, 5), (8, 0), (8, 6)]
 SM_COUNT, L2_BYTES = 132, 50 << 20
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 GLOBAL_MODE, RELAXED_MODE = 0, 2
@@ -99,7 +99,8 @@ class FakeDriver:
     @takes(POINTER(c_int), c_int, c_int)
     def cuDeviceGetAttribute(self, value, which, device):
         major, minor = CAPABILITIES[device]
-        value[0] = {75: major, 76: minor, 16: SM_COUNT, 38: L2_BYTES}[which]
+        shared_bytes = 101_376 if minor else 232_448
+        value[0] = {75: major, 76: minor, 16: SM_COUNT, 38: L2_BYTES, 97: shared_bytes}[which]
         return 0
 
     @takes(POINTER(c_uint64), c_int)

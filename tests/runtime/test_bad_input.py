@@ -1,5 +1,6 @@
 """Bad input gets an attnc.Error that names its cause, and nothing is launched."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -8,6 +9,8 @@ import attnc
 from .probe_plan import normal, qkv
 
 Q, K, V = qkv()
+E4M3 = ml_dtypes.float8_e4m3fn
+FP8 = {"q": Q.astype(E4M3), "k": K.astype(E4M3), "v": V.astype(E4M3)}
 POOL = normal(3, 4, 2, 64)
 PAGED = {"k": POOL, "v": POOL, "page_table": [[0, 1], [2, 9]], "kv_lens": [8, 4]}
 RAGGED = {"q": Q[0], "k": K[0], "v": V[0], "cu_seqlens_q": [0, 2, 5], "cu_seqlens_k": [0, 3, 7]}
@@ -25,7 +28,18 @@ def named(b, h, q_idx, kv_idx):
         ({"q": [1.0]}, "q cannot be used: it is a list"),
         ({"v": None}, "v cannot be used"),
         ({"q": Q[0]}, r"q is bf16\[5, 4, 64\]"),
-        ({"q": Q.astype(np.float32)}, "dtype is f32"),
+        ({"q": Q.astype(np.float64)}, "dtype is f64"),
+        ({"q": Q.astype(np.float32), "k": K.astype(E4M3)}, "q's dtype is f32.*is e4m3; use f32 keys"),
+        ({"q": Q.astype(E4M3)}, "q's dtype is e4m3.*is bf16; use e4m3 keys"),
+        ({"q_scale": 2.0}, "q_scale is for an e4m3 q"),
+        ({**FP8, "q_scale": np.ones(2)}, r"q_scale is f64\[2\].*\[4\]"),
+        ({"out_dtype": "e4m3"}, "out_dtype is e4m3"),
+        ({"out_dtype": ["f32"]}, "out_dtype is"),
+        (
+            {"out_dtype": "f32", "out": Q.copy()},
+            r"out is bf16.*give f32\[2, 5, 4, 64\], or set out_dtype='bf16'",
+        ),
+        ({"return_partials": True}, "need num_splits"),
         ({"k": K.astype(np.float16)}, r"k's \(kv_dtype\) is f16"),
         ({"v": V.astype(np.float16)}, r"v is f16.*takes bf16\[2, 7, 2, 64\]"),
         ({"q": Q[:, :, :3]}, "3 heads and k has 2"),
@@ -107,6 +121,11 @@ def test_indices_that_nothing_uses_are_allowed(recorder, change):
         ({"max_q_len": 4}, {}, "at most 4 tokens"),
         ({"max_q_len": 2, "ragged": True}, RAGGED, "at most 2 tokens"),
         ({"program": lambda q, k, v, at: (q @ k.T) @ v}, {"return_lse": True}, "no softmax"),
+        (
+            {"program": lambda q, k, v, at: (q @ k.T) @ v},
+            {"return_partials": True, "num_splits": 2},
+            "no softmax",
+        ),
     ],
 )
 def test_call_that_differs_from_the_spec(recorder, fields, change, words):
@@ -125,6 +144,7 @@ def test_call_that_differs_from_the_spec(recorder, fields, change, words):
         {"page_size": 0},
         {"sinks": np.zeros(32)},
         {"score": 50},
+        {"out_dtype": "i32"},
     ],
 )
 def test_spec(fields):
