@@ -8,7 +8,8 @@ from collections import defaultdict
 
 import pytest
 
-SIMULATED = ("sm_100a", "sm_90a")
+EVERYWHERE = ("sm_100a", "sm_90a")
+SIMULATED = (*EVERYWHERE, "sm_80")  # tests marked `on_sm_80` run on the last
 SEED = int(os.environ.get("ATTNC_TEST_SEED", "0"))
 
 
@@ -46,13 +47,13 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
 
 
-@pytest.fixture(params=[*SIMULATED, pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*EVERYWHERE, pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     """Each simulated target, then the GPU."""
     from .support.backends import Gpu, Simulator
 
-    if request.param == "gpu":
-        return Gpu()
+    if request.param.startswith("gpu"):
+        return Gpu(target=request.param.partition("-")[2] or None)
     return Simulator(request.param, seed=random.Random(f"{SEED} {request.node.name}").getrandbits(30))
 
 

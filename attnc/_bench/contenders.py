@@ -14,8 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from .. import Attention, compile, masks
-from ..compiler.targets import TARGETS
-from ..errors import DeviceError
+from .._targets import target_for
 from .workload import Workload
 
 Call = Callable[[], Any]
@@ -30,11 +29,7 @@ class UnsupportedError(Exception):
 
 
 def device_target() -> str:
-    capability = tuple(torch.cuda.get_device_capability())
-    for target in TARGETS.values():
-        if target.capability == capability:
-            return target.name
-    raise DeviceError(f"{torch.cuda.get_device_name()} is not supported; attnc runs on {', '.join(TARGETS)}")
+    return target_for(torch.cuda.current_device(), None).name
 
 
 def attnc_call(work: Workload, schedule: Any = None) -> Call:

@@ -49,22 +49,29 @@ def _process_seconds(target: str, cache: str) -> float:
 
 
 def call_cost(target: str) -> HostCost:
-    """Time bursts too short to fill the launch queue, so that the GPU never holds the host back."""
+    """Time bursts too short to fill the launch queue, so that the GPU never holds the host back.
+
+    As in a model, each call's inputs and output lie at other addresses than the last call's.
+    """
     import torch
 
     bursts, calls = 20, 100
-    q, k, v = (torch.randn(1, 256, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (32, 8, 8))
+    stacks = [
+        torch.randn(calls, 1, 256, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (32, 8, 8)
+    ]
+    inputs = list(zip(*stacks))
     try:
         kernel = compile(Attention(q_heads=32, kv_heads=8, head_dim=128, mask=masks.causal()), target=target)
-        kernel(q, k, v)
+        out = kernel(*inputs[0])
     except Error as error:
         return replace(CALL, refusal=str(error))
     seconds = []
     for _ in range(bursts):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
-            kernel(q, k, v)
+        for q, k, v in inputs:
+            out = kernel(q, k, v)  # the last output is still alive, so this one lies elsewhere
         seconds.append((time.perf_counter() - start) / calls)
     torch.cuda.synchronize()
+    del out
     return replace(CALL, value=statistics.median(seconds) * 1e6)

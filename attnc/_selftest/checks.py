@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import attention
+import numpy as np
+
+from .. import attention, merge
 from .._verify.accuracy import judge
 from .._verify.scenario import Scenario, expected_for, placed
 from .device_array import DeviceArray, Memory
@@ -18,13 +20,15 @@ MOST_ROWS_CHECKED = 300
 class Check:
     scenario: Scenario
     num_splits: int | None = None
+    target: str | None = None  # otherwise the GPU's best
+    merged: bool = False  # judge the merge of the call's partial results
 
     def run(self, memory: Memory, **options: Any) -> tuple[bool, str]:
         """Return whether the check passed, and a line about it."""
         arguments = self.scenario.arguments()
         on_device = placed(arguments, lambda values: DeviceArray(values, memory))
-        on_device |= {"num_splits": self.num_splits, "return_lse": True, **options}
-        results = [[array.to_numpy() for array in attention(**on_device)] for _ in range(REPEATS)]
+        on_device |= {"num_splits": self.num_splits, "target": self.target, **options}
+        results = [[array.to_numpy() for array in self._call(on_device, memory)] for _ in range(REPEATS)]
 
         longest = max(self.scenario.q_lens)
         step = (longest // MOST_ROWS_CHECKED) | 1  # odd, so that the rows fall at every place in a tile
@@ -33,6 +37,16 @@ class Check:
         if verdict.passed and len({b"".join(x.tobytes() for x in result) for result in results}) > 1:
             return False, f"{verdict}, but {REPEATS} equal calls gave different bits"
         return verdict.passed, str(verdict)
+
+    def _call(self, arguments: dict[str, Any], memory: Memory) -> Any:
+        if not self.merged:
+            return attention(**arguments, return_lse=True)
+        out, partials = attention(**arguments, return_partials=True)
+        with np.errstate(divide="ignore"):
+            lses = DeviceArray(partials.max.to_numpy() + np.log(partials.sum.to_numpy()), memory)
+        return merge(
+            partials.out, lses, arguments.get("sinks"), out_dtype=out.dtype, target=arguments["target"]
+        )
 
 
 def _prefill(**fields: Any) -> Check:
@@ -64,4 +78,14 @@ CHECKS = {
     "tree decode, pages of 1": _serving([6, 6, 0, 6], ragged=True, mask="tree", page_size=1),
     "decode, FP8 cache": _serving([1] * 4, fp8_scales="head"),
     "decode, depth 512": _serving([1] * 4, depth=512),
+    "prefill and decode at once": _serving([1, 129, 0, 300], ragged=True),
+    "padded prefill, FP32 output": _serving([300, 129, 7, 0], sinks=True, out_dtype="f32"),
+    "depth 512, FP8 pages, sinks": _serving(
+        [200] * 4, depth=512, fp8_scales="head", sinks=True, mask="user-per-head"
+    ),
+    "FP8 Q, K and V": _prefill(dtype="e4m3", fp8_scales="head", mask="causal"),
+    "FP32 prefill": _prefill(dtype="f32", mask="causal"),
+    "FP32 decode": _serving([1] * 4, dtype="f32"),
+    "merge of partial results": replace(_serving([2] * 4, num_splits=5, sinks=True), merged=True),
+    "decode for sm_80": replace(_serving([1] * 4, sinks=True), target="sm_80"),
 }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from .._verify.arithmetic import numpy_dtype
 from ..dtypes import LONG_NAMES
 from ..errors import DeviceError
+from ..runtime.arrays import dense_strides
 from ..runtime.driver import open_gpu
 
 # Values from dlpack.h.
@@ -76,27 +79,39 @@ class GpuMemory:
 
 
 class DeviceArray:
-    """A dense array. Its `device` is its Memory."""
+    """A dense array, or a view of one with its axes permuted. Its `device` is its Memory."""
 
     def __init__(self, values: np.ndarray, device: Memory) -> None:
         values = np.ascontiguousarray(values)
-        self.shape, self.dtype, self.device = values.shape, values.dtype, device
-        address = device.allocate(max(values.nbytes, 1))
-        device.copy(address, values.ctypes.data, values.nbytes)
+        self.dtype, self.device = values.dtype, device
+        self._address = device.allocate(max(values.nbytes, 1))
+        device.copy(self._address, values.ctypes.data, values.nbytes)
+        self._view(values.shape, dense_strides(values.shape))
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.shape, self._strides = tuple(shape), strides
         self._tensor = _ManagedTensor(
-            data=address,
-            device=device.dlpack_device,
-            ndim=values.ndim,
-            code=_CODES_BY_NAME.get(values.dtype.name) or _CODES_BY_KIND[values.dtype.kind],
-            bits=8 * values.itemsize,
+            data=self._address,
+            device=self.device.dlpack_device,
+            ndim=len(shape),
+            code=_CODES_BY_NAME.get(self.dtype.name) or _CODES_BY_KIND[self.dtype.kind],
+            bits=8 * self.dtype.itemsize,
             lanes=1,
-            shape=(ctypes.c_int64 * values.ndim)(*values.shape),
+            shape=(ctypes.c_int64 * len(shape))(*shape),
+            strides=(ctypes.c_int64 * len(shape))(*strides),
         )
 
+    def permuted(self, axes: Sequence[int]) -> DeviceArray:
+        view = copy.copy(self)
+        view._view([self.shape[axis] for axis in axes], [self._strides[axis] for axis in axes])
+        return view
+
     def to_numpy(self) -> np.ndarray:
-        values = np.empty(self.shape, self.dtype)
-        self.device.copy(values.ctypes.data, self._tensor.data, values.nbytes)
-        return values
+        raw = np.empty(math.prod(self.shape) * self.dtype.itemsize, np.uint8)
+        self.device.copy(raw.ctypes.data, self._address, raw.nbytes)
+        return np.ndarray(
+            self.shape, self.dtype, raw, strides=[s * self.dtype.itemsize for s in self._strides]
+        )
 
     def __dlpack__(self, **options: Any) -> Any:
         return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
@@ -109,6 +124,8 @@ class DeviceArray:
 
 
 class _Namespace:
+    permute_dims = staticmethod(DeviceArray.permuted)
+
     def __init__(self) -> None:
         vars(self).update({name: numpy_dtype(name) for name in LONG_NAMES.values()})
 

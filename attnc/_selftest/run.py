@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
-from ..compiler.targets import TARGETS
+from .._targets import target_for
 from ..errors import ArgumentError, DeviceError, Error
 from ..runtime.driver import Gpu, open_gpu
 from .checks import CHECKS
@@ -37,7 +37,7 @@ def selftest(device: int = 0, only: str = "") -> bool:
     failures = 0
     with ThreadPoolExecutor(min(MOST_PROCESSES, len(os.sched_getaffinity(0)))) as pool:
         for name, (passed, line) in zip(names, pool.map(lambda name: run_apart(name, device), names)):
-            print(f"{'pass' if passed else 'FAIL'}  {name:<28}{line}", flush=True)
+            print(f"{'pass' if passed else 'FAIL'}  {name:<30}{line}", flush=True)
             failures += not passed
     print(f"\n{len(names) - failures} passed, {failures} failed\n```")
     return not failures
@@ -47,12 +47,7 @@ def _describe(gpu: Gpu) -> list[str]:
     from cuda.bindings import driver
 
     capability = ".".join(map(str, gpu.capability))
-    target = next((name for name, target in TARGETS.items() if target.capability == gpu.capability), None)
-    if target is None:
-        raise DeviceError(
-            f"cuda:{gpu.number} is a {gpu.name} of compute capability {capability}, and attnc has kernels "
-            f"for {' and '.join(TARGETS)}; choose another GPU with --device"
-        )
+    target = target_for(gpu.number, None).name
     cuda = driver.cuDriverGetVersion()[1]
     return [
         f"GPU       {gpu.name}, compute capability {capability}, {gpu.sm_count} SMs; target {target}",

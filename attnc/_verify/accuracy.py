@@ -1,13 +1,14 @@
 """The accuracy rule.
 
-Against float64, an output may be wrong by twice the largest error of plain attention in the same type
+Against float64, an output may be wrong by twice the largest error of plain attention in the MMAs' type
 (three times with a score function), plus one unit in its own last place. An LSE may be wrong by
-1e-2 + 1e-4 |LSE|. A row with no visible key must give exactly 0 and -inf.
+1e-2 + 1e-4 |LSE|. A row with no visible key, or past `q_lens`, must give exactly 0 and -inf.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -59,7 +60,18 @@ def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
         limit = np.where(np.isfinite(expected.lse), LSE_ABSOLUTE + LSE_RELATIVE * np.abs(expected.lse), 0)
         lse_error, problem = _compare("lse", actual, expected.lse, limit, expected)
         problems += problem
-    return Verdict(error, allowed, lse_error, tuple(problems))
+    return Verdict(error, allowed, lse_error, (*problems, *_padding_problems(expected, out, lse)))
+
+
+def _padding_problems(expected: Expected, out: Any, lse: Any) -> Iterator[str]:
+    if expected.padding is None:
+        return
+    sequences, tokens = np.nonzero(expected.padding)
+    rows = replace(expected, sequences=sequences, tokens=tokens)
+    if (_rows(rows, out, False) != 0).any():
+        yield "out is not 0 past q_lens"
+    if lse is not None and (_rows(rows, lse.swapaxes(-1, -2), False) != -np.inf).any():
+        yield "lse is not -inf past q_lens"
 
 
 def _rows(expected: Expected, array: Any, ragged: bool) -> np.ndarray:

@@ -8,6 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+TF32 = "tf32"
+
+
+def _to_tf32(bits: Any) -> Any:
+    """Round FP32's 23 bits of fraction to the nearest 10, with ties away from zero."""
+    return (bits + 0x1000) & ~0x1FFF
+
 
 class NumpyArithmetic:
     scores_at_once = 1 << 22
@@ -22,6 +29,8 @@ class NumpyArithmetic:
         return np.asarray(values, np.int64)
 
     def rounded(self, values: Any, dtype: str) -> Any:
+        if dtype == TF32:
+            return _to_tf32(values.astype(np.float32).view(np.int32)).view(np.float32).astype(np.float64)
         return values.astype(numpy_dtype(dtype)).astype(np.float64)
 
     def take(self, values: Any, indices: Any) -> Any:
@@ -47,6 +56,8 @@ class TorchArithmetic:
         return self.module.as_tensor(values, dtype=self.module.int64, device=self.device)
 
     def rounded(self, values: Any, dtype: str) -> Any:
+        if dtype == TF32:
+            return _to_tf32(values.float().view(self.module.int32)).view(self.module.float32).double()
         return values.to(getattr(self.module, dtype)).double()
 
     def take(self, values: Any, indices: Any) -> Any:

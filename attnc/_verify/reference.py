@@ -1,4 +1,4 @@
-"""Attention in float64, and the plain 16-bit attention whose error sets the tolerance.
+"""Attention in float64, and the less precise attention whose error sets the tolerance.
 
 Nothing here touches the compiler: mask and score functions are simply called on arrays of indices.
 """
@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from .arithmetic import Arithmetic, arithmetic_for, dtype_name
+from .arithmetic import TF32, Arithmetic, arithmetic_for, dtype_name
 
 Function = Callable[..., Any]
+
+_MMA_TYPES = {"float32": TF32, "float8_e4m3fn": "float16"}  # by the type of Q, where they differ
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Expected:
     lse: np.ndarray  # [rows, heads]
     dtype: str
     has_score: bool
+    padding: np.ndarray | None = None  # [batch, tokens], True past `q_lens`
 
     def only(self, rows: np.ndarray) -> Expected:
         names = ("sequences", "tokens", "out", "baseline", "lse")
@@ -43,24 +46,37 @@ class _Mathematics:
     sinks: Any
     weights: Function | None
 
-    def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], rounded: Function) -> tuple[Any, Any]:
-        """Take [heads, tokens, depth] arrays, and apply `rounded` wherever a framework stores a result."""
+    def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], dtype: str | None) -> tuple[Any, Any]:
+        """Take [heads, tokens, depth] arrays. With a `dtype`, round as that type's baseline does.
+
+        A 16-bit baseline rounds whatever a framework would store. TF32's rounds only the MMAs' operands.
+        """
+
+        def operand(values: Any) -> Any:
+            return values if dtype is None else self.arithmetic.rounded(values, dtype)
+
+        def stored(values: Any) -> Any:
+            return values if dtype == TF32 else operand(values)
+
         xp = self.arithmetic.module
         (heads, rows, depth), (kv_heads, keys, _) = q.shape, k.shape
-        grouped = q.reshape(kv_heads, heads // kv_heads * rows, depth)
-        scores = rounded(grouped @ rounded(k).swapaxes(1, 2)).reshape(heads, rows, keys)
-        scores = rounded(scores * self.scale)
+        grouped = operand(q).reshape(kv_heads, heads // kv_heads * rows, depth)
+        scores = stored(grouped @ operand(k).swapaxes(1, 2)).reshape(heads, rows, keys)
+        scores = stored(scores * self.scale)
         if self.score is not None:
-            scores = rounded(self.score(scores, *where) + xp.zeros_like(scores))
+            scores = stored(self.score(scores, *where) + xp.zeros_like(scores))
         if self.mask is not None:
             scores = xp.where(self.arithmetic.wide(self.mask(*where)) != 0, scores, -math.inf)
-        weights, lse = self._softmax(scores)
+        terms, total, lse = self._softmax(scores)
         if self.weights is not None:
-            weights = self.weights(scores)
-        out = rounded(weights).reshape(kv_heads, heads // kv_heads * rows, keys) @ rounded(v)
-        return rounded(out).reshape(heads, rows, v.shape[2]), lse
+            weights = operand(self.weights(scores))
+        else:
+            weights = operand(terms) / total if dtype == TF32 else operand(terms / total)
+        out = weights.reshape(kv_heads, heads // kv_heads * rows, keys) @ operand(v)
+        return stored(out).reshape(heads, rows, v.shape[2]), lse
 
-    def _softmax(self, scores: Any) -> tuple[Any, Any]:
+    def _softmax(self, scores: Any) -> tuple[Any, Any, Any]:
+        """Return the unnormalized weights, what divides them, and the LSE."""
         xp = self.arithmetic.module
         sinks = self.sinks[:, None, None] + self.arithmetic.wide(np.zeros((1, scores.shape[1], 1)))
         logits = xp.concatenate([scores, sinks], -1)
@@ -68,7 +84,7 @@ class _Mathematics:
         top = xp.where(top == -math.inf, 0.0, top)
         terms = xp.exp(logits - top)
         total = terms.sum(-1)[..., None]
-        return terms[..., :-1] / xp.where(total == 0, 1.0, total), (top + xp.log(total))[..., 0]
+        return terms[..., :-1], xp.where(total == 0, 1.0, total), (top + xp.log(total))[..., 0]
 
 
 def reference(
@@ -85,6 +101,7 @@ def reference(
     q_lens: Any = None,
     kv_lens: Any = None,
     page_table: Any = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     q_offset: Any = None,
@@ -96,7 +113,7 @@ def reference(
 
     `rows` limits the work to those queries of each sequence. `weights` replaces the softmax.
     """
-    arithmetic, dtype = arithmetic_for(q), dtype_name(q)
+    arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
     heads, depth = q.shape[-2:]
     mathematics = _Mathematics(
         arithmetic,
@@ -126,16 +143,15 @@ def reference(
                 arithmetic.indices(first_query + chunk)[None, :, None],
                 arithmetic.indices(first_key + np.arange(kv_len))[None, None, :],
             )
-            some = arithmetic.wide(queries[arithmetic.indices(chunk)]).swapaxes(0, 1)
+            some = _dequantized(arithmetic, arithmetic.take(queries, arithmetic.indices(chunk)), q_scale)
             with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-                out, lse = mathematics.attend(some, keys, values, where, lambda x: x)
-                baseline, _ = mathematics.attend(
-                    some, keys, values, where, lambda x: arithmetic.rounded(x, dtype)
-                )
+                out, lse = mathematics.attend(some, keys, values, where, None)
+                baseline, _ = mathematics.attend(some, keys, values, where, dtype)
             out, baseline, lse = (arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse))
             pieces.append((np.full(len(chunk), b), q_start + chunk, out, baseline, lse))
     sequences, tokens, out, baseline, lse = (np.concatenate(column) for column in zip(*pieces, strict=True))
-    return Expected(sequences, tokens, out, baseline, lse, dtype, score is not None)
+    padding = None if q_lens is None else np.arange(q.shape[1]) >= np.array(q_lens.tolist())[:, None]
+    return Expected(sequences, tokens, out, baseline, lse, dtype, score is not None, padding)
 
 
 def _spans(array: Any, offsets: Any, lengths: Any, page_table: Any) -> list[tuple[int, int]]:

@@ -33,7 +33,8 @@ class Scenario:
     sinks: bool = False
     ragged: bool = False  # otherwise unequal lengths are padded
     page_size: int | None = None
-    fp8_scales: str | None = None  # "tensor" or "head", for an e4m3 cache
+    fp8_scales: str | None = None  # "tensor" or "head", for an e4m3 cache, and for an e4m3 q
+    out_dtype: str | None = None
     seed: int = 0
 
     def arguments(self) -> Arguments:
@@ -44,7 +45,7 @@ class Scenario:
         arguments: Arguments = {}
 
         dtype = numpy_dtype(LONG_NAMES[self.dtype])
-        arguments["q"] = self._stored([at.normal(n, self.heads, self.depth) for n in q_lens]).astype(dtype)
+        q = self._stored([at.normal(n, self.heads, self.depth) for n in q_lens])
         if self.ragged:
             arguments["cu_seqlens_q"] = _offsets(q_lens)
         elif len(set(self.q_lens)) > 1:
@@ -62,13 +63,13 @@ class Scenario:
                 values = _paged(sequences, arguments["page_table"], self.page_size)
             else:
                 values = self._stored(sequences)
-            if self.fp8_scales:
-                scales = random.uniform(0.02, 0.07, self.kv_heads if self.fp8_scales == "head" else 1)
-                scales = scales.astype(np.float32)
-                arguments[f"{name}_scale"] = scales if self.fp8_scales == "head" else float(scales[0])
-                arguments[name] = (values / scales[:, None]).astype(numpy_dtype(LONG_NAMES["e4m3"]))
+            if self.fp8_scales or self.dtype == "e4m3":
+                arguments |= self._quantized(name, values, random)
             else:
                 arguments[name] = values.astype(dtype)
+        arguments |= self._quantized("q", q, random) if self.dtype == "e4m3" else {"q": q.astype(dtype)}
+        if self.out_dtype:
+            arguments["out_dtype"] = self.out_dtype
 
         if self.sinks:
             # Near the log of the denominator, a sink that is dropped or counted twice shows.
@@ -78,6 +79,14 @@ class Scenario:
         if self.score:
             arguments["score"] = SCORES[self.score](at)
         return arguments
+
+    def _quantized(self, name: str, values: np.ndarray, random: np.random.Generator) -> Arguments:
+        per_head = self.fp8_scales == "head"
+        scales = random.uniform(0.02, 0.07, values.shape[-2] if per_head else 1).astype(np.float32)
+        return {
+            name: (values / scales[:, None]).astype(numpy_dtype(LONG_NAMES["e4m3"])),
+            f"{name}_scale": scales if per_head else float(scales[0]),
+        }
 
     def _stored(self, sequences: list[np.ndarray]) -> np.ndarray:
         if self.ragged:
@@ -127,6 +136,6 @@ def expected_for(arguments: Arguments, **options: Any) -> Expected:
     plain: Arguments = {
         name: value.plain if isinstance(value, Twins) else value
         for name, value in arguments.items()
-        if name not in ("num_splits", "batch_invariant", "out", "workspace")
+        if name not in ("num_splits", "batch_invariant", "out", "out_dtype", "workspace")
     }
     return reference(**plain, **options)

@@ -136,6 +136,40 @@ def test_graph_replays_with_new_ragged_offsets(gpu):
     assert_replays(gpu, *(sequences(each, each, mask="causal", ragged=True) for each in lengths))
 
 
+def test_graph_replays_a_merge_of_partials(gpu):
+    torch, first, second = gpu.torch, split_decode([3000, 500]), split_decode([500, 3000], seed=1)
+    on_device = placed(first, gpu.put)
+
+    def merged():
+        _, partials = gpu.call(on_device, return_partials=True)
+        lses = partials.max + partials.sum.log()
+        return attnc.merge(list(partials.out), list(lses), on_device["sinks"], out_dtype=torch.bfloat16)
+
+    merged()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = merged()
+    for name, value in second.items():
+        if isinstance(value, np.ndarray):
+            on_device[name].copy_(gpu.put(value))
+    graph.replay()
+    assert_right(expected_for(second), *map(gpu.get, results))
+
+
+@problems
+def test_calls_in_flight_keep_their_own_addresses(gpu, problem):
+    """The calls share one buffer of parameters, which is rewritten before the earlier ones have run."""
+    arguments = PROBLEMS[problem](0)
+    everything = [
+        arguments | {"v": (arguments["v"] * 2**turn).astype(arguments["v"].dtype)} for turn in range(3)
+    ]
+    on_device = [placed(each, gpu.put) for each in everything]
+    gpu.call(on_device[0])
+    gpu.stall()
+    for each, out in zip(everything, [gpu.call(each) for each in on_device]):
+        assert_right(expected_for(each), gpu.get(out))
+
+
 def test_second_device(gpu):
     if gpu.torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

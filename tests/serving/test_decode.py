@@ -7,13 +7,7 @@ from attnc._verify.scenario import Scenario, placed
 from attnc._verify.variants import MASKS, SCORES
 
 from ..support.backends import assert_same_bits
-from ..support.inputs import dense, fitted, sequences
-
-SERVED = {"heads": 8, "kv_heads": 2, "depth": 128, "page_size": 16, "mask": "causal", "sinks": True}
-
-
-def decode(kv_lens, q_len=1):
-    return sequences([q_len] * len(kv_lens), kv_lens, **SERVED)
+from ..support.inputs import decode, dense, fitted, sequences
 
 
 @pytest.mark.memcheck

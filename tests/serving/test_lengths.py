@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import Scenario
+from attnc._verify.scenario import Scenario, expected_for
 
-from ..support.inputs import dense, fitted, sequences
+from ..support.backends import assert_right
+from ..support.inputs import SERVED, dense, fitted, sequences
 
 layouts = pytest.mark.parametrize("ragged", [False, True], ids=["padded", "ragged"])
 
@@ -27,6 +28,26 @@ def test_empty_sequences(backend, ragged):
 @pytest.mark.parametrize("edge", [64, 128, 256])
 def test_tails_with_no_mask(backend, ragged, edge):
     backend.check(sequences([edge - 1, edge, edge + 1], [edge + 1, edge - 1, edge], ragged=ragged))
+
+
+@pytest.mark.parametrize(
+    ("q_lens", "num_splits"), [([3, 0, 1], 3), ([300, 0, 129], None)], ids=["decode", "prefill"]
+)
+def test_rows_past_q_lens_are_cleared(backend, q_lens, num_splits):
+    """Whole tiles are padding too, and a sink does not reach the padding's LSE."""
+    out, lse = backend.check({**sequences(q_lens, [300, 40, 0], **SERVED), "num_splits": num_splits})
+    for sequence, q_len in enumerate(q_lens):
+        assert not out[sequence, q_len:].any() and (lse[sequence, :, q_len:] == -np.inf).all()
+
+
+def test_chunked_prefill_over_a_cached_prefix_is_the_whole_prefill(backend):
+    whole = sequences([300], [300], mask="causal", page_size=16)
+    chunks = [
+        backend.run({**whole, "q": whole["q"][:, start:stop], "kv_lens": np.array([stop], np.int32)})
+        for start, stop in ((0, 130), (130, 299), (299, 300))
+    ]
+    outs, lses = zip(*chunks)
+    assert_right(expected_for(whole), np.concatenate(outs, axis=1), np.concatenate(lses, axis=2))
 
 
 def test_infinity_past_a_length(backend):

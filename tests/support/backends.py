@@ -5,16 +5,23 @@ import functools
 import math
 
 import numpy as np
+import pytest
 
 import attnc
+from attnc._targets import best_target
 from attnc._verify.accuracy import judge
 from attnc._verify.arithmetic import dtype_name, numpy_dtype
 from attnc._verify.scenario import expected_for, placed
 from attnc.compiler.targets import TARGETS
+from attnc.dtypes import LONG_NAMES
 from attnc.runtime.simulation import simulating
 
 GUARD_ELEMENTS = 4096
 GUARD_VALUE = 77.0
+
+on_sm_80 = pytest.mark.parametrize(
+    "backend", ["sm_80", pytest.param("gpu-sm_80", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def assert_right(expected, out, lse=None):
@@ -39,7 +46,7 @@ class Backend:
         with self.surroundings():
             if kernel is None:
                 return attnc.attention(q, k, v, **rest, **options, **self.options)
-            compiled_in = ("mask", "score", "batch_invariant")
+            compiled_in = ("mask", "score", "batch_invariant", "out_dtype")
             return kernel(
                 q, k, v, **{name: rest[name] for name in rest if name not in compiled_in}, **options
             )
@@ -57,7 +64,9 @@ class Backend:
         q = arguments["q"]
         shape = (*q.shape[:-1], arguments["v"].shape[-1])
         inside = slice(GUARD_ELEMENTS, GUARD_ELEMENTS + math.prod(shape))
-        memory = np.full(inside.stop + GUARD_ELEMENTS, GUARD_VALUE, q.dtype)
+        dtype = arguments.get("out_dtype") or ("bf16" if q.itemsize == 1 else None)
+        dtype = numpy_dtype(LONG_NAMES[dtype]) if dtype else q.dtype
+        memory = np.full(inside.stop + GUARD_ELEMENTS, GUARD_VALUE, dtype)
         memory[inside] = np.nan
         memory = self.put(memory)
         _, lse = self.call(arguments, kernel, out=memory[inside].reshape(shape), return_lse=True)
@@ -68,6 +77,11 @@ class Backend:
         assert lse.dtype == np.float32 and lse.shape == (*shape[:-3], shape[-2], shape[-3])
         assert_right(expected or expected_for(arguments, **reference_options), out, lse)
         return out, lse
+
+    def merge(self, outs, lses, sinks=None, **options):
+        """Take this back end's arrays, and return NumPy's."""
+        with self.surroundings():
+            return tuple(map(self.get, attnc.merge(outs, lses, sinks, **options, **self.options)))
 
     def compile(self, **fields):
         return attnc.compile(attnc.Attention(**fields), target=self.target)
@@ -99,12 +113,12 @@ class Simulator(Backend):
 class Gpu(Backend):
     on_gpu = True
 
-    def __init__(self, device=0):
+    def __init__(self, device=0, target=None):
         import torch
 
         self.torch, self.device = torch, torch.device("cuda", device)
-        self.target = _target_of(torch.cuda.get_device_capability(device))
-        self.options = {}
+        self.target = target or best_target(torch.cuda.get_device_capability(device)).name
+        self.options = {"target": target} if target else {}
 
     def put(self, array):
         """Copy the whole buffer under a view, so that its strides, offset and surroundings survive."""
@@ -130,10 +144,6 @@ class Gpu(Backend):
         self.torch.cuda._sleep(10**8)
 
 
-def _target_of(capability):
-    return next((name for name, target in TARGETS.items() if target.capability == tuple(capability)), None)
-
-
 @functools.cache
 def why_no_gpu():
     try:
@@ -142,6 +152,6 @@ def why_no_gpu():
         return "needs a GPU, and PyTorch to reach it"
     if not torch.cuda.is_available():
         return "needs a GPU"
-    if _target_of(torch.cuda.get_device_capability(0)) is None:
+    if best_target(torch.cuda.get_device_capability(0)) is None:
         return f"needs a GPU for {' or '.join(TARGETS)}, not {torch.cuda.get_device_name(0)}"
     return None

@@ -9,6 +9,8 @@ from dataclasses import replace
 from attnc._verify.scenario import Scenario
 from attnc._verify.variants import MOST_TREE_QUERIES, NEED_A_KEY_PER_QUERY
 
+SERVED = {"heads": 8, "kv_heads": 2, "depth": 128, "page_size": 16, "mask": "causal", "sinks": True}
+
 
 def dense(q_len, kv_len, batch=1, **fields):
     return Scenario([q_len] * batch, [kv_len] * batch, **fields).arguments()
@@ -16,6 +18,10 @@ def dense(q_len, kv_len, batch=1, **fields):
 
 def sequences(q_lens, kv_lens, **fields):
     return Scenario(q_lens, kv_lens, **fields).arguments()
+
+
+def decode(kv_lens, q_len=1, **fields):
+    return sequences([q_len] * len(kv_lens), kv_lens, **SERVED | fields)
 
 
 def fitted(scenario):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from attnc._verify.accuracy import judge
+from attnc._verify.arithmetic import TF32, arithmetic_for
 from attnc._verify.reference import reference
 
 BF16 = ml_dtypes.bfloat16
@@ -134,3 +135,35 @@ def test_rejects_inputs_on_which_zeros_would_pass(arrays):
     q, k, v = arrays
     expected = reference(q + BF16(60), k, v, score=lambda s, b, h, q_idx, kv_idx: s + 1e5)
     assert "prove nothing" in str(judge(expected, *perfect(expected, q)))
+
+
+def test_tf32_keeps_ten_bits_of_fraction():
+    values = np.array([1 + 2**-10, 1 + 2**-12, -1 - 3 * 2**-12, 2.0**100, -np.inf])
+    right = [1 + 2**-10, 1, -1 - 2**-10, 2.0**100, -np.inf]
+    assert arithmetic_for(values).rounded(values, TF32).tolist() == right
+    tensor = pytest.importorskip("torch").from_numpy(values)
+    assert arithmetic_for(tensor).rounded(tensor, TF32).tolist() == right
+
+
+def test_fp32_inputs_are_held_to_tf32():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 40, 2, 64)).astype(np.float32)
+    expected = reference(q, k, v)
+    assert 1e-5 < np.abs(expected.baseline - expected.out).max() < 2e-3
+    assert judge(expected, *perfect(expected, q)).passed
+    assert not judge(expected, *perfect(reference(*(x.astype(BF16) for x in (q, k, v))), q)).passed
+
+
+def test_fp8_queries_are_scaled_by_head(arrays):
+    q, k, v = (x.astype(ml_dtypes.float8_e4m3fn) for x in arrays)
+    scales = np.array([0.5, 1, 2, 4])
+    scaled = reference((q.astype(np.float64) * scales[:, None]).astype(np.float16), k, v)
+    expected = reference(q, k, v, q_scale=scales)
+    np.testing.assert_array_equal([expected.out, expected.baseline], [scaled.out, scaled.baseline])
+
+
+def test_rows_past_q_lens_must_be_cleared(arrays):
+    expected = reference(*arrays, q_lens=np.array([40, 7]), q_offset=0)
+    out, lse = perfect(reference(*arrays, q_offset=0), arrays[0])
+    assert judge(expected, out, lse).problems == ("out is not 0 past q_lens", "lse is not -inf past q_lens")
+    out[1, 7:], lse[1, :, 7:] = 0, -np.inf
+    assert judge(expected, out, lse).passed

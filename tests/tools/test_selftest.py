@@ -14,6 +14,11 @@ from attnc._selftest.run import run_apart
 from attnc._verify.scenario import Scenario
 
 SMALL = checks.Check(Scenario([70], [90], sinks=True))
+MERGED = checks.Check(
+    Scenario([1, 1], [300, 0], heads=8, kv_heads=2, depth=128, page_size=16, mask="causal", sinks=True),
+    num_splits=3,
+    merged=True,
+)
 
 
 class HostMemory:
@@ -35,8 +40,16 @@ def test_numpy_reads_the_arrays_through_dlpack(dtype):
     np.testing.assert_array_equal(np.from_dlpack(array).copy(), values, strict=True)
 
 
-def test_check_passes_a_right_kernel():
-    passed, line = SMALL.run(HostMemory())
+def test_permuted_array_is_a_view():
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    view = DeviceArray(values, HostMemory()).permuted((2, 0, 1))
+    for seen in (np.from_dlpack(view), view.to_numpy()):
+        np.testing.assert_array_equal(seen, values.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize("check", [SMALL, MERGED], ids=["plain", "merged"])
+def test_check_passes_a_right_kernel(check):
+    passed, line = check.run(HostMemory())
     assert passed, line
 
 
