@@ -18,24 +18,28 @@ class Report:
     smem_bytes: int
     tmem_columns: int
     roles: dict[str, int]  # warps, by name
-    schedule: Schedule
+    schedule: Schedule | None  # a merge has none
     warnings: tuple[str, ...] = ()  # what ptxas said about performance
 
     @staticmethod
     def from_data(data: dict[str, Any]) -> Report:
-        schedule = Schedule.from_data(data["schedule"])
+        schedule = data["schedule"] and Schedule.from_data(data["schedule"])
         return Report(**{**data, "schedule": schedule, "warnings": tuple(data["warnings"])})
 
     def __str__(self) -> str:
-        budgets = {role.name: role.registers or self.registers for role in self.schedule.roles}
         schedule = self.schedule
+        budgets = {role.name: role.registers for role in schedule.roles} if schedule else {}
         lines = [
-            f"tile: {schedule.row_tiles} x {schedule.query_rows} rows by {schedule.key_rows} keys",
+            *(
+                [f"tile: {schedule.row_tiles} x {schedule.query_rows} rows by {schedule.key_rows} keys"]
+                if schedule
+                else []
+            ),
             f"registers: {self.registers} at launch, {self.spill_bytes} bytes spilled",
             f"shared memory: {self.smem_bytes} bytes",
             f"tensor memory: {self.tmem_columns} columns",
             *(
-                f"role {name}: {warps} x 32 threads, {budgets[name]} registers"
+                f"role {name}: {warps} x 32 threads, {budgets.get(name) or self.registers} registers"
                 for name, warps in self.roles.items()
             ),
             *(f"ptxas: {warning}" for warning in self.warnings),

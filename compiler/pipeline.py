@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mlir import ir
@@ -17,8 +17,9 @@ from ..passes.registry import PASSES, Kernel
 from ..passes.thread.lower_to_threads import PLAN_ATTRIBUTE
 from ..runtime.plan import Plan
 from .compiled import Compiled, Report
-from .graph import Problem
+from .graph import MergeProblem, Problem
 from .importer import MAIN_FUNCTION, import_problem
+from .merge import MERGE_FUNCTION, import_merge
 from .ptxas import assemble
 from .schedule import Schedule
 from .targets import Target
@@ -29,6 +30,7 @@ LEVELS = {
     "tile": (
         "summarize-masks",
         "bound-loops",
+        "split-keys",
         "classify-tiles",
         "schedule-work",
         "lower-sequences",
@@ -39,6 +41,7 @@ LEVELS = {
     "pipe": (
         "insert-channels",
         "pipeline",
+        "insert-cp-async",
         "insert-tma",
         "select-mma",
         "await-mmas",
@@ -95,17 +98,28 @@ def ir_after(problem: Problem, target: Target, schedule: Schedule, pass_name: st
 
 
 def compile_problem(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
+    schedule.check_for(target)
+    return _compile(lambda: import_problem(problem, target, schedule), MAIN_FUNCTION, target, schedule)
+
+
+def compile_merge(problem: MergeProblem, target: Target) -> Compiled:
+    return _compile(lambda: import_merge(problem, target), MERGE_FUNCTION, target, None)
+
+
+def _compile(
+    build: Callable[[], ir.Module], main_name: str, target: Target, schedule: Schedule | None
+) -> Compiled:
     with mlir_scope():
-        module = import_problem(problem, target, schedule)
+        module = build()
         run_passes(module, PASS_NAMES)
         plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
         _run_upstream(module, _TO_PTX)
         ptx = gpu.ObjectAttr(module.body.operations[0].attributes["objects"][0]).object.decode().rstrip("\0")
     assembled = assemble(ptx, target.name)
     tmem_columns = max(launch.pop("tmem_columns") for launch in plan["launches"])
-    main = next(launch for launch in plan["launches"] if launch["function"] == MAIN_FUNCTION)
+    main = next(launch for launch in plan["launches"] if launch["function"] == main_name)
     roles = {name: end - first for name, (first, end) in main["roles"].items()}
-    resources = assembled.registers[MAIN_FUNCTION], assembled.spill_bytes, main["shared_bytes"], tmem_columns
+    resources = assembled.registers[main_name], assembled.spill_bytes, main["shared_bytes"], tmem_columns
     return Compiled(
         ptx, assembled.cubin, Plan.from_data(plan), Report(*resources, roles, schedule, assembled.warnings)
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..errors import ArgumentError
+from .targets import Target
 
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
@@ -77,7 +78,13 @@ class Schedule:
     key_rows: int
     roles: tuple[Role, ...]
     row_tiles: int = 1
+    key_tiles: int = 1
     column_tiles: int = 1
+    load_columns: int | None = None
+    ctas: int = 1
+    split_keys: bool = False
+    mma: str | None = None  # None: the target's own
+    copies: str = "tma"
     packed_heads: int = 1
     lagging: tuple[str, ...] = ()
     rings: tuple[Ring, ...] = ()
@@ -89,9 +96,18 @@ class Schedule:
     work_queue: str = "dynamic"
 
     def __post_init__(self) -> None:
-        _check_count("query_rows", self.query_rows, 256, unit=64)
+        _check_count("query_rows", self.query_rows, 256, unit=16)
         _check_count("key_rows", self.key_rows, 256, unit=16)
         _check_count("row_tiles", self.row_tiles, 4)
+        _check_count("key_tiles", self.key_tiles, 8)
+        _check_count("ctas", self.ctas, 2)
+        if self.load_columns is not None:
+            _check_count("load_columns", self.load_columns, 1024, unit=64)
+        _check_choice("split_keys", self.split_keys, False, True)
+        _check_choice("mma", self.mma, None, "mma_sync")
+        _check_choice("copies", self.copies, "tma", "cp_async")
+        if self.ctas > 1 and self.work_queue != "static":
+            _refuse("work_queue", self.work_queue, '"static" with two CTAs, which must take the same items')
         _check_count("column_tiles", self.column_tiles, 4)
         _check_count("packed_heads", self.packed_heads, self.query_rows)
         if self.query_rows % self.packed_heads:
@@ -119,6 +135,18 @@ class Schedule:
         ):
             if repeated := sorted({name for name in names if names.count(name) > 1}):
                 raise ArgumentError(f"the schedule lists the {kind} {repeated[0]!r} twice; list it once")
+
+    def check_for(self, target: Target) -> None:
+        if target.capability >= (9, 0):
+            return
+        budgets = tuple(role.registers for role in self.roles if role.registers)
+        for field, value, only in (
+            ("copies", self.copies, "cp_async"),
+            ("ctas", self.ctas, 1),
+            ("registers", budgets or None, None),
+        ):
+            if value != only:
+                _refuse(field, value, f"{only!r} on {target.name}")
 
     def replace(self, **fields: Any) -> Schedule:
         known = [field.name for field in dataclasses.fields(self)]

@@ -38,15 +38,15 @@ class _Value(_Field):
         return values if self.count == "variadic" else next(iter(values), None)
 
 
-class operand(_Value):  # noqa: N801
+class operand(_Value):
     group = "operands"
 
 
-class result(_Value):  # noqa: N801
+class result(_Value):
     group = "results"
 
 
-class attribute(_Field):  # noqa: N801
+class attribute(_Field):
     def __init__(self, default: Any = REQUIRED) -> None:
         self.default = default
 
@@ -57,7 +57,7 @@ class attribute(_Field):  # noqa: N801
         set_attribute(view.op, self.name, data)
 
 
-class region(_Field):  # noqa: N801
+class region(_Field):
     """One block, ended by gpu.yield: IRDL cannot declare a terminator."""
 
     def __get__(self, view: Op, owner: type) -> Any:

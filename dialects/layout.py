@@ -19,6 +19,7 @@ SWIZZLE_BYTES = 128
 SWIZZLE_ROWS = 8
 SWIZZLE_PERIOD = SWIZZLE_BYTES * SWIZZLE_ROWS
 TMEM_LANES = 128
+WORD_BYTES, VECTOR_BYTES = 4, 16
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -123,6 +124,13 @@ def row_per_thread(shape: Shape, warps: int) -> Layout:
     threads = warps * WARP_LANES
     registers = (Digit(shape[1], 0, 1), Digit(ceil_div(shape[0], threads), threads, 0))
     return Layout(registers, (Digit(WARP_LANES, 1, 0),), (Digit(warps, WARP_LANES, 0),)).fitted(shape)
+
+
+def folded_rows(shape: Shape, warps: int) -> Layout:
+    """The same for a CTA pair with 64 rows each, whose MMAs put the second half of the columns in lanes 64 on."""
+    half = max(1, shape[1] // 2)
+    halves = (Digit(2, WARP_LANES, 0), Digit(2, 0, half))
+    return Layout((Digit(half, 0, 1),), (Digit(WARP_LANES, 1, 0),), halves).fitted(shape)
 
 
 def column_per_thread(shape: Shape, warps: int) -> Layout:

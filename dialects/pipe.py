@@ -11,7 +11,7 @@ from typing import Any
 from mlir import ir
 
 from .declare import ANY, INTEGER, SLOT, TILE, Dialect, Op, attribute, operand, region, result
-from .layout import in_shared_memory, in_tensor_memory
+from .layout import TMEM_LANES, in_shared_memory, in_tensor_memory
 from .tile import Product, TileSource
 from .types import Slot, element_bytes, element_of, is_slot, shape_of
 
@@ -26,6 +26,7 @@ class Role(Op):
     first_warp = attribute()
     warps = attribute()
     registers = attribute(None)
+    exchange = attribute(None)  # SMEM offset and named barrier, for reductions across its warps
     body = region()
 
     def verify(self) -> None:
@@ -136,6 +137,19 @@ class Fill(TileSource):
     head = operand(INTEGER)
     token = operand(INTEGER)
     count = operand(INTEGER)
+    column = operand(INTEGER)
+
+
+@dialect.op("gather")
+class Gather(SlotOp):
+    """Copy array[indices], from `column` on, to each valid row of the slot, and zeros to the others."""
+
+    slot = operand(SLOT)
+    column = operand(INTEGER)
+    valid = operand(TILE)
+    indices = operand(TILE, "variadic")
+    array = attribute()
+    depth = attribute()
 
 
 @dialect.op("expect_bytes")
@@ -156,6 +170,9 @@ class TmaLoad(SlotOp):
     column = operand(INTEGER)
     coordinates = operand(INTEGER, "variadic")
     tensor_map = attribute()
+    to = attribute(
+        "own"
+    )  # "all": to every CTA of the cluster; "leader": here, but counted at the first's barrier
 
     def verify(self) -> None:
         self.require(len(self.coordinates) == len(self.tensor_map["box"]), "needs one coordinate a dimension")
@@ -191,10 +208,7 @@ class Tcgen05Mma(ProductInto):
     shape = attribute()
 
 
-@dialect.op("wgmma")
-class Wgmma(Product):
-    """tile.dot as one asynchronous group of instructions of `shape` [m, n, k]."""
-
+class ProductInRegisters(Product):
     a = operand()
     b = operand(SLOT)
     accumulator = operand(TILE, "optional")
@@ -203,6 +217,16 @@ class Wgmma(Product):
 
     def verify(self) -> None:
         self.check_shapes(self.a, self.b, self.value)
+
+
+@dialect.op("wgmma")
+class Wgmma(ProductInRegisters):
+    """tile.dot as one asynchronous group of instructions of `shape` [m, n, k]."""
+
+
+@dialect.op("mma_sync", pure=True)
+class MmaSync(ProductInRegisters):
+    """tile.dot as instructions of `shape` [m, n, k] that each warp runs by itself."""
 
 
 @dialect.op("wgmma_wait")
@@ -256,9 +280,12 @@ class BarrierWait(BarrierOp):
 
 @dialect.op("barrier_arrive")
 class BarrierArrive(BarrierOp):
-    """Arrive once for each warp, or with `after_mma` once, when the role's tcgen05 MMAs have finished."""
+    """Arrive once for each warp; or `after` "mma", once when the role's tcgen05 MMAs have finished; or `after`
+    "copies", once for each thread when its cp.asyncs have.
+    """
 
-    after_mma = attribute(False)
+    after = attribute(None)
+    to = attribute("own")  # this CTA's barrier, the cluster's "leader"'s, or those of "all"
 
 
 @dialect.op("barrier_init")
@@ -287,5 +314,5 @@ def slot_size(type_: ir.Type) -> int:
     assert is_slot(type_)
     shape, width = shape_of(type_), element_bytes(type_)
     if Slot.of(type_).space == "tmem":
-        return int(in_tensor_memory(width).offset(0, shape[1]))
+        return int(in_tensor_memory(width).offset(0, shape[1] * shape[0] // TMEM_LANES))
     return in_shared_memory(shape, width).size

@@ -10,12 +10,14 @@ from .creation import in_step
 from .declare import ANY, INTEGER, TILE, Dialect, Op, attribute, operand, region, result
 from .types import element_of, i32, integer, shape_of, tile_type
 from .values import Val, broadcast, common_shape, lift, lift_all
+from .warp import special_register
 
 dialect = Dialect("tile")
 
 # On an scf.for: its iterations are tiles of `rows` keys, and one whose masks keep nothing changes nothing.
 # Unless `masked`, its masks hide only the keys past the end.
 KEY_LOOP = "tile.key_loop"
+GIVEN = "given_"  # before a scratch array's name in a formula: the address that the call gave for it, or 0
 SEQUENCE_FIELDS = ("q_len", "q_rows", "q_start", "q_offset", "kv_len", "kv_start", "kv_offset")
 
 
@@ -35,20 +37,29 @@ class Scratch(Op):
     array = attribute()
     stored = attribute()
     sizes = attribute()
+    may_be_given = attribute(False)  # the call may bring an array of this name, which is used instead
     zeroed_if = attribute(None)  # a formula: whether this call needs the array cleared first
 
 
 @dialect.op("work")
 class Work(Op):
-    """Run the body once for each (batch, head block, query tile), in any order and in parallel."""
+    """Run the body once for each (batch, head block, query tile), in any order and in parallel.
+
+    With three more arguments, it runs once for each split of the keys: (split, splits, first partial row).
+    """
 
     head_blocks = attribute()
     tokens = attribute()  # query tokens in a tile
     key_bytes = attribute()  # read for each key by the blocks of one KV head
+    ctas = attribute(1)  # that run each item together
     body = region()
 
+    @property
+    def is_split(self) -> bool:
+        return len(self.body.arguments) > 3
+
     def verify(self) -> None:
-        self.require(len(self.body.arguments) >= 3, "the body takes a batch, a head block and a query tile")
+        self.require(len(self.body.arguments) in (3, 6), "the body takes 3 arguments, or 6 if keys are split")
 
 
 @dialect.op("claim")
@@ -73,8 +84,9 @@ class Sequence(Op):
 
 @dialect.op("iota", pure=True)
 class Iota(Op):
-    """0, 1, 2, ... along a vector."""
+    """0, 1, 2, ... along a vector. With `ctas`, each CTA of the cluster goes on from the one before."""
 
+    ctas = attribute(1)
     value = result(TILE)
 
     def verify(self) -> None:
@@ -115,11 +127,12 @@ class Lookup(Op):
 
 
 class TileSource(Op):
-    """Rows of `array` from `token` on: `heads` heads for each token, and zeros after `count` tokens."""
+    """A tile of `array` from `token` and `column` on: `heads` rows a token, and zeros after `count` tokens."""
 
     array = attribute()
     depth = attribute()
     heads = attribute(1)
+    multicast = attribute(False)  # every CTA of the cluster wants this same tile
     page_size = attribute(None)  # if set, `token` is a position in the sequence's pages
 
 
@@ -129,6 +142,7 @@ class Load(TileSource):
     head = operand(INTEGER)
     token = operand(INTEGER)
     count = operand(INTEGER)
+    column = operand(INTEGER)
     value = result(TILE)
 
 
@@ -154,6 +168,7 @@ class Product(Op):
     """a @ b, or a @ b.T. Either operand may be a slot."""
 
     transposed = attribute(False)
+    ctas = attribute(1)  # that share the product: each has its own rows of a, and its share of b's columns
 
     def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value) -> None:
         (rows, inner), (b_inner, columns) = (
@@ -161,6 +176,7 @@ class Product(Op):
             shape_of(b.type)[:: -1 if self.transposed else 1],
         )
         self.require(inner == b_inner, f"contracts {inner} columns with {b_inner}")
+        columns *= self.ctas
         self.require(shape_of(product.type) == (rows, columns), f"the result must be {rows}x{columns}")
         self.require(element_of(a.type) == element_of(b.type), "operands must have one element type")
 
@@ -255,9 +271,14 @@ def sequence(batch: Any, field: str) -> Val:
     return Sequence.emit(i32(), batch, field=field)
 
 
-def iota(rows: int, columns: int) -> Val:
+def iota(rows: int, columns: int, ctas: int = 1) -> Val:
     with in_step(None):
-        return Iota.emit(tile_type((rows, columns), i32()))
+        return Iota.emit(tile_type((rows, columns), i32()), ctas=ctas)
+
+
+def cta_rank() -> Val:
+    with in_step(None):
+        return special_register("cluster.ctarank")
 
 
 def lookup(array: str, stored: str, element: ir.Type, indices: list[Any]) -> Val:

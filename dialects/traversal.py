@@ -17,10 +17,14 @@ def blocks_of(op: ir.Operation) -> list[ir.Block]:
 
 def walk(root: ir.Operation) -> list[ir.Operation]:
     """Return `root` and everything in it, parents first."""
-    found = [root]
-    for block in blocks_of(root):
-        for op in ops_in(block):
-            found += walk(op)
+    found: list[ir.Operation] = []
+    advance = ir.WalkResult.ADVANCE
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return advance
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
 
 

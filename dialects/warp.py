@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlir.dialects import nvvm
-
 from mlir import ir
+from mlir.dialects import nvvm
 
 from .creation import create
 from .layout import WARP_LANES

@@ -1,4 +1,4 @@
-"""The default schedule for each kind of problem on each target."""
+"""Which entry serves a call, and the default schedule of each entry on each target."""
 
 from __future__ import annotations
 
@@ -7,33 +7,37 @@ from dataclasses import dataclass
 from ..compiler.graph import KEYS, Problem, in_order
 from ..compiler.schedule import Ring, Role, Schedule
 from ..compiler.targets import Target
-from ..errors import CompileError
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
-LOADS = ("plan", "load.q", "load.k", "load.v")
+LOADS = ("load.q", "load.k", "load.v")
+WIDENS = ("widen.q", "widen.k", "widen.v")
 SHORT_ROWS = 64  # queries are short if those of a whole group of heads fit in this many rows
+LONG_ROWS = 128
+# Below these cache lengths, the launch that combines splits costs more than splitting saves.
+SPLIT_SHORT_FROM, SPLIT_LONG_FROM = 512, 4096
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Needs:
     depth: int
     value_depth: int
-    group: int
-    widens: bool  # the cache is narrower than the MMA's operands
+    widens: bool  # some operand is stored narrower than the MMA takes it
+    is_f32: bool
+    short: bool
 
     @staticmethod
-    def of(problem: Problem) -> Sizes:
+    def of(problem: Problem, short_queries: bool) -> Needs:
         operands = [node for node in in_order(problem.output) if node.op == "operand"]
         depth = max((node.attrs["depth"] for node in operands if node.shape[0] != KEYS), default=1)
         widens = any(node.attrs["stored"] != node.dtype for node in operands)
-        return Sizes(depth, problem.output.shape[1], problem.q_heads // problem.kv_heads, widens)
+        return Needs(depth, problem.output.shape[1], widens, operands[0].dtype == "f32", short_queries)
 
     @property
     def deepest(self) -> int:
         return max(self.depth, self.value_depth)
 
 
-def _packed(group: int) -> int:
+def _whole_group(group: int) -> int:
     return min(1 << (group - 1).bit_length(), SHORT_ROWS)
 
 
@@ -43,110 +47,202 @@ def choose_entry(
     kv_heads: int,
     batch: int,
     max_q_len: int,
+    total_q: int = 0,
     max_kv_len: int,
     sm_count: int,
     num_splits: int | None,
     batch_invariant: bool,
 ) -> tuple[bool, bool]:
-    """Return whether queries are short, and whether keys are split."""
-    return max_q_len * _packed(q_heads // kv_heads) <= SHORT_ROWS and not batch_invariant, False
+    """Return whether queries are short, and whether keys may be split."""
+    rows_per_token, total_q = _whole_group(q_heads // kv_heads), total_q or batch * max_q_len
+    if batch_invariant:
+        return max_q_len * rows_per_token <= SHORT_ROWS, True
+    short = min(max_q_len, total_q // batch) * rows_per_token <= SHORT_ROWS
+    if num_splits:
+        return short, num_splits > 1
+    if short:
+        return True, max_kv_len >= SPLIT_SHORT_FROM
+    # Few items leave SMs idle, and in a ragged batch one item may have most of the keys.
+    may_idle = total_q * q_heads < 2 * sm_count * LONG_ROWS or total_q != batch * max_q_len
+    return False, may_idle and max_kv_len >= max(SPLIT_LONG_FROM, 2 * max_q_len)
 
 
 def default_schedule(
     problem: Problem, target: Target, *, short_queries: bool = False, split_keys: bool = False
 ) -> Schedule:
-    sizes = Sizes.of(problem)
-    if target.mma == "tcgen05":
-        schedule = blackwell(sizes, short_queries)
-    elif sizes.value_depth > 256 or sizes.depth > 256:
-        schedule = hopper_split_columns(sizes)
+    needs = Needs.of(problem, short_queries)
+    if needs.is_f32 or target.mma == "mma_sync":
+        schedule = generic(needs)
+    elif target.mma == "tcgen05":
+        schedule = blackwell_pair(needs) if needs.deepest > 192 else blackwell(needs)
     else:
-        schedule = hopper(sizes, short_queries)
-    return schedule.replace(packed_heads=_packed(sizes.group) if short_queries else 1)
+        schedule = hopper_split_columns(needs) if needs.deepest > 256 else hopper(needs)
+    # Where some sequences may have few queries, heads share a tile so that the cache is read once.
+    group = problem.q_heads // problem.kv_heads
+    serves = split_keys or problem.ragged_queries or problem.page_size
+    packed_heads = _whole_group(group) if short_queries else min(group & -group, 16) if serves else 1
+    return schedule.replace(packed_heads=min(packed_heads, schedule.query_rows), split_keys=split_keys)
 
 
-def _feeders(sizes: Sizes, registers: int | None, widen_registers: int | None) -> tuple[Role, ...]:
-    widen = (Role("widen", 4, ("widen.k", "widen.v"), widen_registers),) if sizes.widens else ()
-    return *widen, Role("load", 1, LOADS, registers)
+def _widener(needs: Needs, registers: int | None, warps: int = 4) -> tuple[Role, ...]:
+    return (Role("widen", warps, WIDENS, registers),) if needs.widens else ()
 
 
-def hopper(sizes: Sizes, short_queries: bool) -> Schedule:
+def _loader(registers: int | None) -> Role:
+    return Role("load", 1, ("plan", *LOADS), registers)
+
+
+def hopper(needs: Needs) -> Schedule:
     """Warpgroups take turns on the tensor cores, and each one's softmax also runs under its own PV."""
-    math = ("scores", "rescale", "accumulate", *SOFTMAX, "finish")
-    if short_queries or (sizes.widens and sizes.deepest > 128):
-        warpgroups, registers, key_rows, depth = 1, (None, None, None), 128 if sizes.deepest <= 128 else 64, 3
-        if sizes.widens:
-            registers, depth = (232, 88, 152), 2
-    elif sizes.widens:
-        warpgroups, registers, key_rows, depth = 2, (192, 56, 72), 64, 2
-    elif sizes.deepest <= 64:
-        warpgroups, registers, key_rows, depth = 3, (152, 56, None), 128, 2
+    deep, widen_registers, load_registers = needs.deepest > 128, 128, 56
+    if needs.short or (needs.widens and deep):
+        warpgroups, key_rows, depth = 1, 64 if deep else 128, 2 if needs.widens else 3
+        registers = 232 if needs.widens else None
+    elif needs.widens:
+        warpgroups, key_rows, depth, registers, widen_registers = 2, 64, 2, 192, 72
+    elif needs.deepest > 192:
+        warpgroups, key_rows, depth, registers, load_registers = 2, 80, 2, 232, 40
     else:
-        warpgroups, registers, depth = 2, (224, 56, None), 2
-        key_rows = 80 if sizes.deepest > 192 else 96 if sizes.value_depth > 128 else 128
+        warpgroups, depth, registers = 2, 2, 224
+        key_rows = 192 if needs.deepest <= 64 else 96 if needs.value_depth > 128 else 128
     return Schedule(
         query_rows=64 * warpgroups,
         key_rows=key_rows,
-        roles=(Role("math", 4 * warpgroups, math, registers[0]), *_feeders(sizes, *registers[1:])),
+        roles=(
+            Role("math", 4 * warpgroups, ("scores", "rescale", "accumulate", *SOFTMAX, "finish"), registers),
+            *_widener(needs, widen_registers),
+            _loader(registers and load_registers),
+        ),
         lagging=("load.v", "widen.v", "rescale", "accumulate"),
         rings=(
-            Ring(("load.k", "load.v", "widen"), depth),
-            Ring(("load.q",), 2 if sizes.depth <= 128 and not sizes.widens else 1),
+            Ring(("load.k", "load.v", "widen.k", "widen.v"), depth),
+            Ring(("load.q",), 1 if deep or needs.widens else 2),
         ),
         take_turns=True,
     )
 
 
-def hopper_split_columns(sizes: Sizes) -> Schedule:
+def hopper_split_columns(needs: Needs) -> Schedule:
     """One warpgroup cannot hold the output, so a second takes half of its columns and is sent the weights."""
-    registers = (192, 192, 56, 72) if sizes.widens else (224, 224, 56, None)
+    registers = 192 if needs.widens else 224
     return Schedule(
         query_rows=64,
-        key_rows=32,
+        key_rows=16 if needs.widens else 32,
         column_tiles=2,
         roles=(
-            Role("left", 4, ("scores", "rescale.0", "accumulate.0", *SOFTMAX, "finish.0"), registers[0]),
-            Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), registers[1]),
-            *_feeders(sizes, *registers[2:]),
+            Role("left", 4, ("scores", "rescale.0", "accumulate.0", *SOFTMAX, "finish.0"), registers),
+            Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), registers),
+            *_widener(needs, 72),
+            _loader(56),
         ),
         lagging=("load.v", "widen.v", "rescale", "accumulate"),
-        rings=(Ring(("load.k", "load.v", "narrow"), 2),),
+        rings=(Ring(("load.k", "load.v", "widen.k", "widen.v", "narrow"), 2),),
     )
 
 
-def blackwell(sizes: Sizes, short_queries: bool) -> Schedule:
-    """The tensor cores work on one tile of scores while another's softmax runs."""
-    if sizes.deepest > 256:
-        raise CompileError("depths past 256 have no schedule yet")
-    two_tiles = sizes.deepest <= 192 and not (short_queries or sizes.widens)
+def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
+    """P is handed to the MMA before it is summed, which shortens the tensor cores' wait."""
     softmax = ("weights", "narrow", "sum", "totals")
-    if two_tiles:
-        softmaxes = [Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 192) for i in (0, 1)]
-        mma, registers = ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), (80, 48)
-    else:
-        softmaxes = [Role("softmax", 4, softmax, 224)]
-        mma, registers = ("scores", "accumulate"), (112, 64)
-    *widen, load = _feeders(sizes, registers[1], 112)
-    score_slots = 1 if two_tiles else 2
+    if row_tiles == 1:
+        return (
+            Role("softmax", 4, softmax, 208),
+            Role("correction", 4, ("rescale", "finish"), 112),
+            *_widener(needs, 112),
+            Role("mma", 1, ("scores", "accumulate"), 80),
+            _loader(80),
+        )
+    return (
+        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 184) for i in (0, 1)),
+        Role("correction", 4, ("rescale", "finish"), 88),
+        Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 56),
+        _loader(56),
+    )
+
+
+def blackwell(needs: Needs) -> Schedule:
+    """The tensor cores work on one tile of scores while another's softmax runs. P lies over S."""
+    row_tiles = 1 if needs.short or needs.widens else 2
     return Schedule(
         query_rows=128,
-        key_rows=64 if sizes.deepest > 128 else 128,
-        row_tiles=len(softmaxes),
-        roles=(
-            *softmaxes,
-            Role("correction", 4, ("rescale", "finish"), registers[0]),
-            *widen,
-            Role("mma", 1, mma, registers[1]),
-            load,
-        ),
-        lagging=("accumulate",) if two_tiles else ("load.v", "widen.v", "accumulate"),
+        key_rows=64 if needs.deepest > 128 else 128,
+        row_tiles=row_tiles,
+        roles=_blackwell_roles(needs, row_tiles),
+        lagging=("accumulate",) if row_tiles == 2 else ("load.v", "widen.v", "accumulate"),
         rings=(
             Ring(("load.k", "load.v"), 4, shared=True),
-            Ring(("widen.k", "widen.v"), 2, shared=True),
-            Ring(("scores",), score_slots, space="tmem"),
-            Ring(("narrow",), score_slots, space="tmem"),
+            Ring(("widen.k", "widen.v"), 3, shared=True),
+            Ring(("scores", "narrow"), 2 // row_tiles, space="tmem"),
         ),
         aliases=(("narrow", "scores"),),
         rescale_threshold=8.0,
         polynomial_share=0.125,
+    )
+
+
+def blackwell_pair(needs: Needs) -> Schedule:
+    """Two CTAs share each MMA, and each loads half of K and V. Past depth 256, each has only 64 rows."""
+    folded = needs.deepest > 256
+    weights = Ring(("narrow",), 1 if needs.widens else 2) if folded else Ring(("narrow",), 2, space="tmem")
+    return Schedule(
+        query_rows=64 if folded else 128,
+        key_rows=64 if needs.widens else 128,
+        column_tiles=2 if needs.value_depth > 256 else 1,
+        load_columns=256,
+        ctas=2,
+        roles=_blackwell_roles(needs, row_tiles=1),
+        lagging=("load.v", "widen.v", "accumulate"),
+        rings=(
+            Ring(("load.k", "load.v"), 4, shared=True),
+            Ring(("widen.k", "widen.v"), 4, shared=True),
+            Ring(("scores",), 2, space="tmem"),
+            weights,
+        ),
+        aliases=() if folded else (("narrow", "scores"),),
+        rescale_threshold=8.0,
+        polynomial_share=0.125,
+        work_queue="static",
+    )
+
+
+def generic(needs: Needs) -> Schedule:
+    """cp.async and mma.sync, within the shared memory of the smallest target. K and V share a ring."""
+    row_bytes = max(64, needs.deepest) * (4 if needs.is_f32 else 2)
+    key_rows = 64 if row_bytes <= 256 and not needs.short else 32 if row_bytes <= 256 else 16
+    key_tiles = column_tiles = warps = 1
+    math: tuple[Role, ...]
+    if needs.value_depth > 256:  # one warp scores, and each of the others holds some of the output's columns
+        column_tiles = -(-needs.value_depth // 192)
+        outputs = [(f"rescale.{i}", f"accumulate.{i}", f"finish.{i}") for i in range(column_tiles)]
+        math = (
+            Role("scores", 1, ("scores", *SOFTMAX)),
+            *(Role(f"output{i}", 1, s) for i, s in enumerate(outputs)),
+        )
+    else:
+        if not needs.short:
+            warps = 4 if row_bytes <= 1024 else 1
+        elif row_bytes <= 512 and not needs.widens:  # each warp takes its own keys
+            key_tiles = 4
+        steps = ("scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
+        math = tuple(
+            Role(f"math{i}", warps, tuple(f"{step}.{i}" for step in steps)) for i in range(key_tiles)
+        )
+    loads = [(f"load.k.{i}", f"load.v.{i}") for i in range(key_tiles)]
+    return Schedule(
+        query_rows=16 * warps,
+        key_rows=key_rows,
+        key_tiles=key_tiles,
+        column_tiles=column_tiles,
+        mma="mma_sync",
+        copies="cp_async",
+        roles=(
+            *math,
+            *_widener(needs, None, warps=2),
+            Role("load", 2, ("load.q", "load.k", "load.v")),
+            Role("plan", 1, ("plan",)),
+        ),
+        rings=(
+            *(Ring(steps, 3 if row_bytes > 1024 or key_tiles > 1 else 4, shared=True) for steps in loads),
+            Ring(("widen.k", "widen.v"), 2, shared=True),
+            Ring(("plan",), 1),
+        ),
     )

@@ -42,6 +42,14 @@ class Kernel:
         self.problem = Settings(module, "attn.problem")
 
     @property
+    def mma(self) -> str:
+        return str(self.schedule.get("mma") or self.target.mma)
+
+    @property
+    def copies(self) -> str:
+        return str(self.schedule.get("copies", "tma"))
+
+    @property
     def functions(self) -> list[ir.Operation]:
         return [op for op in ops_in(self.module.body) if op.name == "func.func"]
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from mlir import ir
 
-from ..dialects import pipe
+from ..dialects import pipe, tile
 from ..dialects.attributes import attributes_of
 from ..dialects.creation import STEP, create, in_step, inside, unwrap
 from ..dialects.declare import DECLARED_OPS
+from ..dialects.diagnostics import error_at
 from ..dialects.traversal import blocks_of, definer, inputs, ops_in, walk
 from ..dialects.types import element_of
 from ..dialects.values import Val, elementwise
@@ -62,6 +63,17 @@ def reapply(op: ir.Operation, operands: Sequence[Any]) -> Val:
     return elementwise(op.name, operands, element_of(op.result.type), own_attributes(op))
 
 
+def reapply_pointwise(op: ir.Operation, operands: list[Val]) -> Val:
+    """Like `reapply`, for lookups too. Broadcasts are dropped, and made again where the new shapes need them."""
+    if tile.Broadcast.match(op):
+        return operands[0]
+    if lookup := tile.Lookup.match(op):
+        return tile.lookup(lookup.array, lookup.stored, element_of(op.result.type), operands)
+    if not is_elementwise(op):
+        raise error_at(op, f"{op.name} does not work element by element")
+    return reapply(op, operands)
+
+
 def replace(op: ir.Operation, values: Sequence[Any]) -> None:
     for old, new in zip(op.results, values, strict=True):
         old.replace_all_uses_with(unwrap(new))
@@ -91,9 +103,14 @@ def depends_on(value: ir.Value, source: ir.Value) -> bool:
 
 
 @contextmanager
-def new_function(name: str, grid: Sequence[str], warps: int) -> Iterator[None]:
-    """Add a function that has one role, and insert into that."""
-    attributes = {"sym_name": name, "function_type": ir.FunctionType.get([], []), "grid": grid}
+def new_function(name: str, grid: Sequence[str], warps: int, overlaps: bool = False) -> Iterator[None]:
+    """Add a function that has one role, and insert into that. If it `overlaps`, it is launched early."""
+    attributes = {
+        "sym_name": name,
+        "function_type": ir.FunctionType.get([], []),
+        "grid": grid,
+        "overlaps": overlaps or None,
+    }
     with in_step(None):
         function = create("func.func", attributes=attributes, regions=1)
     with inside(function.regions[0].blocks.append()):

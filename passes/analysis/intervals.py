@@ -14,7 +14,7 @@ from ...dialects.control import ForLoop
 from ...dialects.traversal import is_inside
 from ...dialects.types import i32, integer, is_float, is_tile, shape_of
 from ...dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
-from ..rewrite import is_elementwise, producers, reapply
+from ..rewrite import is_elementwise, producers, reapply, reapply_pointwise
 
 
 class Interval(NamedTuple):
@@ -182,12 +182,11 @@ class Bounds:
         result = Val(op.result)
         if op.name == "arith.constant":
             return point(constant(constant_of(op.result), result.type))
-        if tile.Iota.match(op):
-            return Interval(constant(0), constant(max(shape_of(result.type)) - 1))
+        if iota := tile.Iota.match(op):
+            return Interval(constant(0), constant(max(shape_of(result.type)) * iota.ctas - 1))
         if bounded := tile.Bounded.match(op):
             return _widen(self.of(bounded.low).low, self.of(bounded.high).high, result.element)
-        lookup = tile.Lookup.match(op)
-        if not (lookup or is_elementwise(op) or tile.Broadcast.match(op)):
+        if not (tile.Lookup.match(op) or is_elementwise(op) or tile.Broadcast.match(op)):
             return None
         operands = [bounds for value in op.operands if (bounds := self._look_up(value)) is not None]
         if len(operands) < len(op.operands):
@@ -195,10 +194,7 @@ class Bounds:
         if tile.Broadcast.match(op):
             return operands[0]
         if all(bounds.is_point for bounds in operands):
-            points = [bounds.low for bounds in operands]
-            if lookup:
-                return point(tile.lookup(lookup.array, lookup.stored, result.element, points))
-            return point(reapply(op, points))
+            return point(reapply_pointwise(op, [bounds.low for bounds in operands]))
         return RULES[op.name](op, *operands) if is_transparent(op) else None
 
 

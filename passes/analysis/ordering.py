@@ -64,7 +64,8 @@ class _Tracer:
             if op.name == "scf.for":
                 self._run_loop(ForLoop(op))
             elif op.name == "scf.while":
-                for self.trips in self.trip_counts:
+                for trips in self.trip_counts:
+                    self.trips = trips
                     for inner in blocks_of(op):
                         self._run(inner)
                 self._run(blocks_of(op)[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from mlir import ir
 
 from ...dialects import pipe, tile
+from ...dialects.attributes import get_attribute
 from ...dialects.declare import Op
 from ...dialects.traversal import walk
 from ...dialects.types import Slot, is_slot
@@ -13,6 +14,8 @@ _ACCESSES = (
     pipe.Read,
     pipe.Write,
     pipe.Fill,
+    pipe.Gather,
+    pipe.MmaSync,
     pipe.TmaLoad,
     pipe.DotInto,
     pipe.Tcgen05Mma,
@@ -47,3 +50,9 @@ def slot_sizes(function: ir.Operation) -> dict[str, int]:
         if acquire := pipe.Acquire.match(op):
             sizes[acquire.channel] = max(sizes.get(acquire.channel, 0), pipe.slot_size(acquire.slot.type))
     return sizes
+
+
+def paired_channels(function: ir.Operation) -> set[str]:
+    """Return the channels that an MMA of a CTA pair reads or writes, in both CTAs at once."""
+    mmas = (op for op in walk(function) if get_attribute(op, "ctas", 1) > 1)
+    return {Slot.of(slot.type).channel for op in mmas for slot in accessed_slots(op)}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 from ...dialects import tile
 from ...dialects.control import if_else, unlikely
-from ...dialects.values import Val, broadcast, fma, select
+from ...dialects.values import Val, broadcast, constant, fma, select
 
 LOG2_E = math.log2(math.e)
 # An exponent's fused multiply-add is off by 2^-24 of its terms. Past this size, subtract the maximum first.
@@ -26,6 +27,10 @@ class OnlineSoftmax:
     polynomial_share: float
     partial_sums: int  # kept for each row, one in each lane that shares it
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.rescale_threshold > 0
+
     def initial(self, rows: int) -> list[Val]:
         return [broadcast(-math.inf, (rows, 1)), broadcast(0.0, (rows, self.partial_sums))]
 
@@ -33,7 +38,7 @@ class OnlineSoftmax:
         """Return the unnormalized weights, the new maximum, and what earlier sums must be multiplied by."""
         to_log2 = self.factor * LOG2_E
         peak = old_peak.max(tile.reduce_rows("max", scores))
-        if self.rescale_threshold:
+        if self.is_lazy:
             peak = select((peak - old_peak) * to_log2 > self.rescale_threshold, peak, old_peak)
         shift = finite_or_zero(peak)
         correction = ((old_peak - shift) * to_log2).apply("math.exp2")
@@ -52,12 +57,33 @@ class OnlineSoftmax:
     def add(self, total: Val, weights: Val, correction: Val) -> Val:
         return fma(total, correction, tile.reduce_rows("sum", weights, self.partial_sums))
 
-    def finish(self, peak: Val, partial_totals: Val, sink: Val | None) -> tuple[Val, Val]:
-        """Return what each row's output must be multiplied by, and its LSE."""
-        total, peak = tile.reduce_rows("sum", partial_totals), peak * self.factor
-        share = broadcast(1.0, peak.shape)
+    def statistics(self, peak: Val, partial_totals: Val) -> Statistics:
+        return Statistics(peak * self.factor, tile.reduce_rows("sum", partial_totals))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The exponentials of some rows' scores add up to total * exp(peak)."""
+
+    peak: Val
+    total: Val
+
+    def share_of(self, top: Val) -> Val:
+        return (self.peak - finite_or_zero(top)).apply("math.exp")
+
+    def finish(self, sink: Val | None) -> tuple[Val, Val]:
+        """Return what sums relative to `peak` must be multiplied by, and the LSE."""
+        joint, share = self, constant(1.0)
         if sink is not None:
-            top = peak.max(sink)
-            share, sink_share = ((x - finite_or_zero(top)).apply("math.exp") for x in (peak, sink))
-            total, peak = fma(total, share, sink_share), top
-        return select(total.eq(0.0), 0.0, share / total), peak + total.apply("math.log")
+            joint = join_statistics([self, Statistics(sink, constant(1.0))])[0]
+            share = self.share_of(joint.peak)
+        return select(joint.total.eq(0.0), 0.0, share / joint.total), joint.peak + joint.total.apply(
+            "math.log"
+        )
+
+
+def join_statistics(parts: list[Statistics]) -> tuple[Statistics, list[Val]]:
+    """Return the statistics of all the parts' keys together, and what each part adds to that total."""
+    peak = reduce(Val.max, (part.peak for part in parts))
+    weights = [part.total * part.share_of(peak) for part in parts]
+    return Statistics(peak, reduce(Val.__add__, weights)), weights

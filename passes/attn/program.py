@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import attn
+from ...dialects import attn, tile
 from ...dialects.diagnostics import error_at
 from ...dialects.traversal import blocks_of, ops_in, users
 from ...dialects.types import WHOLE_SEQUENCE, shape_of
+from ...dialects.values import Val
 from ..registry import find
-from ..rewrite import TERMINATORS
+from ..rewrite import TERMINATORS, clone, reapply_pointwise
+
+Values = dict[ir.Value, Val]
 
 
 class Program:
@@ -22,6 +25,7 @@ class Program:
                 "help: it needs exactly one of each",
             )
         self.output, self.mix = outputs[0], mixes[0]
+        self.depth = shape_of(self.mix.mixed.type)[1]
         self.softmax = attn.Softmax.defining(self.mix.weights)
         for softmax in find(function, attn.Softmax):
             if users(softmax.weights) != [self.mix.op]:
@@ -57,3 +61,15 @@ class Program:
                 self.before_keys.append(op)
             if attn.Contract.match(op) or self.from_scores.intersection(op.operands):
                 self.from_scores.add(op.result)
+
+
+def translate(ops: list[ir.Operation], values: Values, indices: dict[str, Val]) -> None:
+    """Emit pointwise ops of the program on tiles, adding their results to `values`."""
+    for op in ops:
+        with op.location:
+            if index := attn.Index.match(op):
+                values[op.result] = indices[index.of]
+            elif len(op.operands) or tile.Lookup.match(op):
+                values[op.result] = reapply_pointwise(op, [values[value] for value in op.operands])
+            else:
+                values[op.result] = Val(clone(op, {}).result)

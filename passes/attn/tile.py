@@ -2,33 +2,38 @@
 
 Requires: one attn.mix, fed by at most one attn.softmax.
 Ensures:  no attn op is left. A softmax is online. Keys past the end are masked. Every op that touches
-          the data has a step, numbered by the part of the work item that it serves.
+          the data has a step, numbered by the part of the work item that it serves. If keys are split,
+          a second function combines the splits.
 """
 
 from __future__ import annotations
 
 import math
+from itertools import product
 
 from mlir import ir
 
 from ...dialects import attn, tile
 from ...dialects.attributes import set_attribute
 from ...dialects.control import build_for, results_of
-from ...dialects.creation import create, in_step, inside
+from ...dialects.creation import after, before, create, in_step, inside
 from ...dialects.diagnostics import error_at
-from ...dialects.layout import round_up
+from ...dialects.layout import TMEM_LANES, round_up
 from ...dialects.traversal import blocks_of, ops_in, users
-from ...dialects.types import element_bytes, element_of, f32, i32, scalar, shape_of, tile_type
-from ...dialects.values import Val, advance, broadcast, constant, select
+from ...dialects.types import element_bytes, element_of, f32, i32, shape_of, tile_type
+from ...dialects.values import Val, advance, broadcast, constant
+from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SplitPolicy
 from ..registry import Kernel, find, register_pass
-from ..rewrite import clone, erase_dead_code, is_elementwise, reapply
+from ..rewrite import erase_dead_code
+from .combine import emit_combine
 from .online_softmax import OnlineSoftmax
-from .program import Program
+from .operands import BLOCK_COLUMNS, Place, Tiles, operand_of, stored_type
+from .outputs import Destination, PartialDestination, Share, finish
+from .program import Program, Values, translate
 from .work_item import Tiling, WorkItem
 
-BLOCK_COLUMNS = 64  # of 16-bit values in a swizzled block
 MMA_DEPTH = 16
-Values = dict[ir.Value, Val]
+LANES_PER_ROW = 4  # of an accumulator in registers
 
 
 @register_pass("tile")
@@ -36,27 +41,42 @@ def tile_program(kernel: Kernel) -> None:
     for function in kernel.functions:
         if find(function, attn.Output):
             *originals, end = ops_in(blocks_of(function)[0])
-            tiler = _Tiler(kernel, Program(function))
-            with ir.InsertionPoint(end), tiler.program.mix.op.location:
-                tiler.emit()
+            program = Program(function)
+            with ir.InsertionPoint(end), program.mix.op.location:
+                work = _Tiler(kernel, program).emit()
+            if work.is_split:
+                with before(function):
+                    _declare_partials(SplitPolicy(kernel, work), program)
+                with after(function):
+                    emit_combine(kernel, program)
             for op in reversed(originals):
                 op.erase()
-            erase_dead_code(function)
+    erase_dead_code(kernel.module.operation)
+
+
+def _declare_partials(policy: SplitPolicy, program: Program) -> None:
+    rows = policy.most_partial_rows
+    tile.Scratch.build(array=PARTIAL_OUT, stored="f32", sizes=[rows, str(program.depth)], may_be_given=True)
+    for name in (PARTIAL_MAX, PARTIAL_SUM) if program.softmax else ():
+        tile.Scratch.build(array=name, stored="f32", sizes=[rows], may_be_given=True)
 
 
 class _Tiler:
+    """A part is one row tile's work on one key tile of each iteration. It carries its own sums."""
+
     def __init__(self, kernel: Kernel, program: Program) -> None:
         self.kernel, self.program, self.tiling = kernel, program, Tiling.of(kernel)
-        self.parts = range(self.tiling.row_tiles)
-        self.values: list[Values] = [{} for _ in self.parts]
+        self.parts = list(product(range(self.tiling.row_tiles), range(self.tiling.key_tiles)))
+        self.row_values: list[Values] = [{} for _ in range(self.tiling.row_tiles)]
         self.softmax: OnlineSoftmax | None = None
         self.columns = self._column_ranges()
+        self.mma_ctas = self.tiling.ctas if self.tiling.paired else 1
 
     def _column_ranges(self) -> list[range]:
         """Pad the output to what the MMA and 16-byte stores need, and cut it into the column tiles."""
-        depth, count = shape_of(self.program.mix.mixed.type)[1], self.tiling.column_tiles
-        whole_blocks = count > 1 or self.kernel.target.mma == "tcgen05"
-        unit = BLOCK_COLUMNS if whole_blocks else BLOCK_COLUMNS // 2
+        tiling, depth, count = self.tiling, self.program.depth, self.tiling.column_tiles
+        unit = BLOCK_COLUMNS if count > 1 or self.kernel.mma == "tcgen05" else BLOCK_COLUMNS // 2
+        unit *= tiling.ctas if tiling.paired else 1
         end = round_up(depth, unit)
         width = round_up(end, unit * count) // count
         if width * (count - 1) >= end:
@@ -65,93 +85,93 @@ class _Tiler:
             )
         return [range(start, min(start + width, end)) for start in range(0, end, width)]
 
-    def emit(self) -> None:
-        tiling = self.tiling
-        per_key = {o.array: o.depth * element_bytes(_stored(o)) for o in self._operands("key")}
+    def emit(self) -> tile.Work:
+        tiling, keys = self.tiling, (o for o in self.program.operands if o.axis == "key")
         work = tile.Work.build(
             head_blocks=tiling.kv_heads * tiling.blocks_per_group,
-            tokens=tiling.tokens * tiling.row_tiles,
-            key_bytes=sum(per_key.values()),
+            tokens=tiling.item_tokens,
+            key_bytes=sum({o.array: o.depth * element_bytes(stored_type(o)) for o in keys}.values()),
+            ctas=tiling.ctas,
         )
-        body = work.op.regions[0].blocks.append(i32(), i32(), i32())
+        body = work.op.regions[0].blocks.append(
+            *[i32()] * (6 if self.kernel.schedule.get("split_keys") else 3)
+        )
         with inside(body):
-            self.item = WorkItem(tiling, list(body.arguments))
+            self.item = WorkItem(self.kernel, list(body.arguments))
             self._finish(self._loop_over_keys())
             create("gpu.yield")
+        return work
 
     def _loop_over_keys(self) -> list[Val]:
-        program, rows, schedule = self.program, self.tiling.query_rows, self.kernel.schedule
-        for part in self.parts:
-            self._translate(program.before_keys, part, self.item.indices(part))
+        program, tiling, item = self.program, self.tiling, self.item
+        for row_tile, values in enumerate(self.row_values):
+            translate(program.before_keys, values, item.sequence.indices(item.rows(row_tile), item.kv_head))
         if program.softmax:
             self.softmax = OnlineSoftmax(
-                self.values[0][program.softmax.factor],
-                schedule.get("rescale_threshold", 0.0),
-                schedule.get("polynomial_share", 0.0),
-                partial_sums=1 if self.kernel.target.mma == "tcgen05" else 4,
+                self.row_values[0][program.softmax.factor],
+                self.kernel.schedule.get("rescale_threshold", 0.0),
+                self.kernel.schedule.get("polynomial_share", 0.0),
+                max(1, TMEM_LANES // tiling.query_rows) if self.kernel.mma == "tcgen05" else LANES_PER_ROW,
             )
         initial = []
         for _ in self.parts:
-            initial += self.softmax.initial(rows) if self.softmax else []
-            initial += [broadcast(0.0, (rows, len(columns))) for columns in self.columns]
-        lower, upper = constant(0), self.item.key_end.ceil_div(self.tiling.key_rows)
-        stride = constant(1)
-        self._load_queries()
-        loop = build_for(lower, upper, initial, self._visit_key_tile, stride)
-        set_attribute(loop, tile.KEY_LOOP, {"rows": self.tiling.key_rows, "masked": program.mask is not None})
+            initial += self.softmax.initial(tiling.query_rows) if self.softmax else []
+            initial += [broadcast(0.0, (tiling.query_rows, len(columns))) for columns in self.columns]
+        rows = tiling.key_rows * tiling.key_tiles
+        lower, upper, stride = constant(0), item.key_end.ceil_div(rows), constant(1)
+        self.queries = [self._load_queries(row_tile) for row_tile in range(tiling.row_tiles)]
+        loop = build_for(lower, upper, initial, self._visit_keys, stride)
+        set_attribute(loop, tile.KEY_LOOP, {"rows": rows, "masked": program.mask is not None})
         return results_of(loop)
 
-    def _operands(self, axis: str) -> list[attn.Operand]:
-        return [operand for operand in self.program.operands if operand.axis == axis]
+    def _load_queries(self, row_tile: int) -> Tiles:
+        item, tiling, sequence = self.item, self.tiling, self.item.sequence
+        first = item.first_token(row_tile)
+        count = (sequence["q_len"] - first).clamp(0, tiling.tokens * tiling.ctas)
+        place = Place(
+            sequence.q_batch, item.first_head, sequence["q_start"] + first, count, tiling.query_rows
+        )
+        if tiling.ctas > 1:
+            place = place.own_rows(tiling.query_rows, tiling.tokens)
+        tiles = Tiles(place, row_tile, None, heads=tiling.packed_heads)
+        for operand in self.program.operands:
+            if operand.axis == "query":
+                tiles.columns(operand, range(1))  # loads it now, outside the loop
+        return tiles
 
-    def _load_queries(self) -> None:
-        item, tiling = self.item, self.tiling
-        places = []
-        for part in self.parts:
-            first = item.first_token(part)
-            count = (item.sequence["q_len"] - first).clamp(0, tiling.tokens)
-            places.append([item.batch, item.first_head, item.sequence["q_start"] + first, count])
-        self.queries = [
-            self._load("query", tiling.query_rows, places[part], f".{part}", heads=tiling.packed_heads)
-            for part in self.parts
-        ]
-
-    def _load(self, axis: str, rows: int, place: list[Val], suffix: str, **options: int) -> dict[str, Val]:
-        loaded = {}
-        for operand in {operand.array: operand for operand in self._operands(axis)}.values():
-            type_ = tile_type((rows, round_up(operand.depth, BLOCK_COLUMNS)), _stored(operand))
-            with operand.op.location, in_step(f"load.{operand.array}{suffix}"):
-                value = tile.Load.emit(type_, *place, array=operand.array, depth=operand.depth, **options)
-            with operand.op.location, in_step(f"widen.{operand.array}{suffix}"):
-                loaded[operand.array] = value.to(element_of(operand.value.type))
-        return loaded
-
-    def _visit_key_tile(self, index: Val, *state: Val) -> list[Val]:
-        item, rows = self.item, self.tiling.key_rows
-        first = advance(index, rows, "arith.muli")
-        place = [
-            item.batch,
-            item.kv_head,
-            item.sequence["kv_start"] + first,
-            (item.key_end - first).clamp(0, rows),
-        ]
-        self.keys = self._load("key", rows, place, "", page_size=self.kernel.problem.get("page_size"))
-        position = advance(first, tile.iota(1, rows))
-        key = advance(item.sequence["kv_offset"], position)
-        carried = []
-        for part in self.parts:
-            self._translate(self.program.per_key, part, {"key": key})
-            carried += self._attend(part, position < item.key_end, self._state_of(part, list(state)))
-        return carried
+    def _visit_keys(self, index: Val, *state: Val) -> list[Val]:
+        tiling, item, sequence = self.tiling, self.item, self.item.sequence
+        options = {
+            "page_size": self.kernel.problem.get("page_size"),
+            "multicast": tiling.ctas > self.mma_ctas,
+        }
+        carried: dict[int, list[Val]] = {}
+        for key_tile in range(tiling.key_tiles):
+            rows = tiling.key_rows
+            first = advance(advance(index, rows * tiling.key_tiles, "arith.muli"), key_tile * rows)
+            count = (item.key_end - first).clamp(0, rows)
+            place = Place(sequence.kv_batch, item.kv_head, sequence["kv_start"] + first, count, rows)
+            self.values = self.keys = Tiles(
+                place, key_tile, self.kernel.schedule.get("load_columns"), **options
+            )
+            if tiling.paired:
+                own = place.own_rows(rows // tiling.ctas, rows // tiling.ctas)
+                self.keys = Tiles(own, key_tile, self.kernel.schedule.get("load_columns"), **options)
+            self.own_value_columns: dict[range, Val] = {}
+            position = advance(first, tile.iota(1, rows))
+            for row_tile in range(tiling.row_tiles):
+                part = self.parts.index((row_tile, key_tile))
+                carried[part] = self._attend(part, position, self._state_of(part, list(state)))
+        return [value for part in sorted(carried) for value in carried[part]]
 
     def _state_of(self, part: int, state: list[Val]) -> list[Val]:
         size = len(state) // len(self.parts)
         return state[part * size : (part + 1) * size]
 
-    def _attend(self, part: int, in_range: Val, state: list[Val]) -> list[Val]:
-        program, values = self.program, self.values[part]
+    def _attend(self, part: int, position: Val, state: list[Val]) -> list[Val]:
+        program, values = self.program, self._score(part, advance(self.item.sequence["kv_offset"], position))
         shape = (self.tiling.query_rows, self.tiling.key_rows)
-        keep = broadcast(in_range, shape)
+        keep = broadcast(position < self.item.key_end, shape)
         if program.mask:
             keep &= values[program.mask.keep]
         with (program.softmax or program.mix).op.location, in_step(f"weights.{part}"):
@@ -162,103 +182,78 @@ class _Tiler:
                 weights, peak, correction = self.softmax.weigh(weights, state[0])
                 with in_step(f"sum.{part}"):
                     statistics = [peak, self.softmax.add(state[1], weights, correction)]
-        operand = _operand(program.mix.values)
         with in_step(f"narrow.{part}"):
-            narrow = weights.to(element_of(operand.value.type))
-        outputs = []
-        for number, columns, output in self._column_tiles(part, state[len(statistics) :]):
+            narrow = weights.to(element_of(program.mix.values.type))
+        sums = []
+        numbered = enumerate(
+            zip(self.columns, state[len(statistics) :], strict=True), part * len(self.columns)
+        )
+        for number, (columns, output) in numbered:
             if self.softmax:
                 with in_step(f"rescale.{number}"):
-                    rarely = self.softmax.rescale_threshold > 0
-                    output = tile.Rescale.emit(output.type, output, correction, rarely=rarely)
-            mixed = _columns(self.keys[operand.array], operand.start + columns.start, len(columns))
+                    output = tile.Rescale.emit(output.type, output, correction, rarely=self.softmax.is_lazy)
+            mixed = self._value_columns(columns)
             with in_step(f"accumulate.{number}"):
-                outputs.append(tile.Dot.emit(output.type, narrow, mixed, output))
-        return statistics + outputs
+                sums.append(tile.Dot.emit(output.type, narrow, mixed, output, ctas=self.mma_ctas))
+        return statistics + sums
 
-    def _column_tiles(self, part: int, outputs: list[Val]) -> list[tuple[int, range, Val]]:
-        numbered = enumerate(zip(self.columns, outputs, strict=True), start=part * len(self.columns))
-        return [(number, columns, output) for number, (columns, output) in numbered]
+    def _value_columns(self, columns: range) -> Val:
+        operand = operand_of(self.program.mix.values)
+        if not self.tiling.paired:
+            return self.values.columns(operand, columns)
+        if columns not in self.own_value_columns:
+            width = len(columns) // self.tiling.ctas
+            first = tile.cta_rank() * width + (operand.start + columns.start)
+            self.own_value_columns[columns] = self.values.load(operand, first, width)
+        return self.own_value_columns[columns]
 
-    def _translate(self, ops: list[ir.Operation], part: int, indices: dict[str, Val]) -> None:
-        values = self.values[part]
-        for op in ops:
-            step = f"weights.{part}" if op.result in self.program.from_scores else None
-            with op.location, in_step(step):
-                if index := attn.Index.match(op):
-                    values[op.result] = indices[index.of]
-                elif contract := attn.Contract.match(op):
-                    values[op.result] = self._contract(contract, part, None)
-                elif summand := _summed_contract(op):
-                    values[op.result] = self._contract(summand, part, values[op.operands[0]])
-                else:
-                    values[op.result] = _translate_pointwise(op, values)
+    def _score(self, part: int, key: Val) -> Values:
+        values = dict(self.row_values[self.parts[part][0]])
+        for op in self.program.per_key:
+            if contract := attn.Contract.match(op):
+                values[op.result] = self._contract(contract, part, None)
+            elif summand := _summed_contract(op):
+                values[op.result] = self._contract(summand, part, values[op.operands[0]])
+            else:
+                with in_step(f"weights.{part}" if op.result in self.program.from_scores else None):
+                    translate([op], values, {"key": key})
+        return values
 
-    def _contract(self, contract: attn.Contract, part: int, accumulator: Val | None) -> Val:
-        factors = []
-        for value, loaded in ((contract.queries, self.queries[part]), (contract.keys, self.keys)):
-            operand, width = _operand(value), shape_of(value.type)[1]
+    def _contract(self, contract: attn.Contract, part: int, total: Val | None) -> Val:
+        queries, keys = operand_of(contract.queries), operand_of(contract.keys)
+        width = shape_of(contract.keys.type)[1]
+        for operand in (queries, keys):
             if operand.start % MMA_DEPTH or (width % MMA_DEPTH and operand.start + width != operand.depth):
                 raise error_at(
                     operand.op,
                     f"cannot contract columns {operand.start} to {operand.start + width} of {operand.array}",
                     f"help: cut at multiples of {MMA_DEPTH}",
                 )
-            factors.append(_columns(loaded[operand.array], operand.start, round_up(width, MMA_DEPTH)))
-        with in_step(f"scores.{part}"):
-            type_ = tile_type((self.tiling.query_rows, self.tiling.key_rows), f32())
-            return tile.Dot.emit(type_, *factors, accumulator, transposed=True)
+        type_ = tile_type((self.tiling.query_rows, self.tiling.key_rows), f32())
+        for columns in self.keys.cuts(keys, round_up(width, MMA_DEPTH)):
+            factors = (
+                self.queries[self.parts[part][0]].columns(queries, columns),
+                self.keys.columns(keys, columns),
+            )
+            with contract.op.location, in_step(f"scores.{part}"):
+                total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=self.mma_ctas)
+        assert total is not None
+        return total
 
     def _finish(self, state: list[Val]) -> None:
-        item, program = self.item, self.program
-        for part in self.parts:
-            own, rows, values = self._state_of(part, state), item.rows(part), self.values[part]
-            stored = (rows.token < item.sequence["q_rows"]) & rows.real_head
-            is_query = rows.token < item.sequence["q_len"]
-            token = item.sequence["q_start"] + rows.token
-            multiplier = broadcast(1.0, rows.token.shape)
-            if self.softmax and program.softmax:
-                wanted = stored & tile.argument("lse_size2").ne(0)
+        item = self.item
+        for row_tile, values in enumerate(self.row_values):
+            shares = []
+            for part in (part for part, place in enumerate(self.parts) if place[0] == row_tile):
+                own = self._state_of(part, state)
                 with in_step(f"totals.{part}"):
-                    multiplier, lse = self.softmax.finish(own[0], own[1], values.get(program.softmax.sink))
-                    tile.store(
-                        "lse", select(is_query, lse, -math.inf), wanted, [item.batch, rows.head, token]
-                    )
-            for number, columns, output in self._column_tiles(part, own[-len(self.columns) :]):
-                with in_step(f"finish.{number}"):
-                    values[program.mix.mixed] = output * select(is_query, multiplier, 0.0)
-                    for op in program.after_keys:
-                        values[op.result] = _translate_pointwise(op, values)
-                    result = values[program.output.value].to(scalar(program.output.stored))
-                    depth = shape_of(program.mix.mixed.type)[1]
-                    tile.store(
-                        "out",
-                        result,
-                        stored,
-                        [item.batch, token, rows.head],
-                        start=columns.start,
-                        depth=depth,
-                    )
-
-
-def _operand(value: ir.Value) -> attn.Operand:
-    operand = attn.Operand.defining(value)
-    if operand is None:
-        raise error_at(
-            value.owner, "only an operand array can be multiplied", "help: apply this to the product"
-        )
-    return operand
-
-
-def _stored(operand: attn.Operand) -> ir.Type:
-    return scalar(operand.stored) if operand.stored else element_of(operand.value.type)
-
-
-def _columns(source: Val, start: int, width: int) -> Val:
-    if width == source.shape[1]:
-        return source
-    with in_step(None):
-        return tile.Slice.emit(tile_type((source.shape[0], width), source.element), source, start=start)
+                    statistics = self.softmax.statistics(own[0], own[1]) if self.softmax else None
+                shares.append(Share(part, statistics, own[-len(self.columns) :]))
+            final = Destination(self.program, values, item.sequence, item.rows(row_tile))
+            partial = (
+                PartialDestination(final, self.kernel.problem.q_heads, *item.split) if item.split else None
+            )
+            finish(shares, self.columns, final, partial)
 
 
 def _summed_contract(op: ir.Operation) -> attn.Contract | None:
@@ -268,17 +263,3 @@ def _summed_contract(op: ir.Operation) -> attn.Contract | None:
     first, second = op.operands
     is_product = attn.Contract.defining(first) or _summed_contract(first.owner.operation)
     return attn.Contract.defining(second) if is_product else None
-
-
-def _translate_pointwise(op: ir.Operation, values: Values) -> Val:
-    """Broadcasts are dropped, and made again where needed: a head may turn out to be one for all rows."""
-    operands = [values[value] for value in op.operands]
-    if tile.Broadcast.match(op):
-        return operands[0]
-    if lookup := tile.Lookup.match(op):
-        return tile.lookup(lookup.array, lookup.stored, element_of(op.result.type), operands)
-    if not operands:
-        return Val(clone(op, {}).result)
-    if not is_elementwise(op):
-        raise error_at(op, f"cannot tile {op.name}")
-    return reapply(op, operands)

@@ -1,6 +1,7 @@
 """Lay out shared memory: rings, then barriers.
 
 Ensures: SMEM channels have offsets and strides, all channels have barriers, and functions have a size.
+         A role whose rows span warps has room to exchange partial results.
 Rejects: more bytes than the target has.
 """
 
@@ -8,20 +9,34 @@ from __future__ import annotations
 
 from mlir import ir
 
+from ...dialects import pipe, tile
 from ...dialects.attributes import get_attribute, set_attribute
 from ...dialects.diagnostics import error_at
-from ...dialects.layout import SWIZZLE_PERIOD, round_up
+from ...dialects.layout import SWIZZLE_PERIOD, VECTOR_BYTES, WARP_LANES, WORD_BYTES, extent, round_up
+from ...dialects.types import is_tile, layout_of, shape_of
 from ..analysis.slots import slot_sizes
-from ..registry import Kernel, channels_of, register_pass
+from ..registry import Kernel, channels_of, find, register_pass
 
 BARRIER_BYTES = 8
-VECTOR_BYTES = 16
+LAST_NAMED_BARRIER = 15
 
 
 @register_pass("allocate-smem")
 def allocate_smem(kernel: Kernel) -> None:
     for function in kernel.functions:
         _allocate(kernel, function)
+
+
+def _exchanged_words(role: pipe.Role) -> int:
+    """Return how many values a thread must show other warps, in reductions of rows that span warps."""
+    spanning = (
+        reduction.value
+        for reduction in find(role.op, tile.Reduce)
+        if is_tile(reduction.value.type)
+        and shape_of(reduction.value.type)[1] == 1
+        and any(digit.columns for digit in layout_of(reduction.source.type).warps)
+    )
+    return max((extent(layout_of(value.type).registers) for value in spanning), default=0)
 
 
 def _allocate(kernel: Kernel, function: ir.Operation) -> None:
@@ -31,6 +46,11 @@ def _allocate(kernel: Kernel, function: ir.Operation) -> None:
     for ring in sorted(rings, key=lambda ring: sizes[ring.name] % SWIZZLE_PERIOD != 0):
         ring.offset, ring.stride = used, round_up(sizes[ring.name], VECTOR_BYTES)
         used += ring.stride * ring.depth
+    barrier = LAST_NAMED_BARRIER  # warpgroups take turns on the first ones
+    for role in find(function, pipe.Role):
+        if words := _exchanged_words(role):
+            role.exchange = {"offset": used, "barrier": barrier}
+            used, barrier = used + words * role.warps * WARP_LANES * WORD_BYTES, barrier - 1
     for channel in channels:
         channel.barriers = used
         used += 2 * channel.depth * BARRIER_BYTES

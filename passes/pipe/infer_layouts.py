@@ -58,23 +58,29 @@ def _families(ops: list[ir.Operation]) -> list[list[ir.Value]]:
 
 
 def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangement]]:
-    if mma := pipe.Wgmma.match(op):
+    if mma := pipe.Wgmma.match(op) or pipe.MmaSync.match(op):
         return [(mma.value, layout.mma_fragments)]
+    if gather := pipe.Gather.match(op):
+        return [(gather.valid, layout.blocked)]
     access = pipe.Read.match(op) or pipe.Write.match(op)
     if access is None or access.space != "tmem":
         return []
     rows = shape_of(access.slot.type)[0]
-    if role.first_warp % WARPGROUP_WARPS or rows != TMEM_LANES or role.warps * WARP_LANES != TMEM_LANES:
+    if (
+        role.first_warp % WARPGROUP_WARPS
+        or rows not in (TMEM_LANES // 2, TMEM_LANES)
+        or role.warps * WARP_LANES != TMEM_LANES
+    ):
         raise error_at(
             op,
             f"{role.name} has {role.warps} warps from warp {role.first_warp}, and {rows} rows in tensor memory",
             f"help: a warp reaches only its quarter of the lanes, so use one warpgroup and {TMEM_LANES} rows",
         )
-    return [(access.values[0], layout.row_per_thread)]
+    return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows)]
 
 
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
-    assert len(anchored) <= 1, "no target has both wgmma and tensor memory"
+    assert len(anchored) <= 1, "a kernel has one kind of MMA, and the indices of a gather meet no data"
     has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
     arrange = anchored.pop() if anchored else layout.blocked if has_rows and has_columns else by_shape

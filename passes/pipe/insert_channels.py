@@ -52,13 +52,13 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
     """Return the type of the link's slots, and its name within the ring if it shares one."""
     ring, first = _ring(kernel, send.link), send.values[0]
     shape = shape_of(first.type) if is_tile(first.type) else (1, len(send.values))
-    is_product = tile.Dot.defining(first) and kernel.target.mma == "tcgen05"
+    is_product = tile.Dot.defining(first) and kernel.mma == "tcgen05"
     space = "tmem" if is_product else ring.get("space", "smem")
     default_depth = (
         DEFAULT_SCALAR_DEPTH if not is_tile(first.type) else DEFAULT_VECTOR_DEPTH if 1 in shape else 1
     )
     name = "+".join(ring["steps"]) if ring.get("shared") else send.link
-    if space == "tmem" and kernel.target.mma != "tcgen05":
+    if space == "tmem" and kernel.mma != "tcgen05":
         raise error_at(
             send.op, f"{send.link} cannot be in tensor memory: the target has none", "help: use smem"
         )
@@ -90,7 +90,7 @@ def _multiply_into(value: ir.Value, slot: ir.Value) -> None:
         raise error_at(slot.owner, "a dot into tensor memory can only add to another dot")
     with before(dot.op):
         adds = constant(dot.accumulator is not None)
-        placed = pipe.DotInto.build(dot.a, dot.b, slot, adds, transposed=dot.transposed)
+        placed = pipe.DotInto.build(dot.a, dot.b, slot, adds, transposed=dot.transposed, ctas=dot.ctas)
     slot.owner.move_before(placed.op)
     if dot.accumulator is not None:
         _multiply_into(dot.accumulator, slot)

@@ -7,6 +7,7 @@ bounds, and the outer dimension takes that shift back.
 
 Requires: each pipe.fill stands between the acquire and the commit of its slot.
 Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Pages are copied one box a lane.
+          Of a tile that a whole cluster wants, each CTA copies its share of the rows to all.
 """
 
 from __future__ import annotations
@@ -16,15 +17,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...dialects import pipe, tile, warp
+from ...dialects.attributes import get_attribute
 from ...dialects.creation import before
-from ...dialects.diagnostics import error_at
 from ...dialects.layout import SWIZZLE_BYTES, WARP_LANES
 from ...dialects.traversal import users
-from ...dialects.types import element_bytes, i32, integer, shape_of
+from ...dialects.types import Slot, element_bytes, i32, integer, shape_of
 from ...dialects.values import Val, constant
-from ..registry import Kernel, register_pass
-
-MAX_BOX_EXTENT = 256
+from ..analysis.slots import paired_channels
+from ..registry import Kernel, find, register_pass
 
 
 @dataclass(frozen=True)
@@ -38,51 +38,55 @@ class _Box:
 
 @register_pass("insert-tma")
 def insert_tma(kernel: Kernel) -> None:
-    for fill in kernel.find(pipe.Fill):
-        _lower(fill)
+    for function in kernel.functions:
+        paired = paired_channels(function)
+        for fill in find(function, pipe.Fill):
+            to = "all" if fill.multicast else "leader" if Slot.of(fill.slot.type).channel in paired else "own"
+            _lower(fill, to, get_attribute(function, "cluster", 1))
 
 
-def _lower(fill: pipe.Fill) -> None:
+def _lower(fill: pipe.Fill, to: str, ctas: int) -> None:
     rows, columns = shape_of(fill.slot.type)
-    tokens = math.gcd(fill.page_size, rows) if fill.page_size else rows // fill.heads
-    if tokens > MAX_BOX_EXTENT:
-        raise error_at(
-            fill.op,
-            f"{fill.array} has tiles of {tokens} tokens; TMA copies {MAX_BOX_EXTENT}",
-            "help: use smaller tiles",
-        )
+    own_rows = rows // ctas if fill.multicast else rows
+    tokens = math.gcd(fill.page_size or 0, own_rows) // fill.heads
     # Look pages up before waiting for the slot, so that the two delays overlap.
     with before(fill.slot.owner.operation):
-        boxes = _page_boxes(fill, rows, tokens) if fill.page_size else [_whole_box(fill)]
+        first_row = tile.cta_rank() * own_rows if fill.multicast else constant(0)
+        boxes = [
+            _box(fill, first_row + row, issue, tokens)
+            for row, issue in _box_rows(own_rows, tokens * fill.heads)
+        ]
     tensor_map = _tensor_map(fill, tokens)
     with before(fill.op):
-        pipe.ExpectBytes.build(fill.slot, size=pipe.slot_size(fill.slot.type))
+        pipe.ExpectBytes.build(
+            fill.slot, size=pipe.slot_size(fill.slot.type) * (ctas if to == "leader" else 1)
+        )
         for box in boxes:
             position = _arrange(fill, tokens - box.count, box.token + box.count, fill.head, box.outer)
             for column in map(constant, range(0, columns, tensor_map["box"][0])):
-                pipe.TmaLoad.build(
-                    fill.slot, box.issue, box.row, column, column, *position, tensor_map=tensor_map
-                )
+                place = box.issue, box.row, column, column + fill.column, *position
+                pipe.TmaLoad.build(fill.slot, *place, tensor_map=tensor_map, to=to)
     for user in users(fill.slot):
         if pipe.Commit.match(user):
             user.erase()
     fill.op.erase()
 
 
-def _whole_box(fill: pipe.Fill) -> _Box:
-    return _Box(pipe.Elect.emit(integer(1)), constant(0), Val(fill.token), Val(fill.count), Val(fill.batch))
+def _box_rows(rows: int, box_rows: int) -> list[tuple[Val | int, Val]]:
+    """Return, for each round of copies, this lane's first row and whether it has a box."""
+    if box_rows == rows:
+        return [(0, pipe.Elect.emit(integer(1)))]
+    firsts = [warp.lane_id() * box_rows + first for first in range(0, rows, box_rows * WARP_LANES)]
+    return [(row, row < rows) for row in firsts]
 
 
-def _page_boxes(fill: pipe.Fill, rows: int, tokens: int) -> list[_Box]:
-    """A page id outside the pool is outside the tensor map too, so it reads zeros."""
-    boxes = []
-    for first in range(0, rows, tokens * WARP_LANES):
-        row = constant(0) if tokens == rows else warp.lane_id() * tokens + first
-        issue = pipe.Elect.emit(integer(1)) if tokens == rows else row < rows
-        token = row + fill.token
-        page = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
-        boxes.append(_Box(issue, row, token % fill.page_size, (Val(fill.count) - row).clamp(0, tokens), page))
-    return boxes
+def _box(fill: pipe.Fill, row: Val, issue: Val, tokens: int) -> _Box:
+    token, count = row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
+    if not fill.page_size:
+        return _Box(issue, row, token, count, Val(fill.batch))
+    # A page id outside the pool is outside the tensor map too, so it reads zeros.
+    page = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
+    return _Box(issue, row, token % fill.page_size, count, page)
 
 
 def _arrange(fill: pipe.Fill, inner_token: Any, outer_token: Any, head: Any, outer: Any) -> list[Any]:

@@ -10,18 +10,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 
 from mlir import ir
 
-from ...dialects import pipe
+from ...dialects import pipe, tile
 from ...dialects.attributes import get_attribute
+from ...dialects.control import only_if
 from ...dialects.creation import before, create
+from ...dialects.diagnostics import error_at
+from ...dialects.layout import WARP_LANES
 from ...dialects.traversal import last_in, ops_in, walk
 from ...dialects.types import Slot, i32
 from ...dialects.values import Val, constant, select
-from ..analysis.slots import channels_used_by
+from ..analysis.slots import channels_used_by, paired_channels
 from ..registry import Kernel, channels_of, find, register_pass
-from ..rewrite import replace
+from ..rewrite import clone, replace
 
 
 @register_pass("lower-channels")
@@ -71,10 +75,15 @@ def _slot_and_lap(count: Val, depth: int) -> tuple[Val, Val]:
 class _RoleLowering:
     def __init__(self, function: ir.Operation, role: pipe.Role) -> None:
         self.role, self.channels = role, channels_of(function)
+        self.ctas = get_attribute(function, "cluster", 1)
         self.multiplied_here = channels_used_by(role.op, pipe.Tcgen05Mma)
+        self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write)
+        self.gathered_here = channels_used_by(role.op, pipe.Gather)
         self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
         self.in_async_proxy = channels_used_by(function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad)
-        self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write)
+        self.gathered = channels_used_by(function, pipe.Gather)
+        self.paired = paired_channels(function)
+        self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
         self.counters: dict[str, _Counter] = {}
         self.arrivals: dict[tuple[str, str], int] = {}
 
@@ -94,6 +103,10 @@ class _RoleLowering:
                 op.erase()
             elif expect := pipe.ExpectBytes.match(op):
                 self.arrivals[expect.channel, "full"] = 1
+                if expect.channel in self.paired:
+                    self._give_to_leader(op)
+            elif (mma := pipe.Tcgen05Mma.match(op)) and mma.ctas > 1:
+                self._give_to_leader(op)
         # An MMA's arrival must not land in the shared memory of a CTA that has gone.
         with before(last_in(self.role.body)):
             for name in sorted(self.released_by_mma.intersection(produced) - self.multiplied_here):
@@ -131,21 +144,41 @@ class _RoleLowering:
         index, lap = _slot_and_lap(count, channel.depth)
         slot = pipe.SlotAt.emit(slot_type, index)
         if side == "full" or not channel.self_timed:
-            # A new barrier counts as having finished an odd phase, so the first lap finds every slot free.
-            pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
-            if channel.space == "tmem":
-                pipe.Fence.build(kind="tmem_after_sync")
+            with self._only_leader(channel.name in self.multiplied_here & self.paired):
+                # A new barrier counts as having finished an odd phase, so the first lap finds every slot free.
+                pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
+                if channel.space == "tmem":
+                    pipe.Fence.build(kind="tmem_after_sync")
+                elif side == "full" and channel.name in self.gathered & self.in_async_proxy:
+                    pipe.Fence.build(kind="async_proxy")  # the copying threads cannot: they do not wait
         return slot
+
+    def _only_leader(self, applies: bool) -> AbstractContextManager[None]:
+        """The first CTA of a pair issues the MMAs of both, so their barriers are those in its memory."""
+        return only_if(tile.cta_rank().eq(0)) if applies else nullcontext()
+
+    def _give_to_leader(self, op: ir.Operation) -> None:
+        with before(op), self._only_leader(True):
+            clone(op, {})
+        op.erase()
 
     def _signal(self, handover: pipe.SlotOp, side: str) -> None:
         name = handover.channel
         if side == "empty" and self.channels[name].self_timed:
             return
-        after_mma = name in self.multiplied_here
-        if handover.space == "tmem" and not after_mma:
+        after = "mma" if name in self.multiplied_here else "copies" if name in self.gathered_here else None
+        if handover.space == "tmem" and not after:
             pipe.Fence.build(kind="tmem_before_sync")
         elif name in self.copied_here and name in self.in_async_proxy:
             # TMA and MMAs use the async proxy, which a barrier alone does not order with ordinary accesses.
             pipe.Fence.build(kind="async_proxy")
-        pipe.BarrierArrive.build(handover.slot, side=side, after_mma=after_mma)
-        self.arrivals[name, side] = 1 if after_mma else self.role.warps
+        by_leader = name in self.paired and after == "mma"
+        to = "all" if by_leader or name in self.multicast else "leader" if name in self.paired else "own"
+        with self._only_leader(by_leader):
+            pipe.BarrierArrive.build(handover.slot, side=side, after=after, to=to)
+        in_each_cta = {"mma": 1, "copies": self.role.warps * WARP_LANES, None: self.role.warps}[after]
+        if after == "copies" and to != "own":
+            raise error_at(
+                handover.op, f"cp.async cannot tell a CTA pair that {name} is full", "help: use TMA"
+            )
+        self.arrivals[name, side] = in_each_cta * (1 if to == "own" or by_leader else self.ctas)

@@ -26,12 +26,12 @@ from ..rewrite import ValueMap, clone, erase_dead_code, replace
 
 @register_pass("pipeline")
 def pipeline(kernel: Kernel) -> None:
-    steps = Steps(kernel.schedule)
     for loop in key_loops(kernel.module.operation):
         for op in loop.ops:
             if op.name == "arith.constant":
                 op.move_before(loop.op)
     for loop in key_loops(kernel.module.operation):
+        steps = Steps(kernel.schedule)
         if {steps.lag(op) for op in loop.ops} == {0, 1}:
             _Pipeliner(loop, steps).run()
     erase_dead_code(kernel.module.operation)

@@ -1,6 +1,7 @@
 """Choose the tensor-core instruction for each product.
 
-Ensures: tile.dot is pipe.wgmma, and pipe.dot_into is pipe.tcgen05_mma, each with its instruction shape.
+Ensures: tile.dot is pipe.wgmma or pipe.mma_sync, and pipe.dot_into is pipe.tcgen05_mma, each with its
+         instruction shape.
 Rejects: shapes, operand places and roles that the instruction does not have.
 """
 
@@ -16,7 +17,7 @@ from ...dialects.types import Slot, element_bytes, is_slot, shape_of
 from ..registry import Kernel, find, register_pass
 from ..rewrite import replace
 
-WGMMA_ROWS = 64
+WARP_ROWS, WGMMA_ROWS = 16, 64
 MAX_COLUMNS = 256
 DEPTH_BYTES = 32  # contracted by one instruction
 
@@ -25,13 +26,13 @@ DEPTH_BYTES = 32  # contracted by one instruction
 def select_mma(kernel: Kernel) -> None:
     for role in kernel.find(pipe.Role):
         for dot in find(role.op, tile.Dot):
-            if kernel.target.mma != "wgmma":
+            if kernel.mma == "tcgen05":
                 raise error_at(
                     dot.op,
                     f"{step_of(dot.op)} is used in the role that issues it, but its result goes to tensor memory",
                     "help: give MMAs a role of one warp",
                 )
-            _select_wgmma(role, dot)
+            (_select_wgmma if kernel.mma == "wgmma" else _select_mma_sync)(role, dot)
         for product in find(role.op, pipe.DotInto):
             _select_tcgen05(role, product)
 
@@ -61,7 +62,12 @@ def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
     return depth
 
 
+def _require_16_bits(dot: tile.Dot | pipe.DotInto) -> None:
+    _require(dot.op, element_bytes(dot.a.type) == 2, "has FP32 operands", 'use mma="mma_sync"')
+
+
 def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
+    _require_16_bits(dot)
     rows, columns = shape_of(dot.value.type)
     aligned = role.warps % WARPGROUP_WARPS == 0 and role.first_warp % WARPGROUP_WARPS == 0
     _require(
@@ -78,7 +84,19 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
     replace(dot.op, [value])
 
 
+def _select_mma_sync(role: pipe.Role, dot: tile.Dot) -> None:
+    rows, columns = shape_of(dot.value.type)
+    unit = WARP_ROWS * role.warps
+    _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
+    _instruction_columns(dot, columns, 16)  # one ldmatrix feeds two instructions
+    shape = [WARP_ROWS, 8, _instruction_depth(dot)]
+    with before(dot.op):
+        value = pipe.MmaSync.emit(dot.value.type, *dot.op.operands, transposed=dot.transposed, shape=shape)
+    replace(dot.op, [value])
+
+
 def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
+    _require_16_bits(dot)
     rows, columns = shape_of(dot.slot.type)
     _require(
         dot.op,
@@ -86,9 +104,19 @@ def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
         f"runs in {role.name}, which has {role.warps} warps",
         "give MMAs a role of one warp",
     )
-    _require(dot.op, rows == TMEM_LANES, f"has {rows} rows", f"use {TMEM_LANES}")
+    _require(
+        dot.op,
+        rows * dot.ctas in (128, 256) and rows <= TMEM_LANES,
+        f"has {rows} rows in each CTA",
+        "use 128, or 64 with two CTAs",
+    )
+    _require(
+        dot.op, dot.ctas == 1 or columns <= MAX_COLUMNS, f"has {columns} columns", "use more column_tiles"
+    )
+    is_folded_operand = rows < TMEM_LANES and is_slot(dot.a.type) and Slot.of(dot.a.type).space == "tmem"
+    _require(dot.op, not is_folded_operand, f"reads {rows} rows from tensor memory", "pass them through smem")
     _require(dot.op, is_slot(dot.a.type), "has its left operand in registers", "produce that in another role")
-    shape = [rows, _instruction_columns(dot, columns, 16), _instruction_depth(dot)]
+    shape = [rows * dot.ctas, _instruction_columns(dot, columns, 16 * dot.ctas), _instruction_depth(dot)]
     with before(dot.op):
-        pipe.Tcgen05Mma.build(*dot.op.operands, transposed=dot.transposed, shape=shape)
+        pipe.Tcgen05Mma.build(*dot.op.operands, transposed=dot.transposed, ctas=dot.ctas, shape=shape)
     dot.op.erase()

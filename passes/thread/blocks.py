@@ -12,7 +12,7 @@ from ...dialects.traversal import ancestor_in, ops_in, users
 from ...dialects.types import element_bytes, i32, is_slot, is_tile
 from ...dialects.warp import reconverge
 from ..rewrite import is_elementwise, own_attributes
-from . import global_memory, mma, reductions, slots, synchronization  # noqa: F401 (they register rules)
+from . import global_memory, mma, reductions, slots, synchronization, warp_mma  # noqa: F401 (they register rules)
 from .elementwise import lower_elementwise
 from .thread import RULES, Fragment, Thread, from_words, register_type
 

@@ -14,7 +14,7 @@ from ...dialects.types import element_of, i32, integer, is_slot, is_tile, scalar
 from ...dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
 from ..rewrite import own_attributes
 from . import functions
-from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
+from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type, reinterpret
 
 _PACKED = ("arith.addf", "arith.subf", "arith.mulf", "math.fma")
 # For each ordering: whether its right operand is the lower one, and whether it holds on equality.
@@ -42,7 +42,7 @@ class _Function:
             if self.name in functions.FUNCTIONS:
                 return functions.FUNCTIONS[self.name](*map(Val, operands)).ssa
             if self.name == "arith.extf" and self.source == scalar("e4m3"):
-                return widen_e4m3(operands[0]).to(self.element).ssa
+                return widen_e4m3(self.thread, operands[0]).to(self.element).ssa
             return elementwise(self.name, operands, self.element, self.attributes).ssa
 
     def on_elements(self, elements: Sequence[Element]) -> Element:
@@ -91,8 +91,16 @@ class _Function:
         return Below(a.offset, limit)
 
 
-def widen_e4m3(pair: ir.Value) -> Val:
-    return Val(nvvm.convert_f8x2_to_f16x2(ir.VectorType.get([2], scalar("f16")), pair, scalar("e4m3")))
+def widen_e4m3(thread: Thread, pair: ir.Value) -> Val:
+    halves = ir.VectorType.get([2], scalar("f16"))
+    if not thread.cta.is_before_hopper:
+        return Val(nvvm.convert_f8x2_to_f16x2(halves, pair, scalar("e4m3")))
+    # Moved into the fields of an FP16, the bits are 2^8 too small. All ones carry into the exponent: NaN.
+    both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
+    spread = (both | both << 8) & 0x00FF00FF
+    magnitude = spread & 0x007F007F
+    bits = (spread ^ magnitude) << 8 | (magnitude | (magnitude + 0x00010001) & 0x00800080) << 7
+    return Val(reinterpret(bits.ssa, halves)) * join([constant(256.0, scalar("f16"))] * 2)
 
 
 def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
@@ -121,7 +129,10 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
 @lowers(tile.Iota)
 def _iota(thread: Thread, iota: tile.Iota) -> None:
     fragment, axis = Fragment(iota.value.type, int), int(shape_of(iota.value.type)[0] == 1)
-    base = thread.origin(fragment.layout)[axis].ssa
+    base = (
+        thread.origin(fragment.layout)[axis]
+        + (tile.cta_rank() * fragment.shape[axis] if iota.ctas > 1 else 0)
+    ).ssa
     thread.define(iota.value, [Shifted(base, place[axis]) for place in fragment.places])
 
 

@@ -7,13 +7,13 @@ from mlir.dialects import llvm
 
 from ...dialects import tile, warp
 from ...dialects.control import if_else, only_if
+from ...dialects.layout import VECTOR_BYTES, WORD_BYTES
 from ...dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
 from ...dialects.values import Val, constant, elementwise, lift, select
 from .elementwise import widen_e4m3
 from .parameters import offset_pointer
 from .thread import Element, Fragment, Half, Thread, join, lowers, register_type
 
-WORD_BYTES, VECTOR_BYTES = 4, 16
 QUAD = 4
 STORES_PER_BRANCH = 4
 
@@ -55,9 +55,10 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
                 thread.once((array, *item), lambda item=item: confine(*item)) for item in enumerate(place)
             ]  # type: ignore[misc]
             address = parameters.element_address(array, in_memory, confined, len(place))
-            value = llvm.load(in_memory, address, invariant=True)
+            # An earlier launch may still be writing scratch arrays when this one starts, so those are not cached early.
+            value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
             if stored == "e4m3":
-                value = thread.scalar(Half(widen_e4m3(join([value, value]).ssa).ssa, 0))
+                value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
             return Val(value).to(wanted, unsigned=stored == "u8").ssa
 
     def compute(register: int) -> Element:
@@ -100,7 +101,10 @@ def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, w
         for at in range(first, min(len(registers), first + piece * STORES_PER_BRANCH), piece):
             column = value.places[registers[at]][1]
             if store.depth is None or store.start + column < store.depth:
-                words = [Val(word) for word in thread.words(value, registers[at : at + piece])]
+                own = registers[at : at + piece]
+                words = [
+                    Val(x) for x in (thread.words(value, own) if piece > 1 else thread.scalars_at(value, own))
+                ]
                 pieces.append(
                     (first_column + column, _transpose_in_quad(thread, words) if transposed else words)
                 )
@@ -109,7 +113,7 @@ def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, w
             for column, words in pieces:
                 with only_if(column < store.depth if padded else lift(True)):
                     target = offset_pointer(address, column, element)
-                    llvm.store(join(words).ssa, target, alignment=len(words) * WORD_BYTES)
+                    llvm.store(join(words).ssa, target, alignment=piece * width)
 
 
 def _quads_share_vectors(value: Fragment) -> bool:

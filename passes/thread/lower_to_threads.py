@@ -27,7 +27,8 @@ from ..registry import Kernel, channels_of, find, register_pass
 from .blocks import lower_block
 from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
 from .slots import barrier_pointer, shared_pointer, tensor_pointer
-from .thread import Cta, Thread
+from .synchronization import cta_group
+from .thread import Cta, Thread, is_before_hopper
 
 PLAN_ATTRIBUTE = "attn.plan"
 SHARED_SYMBOL = "shared_memory"
@@ -66,8 +67,10 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
         "gpu.kernel": ir.UnitAttr.get(),
         "nvvm.kernel": ir.UnitAttr.get(),
         "nvvm.reqntid": ir.DenseI32ArrayAttr.get([warps * WARP_LANES, 1, 1]),
-        "nvvm.minctasm": ir.IntegerAttr.get(i32(), 1),
+        "nvvm.minctasm": ir.IntegerAttr.get(i32(), 1) if len(roles) > 1 else None,
     }
+    if ctas := get_attribute(function, "cluster"):
+        attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([ctas, 1, 1])
     with function.location:
         lowered = create("llvm.func", attributes=attributes, regions=1)
         entry = lowered.regions[0].blocks.append()
@@ -83,6 +86,8 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
         "threads": warps * WARP_LANES,
         "shared_bytes": get_attribute(function, "smem_bytes", 0),
         "tmem_columns": get_attribute(function, "tmem_columns", 0),
+        "cluster": get_attribute(function, "cluster", 1),
+        "overlaps": _overlaps(kernel, function),
         "parameters": parameters.described,
         "roles": {role.name: [role.first_warp, role.first_warp + role.warps] for role in roles},
     }
@@ -95,53 +100,75 @@ def _emit_body(
     # Through a shuffle, ptxas can tell that the warp's number is uniform, and keeps it in a uniform register.
     own_warp = warp.from_lane(thread_id // WARP_LANES, 0)
     smem = Val(llvm.ptrtoint(i32(), llvm.mlir_addressof(pointer_type(SHARED_SPACE), SHARED_SYMBOL)))
+    ctas = get_attribute(function, "cluster", 1)
     cta = Cta(
-        parameters,
-        channels_of(function),
-        kernel.target.get("packed_f32", False),
-        smem,
-        None,
-        own_warp,
-        thread_id % WARP_LANES,
+        parameters, channels_of(function), kernel.target, ctas, smem, None, own_warp, thread_id % WARP_LANES
     )
+    if _overlaps(kernel, function):
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+    elif any(
+        _overlaps(kernel, later) for later in kernel.functions[kernel.functions.index(function) + 1 :][:1]
+    ):
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
     with only_if(thread_id.eq(0)):
-        for init in find(function, pipe.BarrierInit):
-            for index in range(cta.channels[init.channel].depth):
-                nvvm.mbarrier_init(
-                    barrier_pointer(cta, init.channel, init.side, index), constant(init.arrivals).ssa
-                )
-        if cta.channels:  # TMA and MMAs arrive through the async proxy
-            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
         last_of_setup = constant(0).ssa.owner
+        _initialize_barriers(cta, find(function, pipe.BarrierInit))
 
     columns = get_attribute(function, "tmem_columns")
     if columns:
         cta.tmem = _allocate_tmem(cta, columns, get_attribute(function, "tmem_address"))
     elif cta.channels:
-        nvvm.barrier0()
+        _sync_all(cta)
     _dispatch(cta, _register_groups(roles, warps), warps)
     if columns:
-        _sync_tmem_users()
+        _sync_tmem_users(cta)
         with only_if(own_warp.eq(0)):
-            nvvm.tcgen05_dealloc(tensor_pointer(cta, 0), constant(columns).ssa)
+            nvvm.tcgen05_dealloc(tensor_pointer(cta, 0), constant(columns).ssa, group=cta_group(ctas))
+    elif ctas > 1:
+        _sync_all(cta)  # no CTA may leave while another can still arrive at its barriers
     create("llvm.return")
     with ir.InsertionPoint(last_of_setup):
         for tensor_map in parameters.tensor_maps():
             nvvm.prefetch(tensor_map, tensormap=True)
 
 
+def _overlaps(kernel: Kernel, function: ir.Operation) -> bool:
+    return bool(get_attribute(function, "overlaps")) and not is_before_hopper(kernel.target)
+
+
+def _initialize_barriers(cta: Cta, barriers: list[pipe.BarrierInit]) -> None:
+    for init in barriers:
+        for index in range(cta.channels[init.channel].depth):
+            nvvm.mbarrier_init(
+                barrier_pointer(cta, init.channel, init.side, index), constant(init.arrivals).ssa
+            )
+    if cta.ctas > 1:
+        nvvm.fence_mbarrier_init()
+    if barriers and not cta.is_before_hopper:  # TMA and MMAs arrive through the async proxy
+        nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
 def _allocate_tmem(cta: Cta, columns: int, address_offset: int) -> Val:
     address = shared_pointer(cta, address_offset)
     with only_if(cta.warp.eq(0)):
-        nvvm.tcgen05_alloc(address, constant(columns).ssa)
-        nvvm.tcgen05_relinquish_alloc_permit()
-    _sync_tmem_users()
+        nvvm.tcgen05_alloc(address, constant(columns).ssa, group=cta_group(cta.ctas))
+        nvvm.tcgen05_relinquish_alloc_permit(group=cta_group(cta.ctas))
+    _sync_tmem_users(cta)
     return warp.from_lane(Val(llvm.load(i32(), address)), 0)
 
 
-def _sync_tmem_users() -> None:
+def _sync_all(cta: Cta) -> None:
+    warp.reconverge()
+    if cta.ctas > 1:
+        nvvm.cluster_arrive(aligned=True)
+        nvvm.cluster_wait(aligned=True)
+    else:
+        nvvm.barrier0()
+
+
+def _sync_tmem_users(cta: Cta) -> None:
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.BEFORE_THREAD_SYNC)
-    nvvm.barrier0()
+    _sync_all(cta)
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
 
 
@@ -178,7 +205,7 @@ def _dispatch(cta: Cta, groups: list[list[pipe.Role]], warps: int) -> None:
     """ptxas honours setmaxnreg only where each budget has its own branch of one if-else chain."""
 
     def run_role(role: pipe.Role) -> Callable[[], None]:
-        return lambda: lower_block(Thread(cta, role.first_warp, role.warps), role.body)
+        return lambda: lower_block(Thread(cta, role), role.body)
 
     def run_group(group: list[pipe.Role]) -> Callable[[], None]:
         def emit() -> None:

@@ -10,11 +10,11 @@ from mlir.dialects import llvm, nvvm
 from ...dialects import pipe
 from ...dialects.control import only_if
 from ...dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARPGROUP_WARPS
-from ...dialects.types import Slot, element_of, f32, i32, integer, is_tile, shape_of
+from ...dialects.types import Slot, element_of, f32, integer, is_tile, shape_of
 from ...dialects.values import Val, constant
 from . import inline_ptx
-from .slots import memory_layout, shared_pointer, slot_offset, tensor_pointer
-from .synchronization import elect
+from .slots import memory_layout, slot_offset, tensor_pointer
+from .synchronization import cta_group, elect
 from .thread import Fragment, Thread, join, lowers, reinterpret
 
 DESCRIPTOR_UNIT = 16  # addresses and strides are in units of this many bytes
@@ -138,12 +138,10 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
     a = _SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None
     b = _SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, k_major=mma.transposed)
     descriptor = constant(_instruction_descriptor(mma)).ssa
-    with only_if(elect()):
+    with only_if(elect(thread.cta)):
         for column, k in product(
             range(0, shape_of(mma.slot.type)[1], columns), range(0, shape_of(mma.a.type)[1], depth)
         ):
             adds = constant(True) if k else thread[mma.accumulate]
             operands = in_tmem(mma.slot, column), a.at(0, k) if a else in_tmem(mma.a, k), b.at(column, k)
-            nvvm.tcgen05_mma(
-                nvvm.Tcgen05MMAKind.F16, nvvm.CTAGroupKind.CTA_1, *operands, descriptor, adds.ssa
-            )
+            nvvm.tcgen05_mma(nvvm.Tcgen05MMAKind.F16, cta_group(mma.ctas), *operands, descriptor, adds.ssa)

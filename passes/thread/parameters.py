@@ -13,7 +13,7 @@ from ...dialects import tile
 from ...dialects.types import element_bytes, i32, integer, scalar
 from ...dialects.values import Val
 
-GLOBAL_SPACE, SHARED_SPACE, TENSOR_SPACE = 1, 3, 6
+GLOBAL_SPACE, SHARED_SPACE, TENSOR_SPACE, CLUSTER_SPACE = 1, 3, 6, 7
 WORKSPACE_ALIGNMENT = 256
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
@@ -34,8 +34,10 @@ class Workspace:
         self._names: dict[str, str] = {}
         self.size = self.zeroed = "0"
         for array in sorted(arrays, key=lambda array: array.zeroed_if is None):
-            sizes = [f"({size})" for size in array.sizes]
-            self._names[array.array] = f"(workspace + {self.size})"
+            sizes = [f"max(1, {size})" for size in array.sizes]
+            given = array.array if array.may_be_given else "0"
+            self._names[tile.GIVEN + array.array] = given
+            self._names[array.array] = f"({given} or workspace + {self.size})"
             for axis, size in enumerate(sizes):
                 self._names[f"{array.array}_size{axis}"] = size
                 self._names[f"{array.array}_stride{axis}"] = f"({' * '.join(['1', *sizes[axis + 1 :]])})"
@@ -43,6 +45,9 @@ class Workspace:
             if array.zeroed_if is not None:
                 self.zeroed = f"max({self.zeroed}, {self.size} + {length} if ({array.zeroed_if}) else 0)"
             self.size += f" + cdiv({length}, {WORKSPACE_ALIGNMENT}) * {WORKSPACE_ALIGNMENT}"
+
+    def holds(self, array: str) -> bool:
+        return array in self._names
 
     def resolve(self, formula: str) -> str:
         return re.sub(r"\w+", lambda name: self._names.get(name[0], name[0]), formula)
@@ -58,6 +63,9 @@ class Parameters:
             self.described.append(description)
             self._entry.add_argument(type_, ir.Location.unknown())
         return self._entry.arguments[self.described.index(description)]
+
+    def is_scratch(self, array: str) -> bool:
+        return self._workspace.holds(array)
 
     def number(self, formula: str, type_: ir.Type) -> Val:
         return Val(self._add({"kind": str(type_), "value": self._workspace.resolve(formula)}, type_))

@@ -1,15 +1,19 @@
-"""Reductions, as the layout dictates: first among a thread's registers, then across lanes."""
+"""Reductions, as the layout dictates: first among a thread's registers, then across lanes and warps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
 
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
 from ...dialects import tile, warp
 from ...dialects.diagnostics import error_at
-from ...dialects.layout import Digit
+from ...dialects.layout import WARP_LANES, WORD_BYTES, Digit, Digits
 from ...dialects.types import is_tile, shape_of
-from ...dialects.values import Val
+from ...dialects.values import Val, constant
+from .slots import shared_pointer
 from .thread import Element, Half, Thread, lowers
 
 CHAINS = 4  # independent ones for each thread, to cover the four cycles that a result takes
@@ -23,8 +27,12 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
     def is_reduced(digit: Digit) -> bool:
         return bool(digit.columns or (digit.rows and not keeps_rows))
 
-    if any(map(is_reduced, source.layout.warps)):
-        raise error_at(reduction.op, "cannot reduce across warps", "help: give this step's role one warp")
+    is_complete = shape_of(reduction.value.type)[1] == 1
+    spans_warps = is_complete and any(map(is_reduced, source.layout.warps))
+    if spans_warps and not thread.role.exchange:
+        raise error_at(
+            reduction.op, "cannot reduce this across warps", "help: give this step's role one warp"
+        )
     rows: dict[int, list[Element]] = {}
     for place, element in zip(source.places, thread.elements(source), strict=True):
         rows.setdefault(place[0] * keeps_rows, []).append(element)
@@ -33,14 +41,46 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
     ]
 
     distance, combine = 1, _COMBINE[reduction.kind]
-    for digit in source.layout.lanes if shape_of(reduction.value.type)[1] == 1 else ():
+    for digit in source.layout.lanes if is_complete else ():
         for bit in range(digit.size.bit_length() - 1) if is_reduced(digit) else ():
             totals = [combine(total, warp.from_partner(total, distance << bit)) for total in totals]
         distance *= digit.size
+    if spans_warps:
+        totals = _across_warps(thread, combine, totals, source.layout.warps)
     if keeps_rows:
         thread.define(reduction.value, [total.ssa for total in totals])
     else:
         thread.values[reduction.value] = totals[0].ssa
+
+
+def _across_warps(
+    thread: Thread, combine: Callable[[Val, Val], Val], totals: list[Val], warps: Digits
+) -> list[Val]:
+    """Every warp that shares a row reads all its partial results in one order, so all get the same bits."""
+    exchange = thread.role.exchange
+
+    def address(number: int, owner: Val) -> ir.Value:
+        word = (owner + number * thread.warps) * WARP_LANES + thread.cta.lane
+        return shared_pointer(thread.cta, word * WORD_BYTES + exchange["offset"])
+
+    def meet() -> None:
+        threads = constant(thread.warps * WARP_LANES).ssa
+        nvvm.barrier(None, barrier_id=constant(exchange["barrier"]).ssa, number_of_threads=threads)
+
+    sharers, weight = [constant(0)], 1
+    for digit in warps:
+        counts = range(digit.size) if digit.columns else [thread.warp // weight % digit.size]
+        sharers = [sharer + count * weight for sharer in sharers for count in counts]
+        weight *= digit.size
+    for number, total in enumerate(totals):
+        llvm.store(total.ssa, address(number, thread.warp))
+    meet()
+    parts = [
+        [Val(llvm.load(total.type, address(number, sharer))) for sharer in sharers]
+        for number, total in enumerate(totals)
+    ]
+    meet()
+    return [reduce(combine, own) for own in parts]
 
 
 def _in_registers(thread: Thread, kind: str, elements: list[Element], chains: int) -> Val:

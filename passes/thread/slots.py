@@ -10,13 +10,20 @@ from mlir.dialects import llvm, nvvm
 
 from ...dialects import pipe, warp
 from ...dialects.control import only_if
-from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES, MemoryLayout, in_shared_memory, in_tensor_memory
+from ...dialects.layout import (
+    SWIZZLE_PERIOD,
+    VECTOR_BYTES,
+    WARP_LANES,
+    WORD_BYTES,
+    MemoryLayout,
+    in_shared_memory,
+    in_tensor_memory,
+)
 from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
-from ...dialects.values import Val, lift
-from ..pipe.allocate_smem import BARRIER_BYTES, VECTOR_BYTES
-from .global_memory import WORD_BYTES
+from ...dialects.values import Val, constant, lift
+from ..pipe.allocate_smem import BARRIER_BYTES
 from .inline_ptx import pin
-from .parameters import SHARED_SPACE, TENSOR_SPACE, pointer_type
+from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
 
 TMEM_COPY_COLUMNS = 32  # the most that one tcgen05.ld or tcgen05.st moves here
@@ -59,37 +66,66 @@ def _slot(thread: Thread, slot: pipe.SlotAt) -> None:
     thread.values[slot.slot] = thread.values[slot.index]
 
 
+def in_cta(pointer: ir.Value, rank: Any) -> ir.Value:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return nvvm.mapa(pointer_type(CLUSTER_SPACE), pointer, lift(rank).ssa)
+
+
+def whole_cluster(cta: Cta) -> ir.Value:
+    return constant((1 << cta.ctas) - 1, integer(16)).ssa
+
+
+def _in_space(pointer: ir.Value, space: int) -> ir.Value:
+    """A CTA's own addresses are also addresses in its cluster's window."""
+    return llvm.inttoptr(pointer_type(space), llvm.ptrtoint(i32(), pointer))
+
+
 @lowers(pipe.TmaLoad)
 def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
-    offset = slot_offset(thread, load.slot) + memory_layout(load.slot).offset(
-        thread[load.row], thread[load.column]
-    )
-    destination, barrier = (
-        shared_pointer(thread.cta, offset),
-        barrier_pointer(thread.cta, load.channel, "full", thread[load.slot]),
-    )
-    tensor_map, place = (
-        thread.cta.parameters.tensor_map(load.tensor_map),
-        [thread[x].ssa for x in load.coordinates],
-    )
+    cta, within = thread.cta, memory_layout(load.slot).offset(thread[load.row], thread[load.column])
+    destination = shared_pointer(cta, slot_offset(thread, load.slot) + within)
+    barrier = barrier_pointer(cta, load.channel, "full", thread[load.slot])
+    options: dict[str, Any] = {"is_cta_only": True}
+    if load.to == "all":
+        destination, options = _in_space(destination, CLUSTER_SPACE), {"multicast_mask": whole_cluster(cta)}
+    elif load.to == "leader":
+        destination, options = _in_space(destination, CLUSTER_SPACE), {"group": nvvm.CTAGroupKind.CTA_2}
+        barrier = _in_space(in_cta(barrier, 0), SHARED_SPACE)
+    tensor_map, place = cta.parameters.tensor_map(load.tensor_map), [thread[x].ssa for x in load.coordinates]
     with only_if(thread[load.issue]):
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
-            destination, tensor_map, place, barrier, [], is_cta_only=True
+            destination, tensor_map, place, barrier, [], **options
+        )
+
+
+class SharedAddresses:
+    """Addresses in a slot, at fixed distances from a thread's own row and column.
+
+    The two must set different bits of an offset. The swizzle then acts on each separately.
+    """
+
+    def __init__(self, thread: Thread, slot: ir.Value, row: Val, column: Val) -> None:
+        self._cta, self._layout, self._first_column = (
+            thread.cta,
+            memory_layout(slot),
+            Slot.of(slot.type).column,
+        )
+        self._start, self._own = (
+            slot_offset(thread, slot),
+            self._layout.swizzle(self._layout.offset(row, column)),
+        )
+
+    def at(self, row: int, column: int) -> ir.Value:
+        fixed = self._layout.offset(row, column + self._first_column)
+        low = fixed % SWIZZLE_PERIOD if self._layout.swizzled else 0
+        return shared_pointer(
+            self._cta, self._start + (self._own ^ self._layout.swizzle(low)) + (fixed - low)
         )
 
 
 def _shared_addresses(thread: Thread, slot: ir.Value, fragment: Fragment) -> Callable[[int], ir.Value]:
-    """The thread and the register set different bits of an offset, and the swizzle acts on each separately."""
-    layout, start = memory_layout(slot), slot_offset(thread, slot)
-    own = layout.swizzle(layout.offset(*thread.origin(fragment.layout)))
-
-    def address(register: int) -> ir.Value:
-        row, column = fragment.places[register]
-        fixed = layout.offset(row, column + Slot.of(slot.type).column)
-        low = fixed % SWIZZLE_PERIOD if layout.swizzled else 0
-        return shared_pointer(thread.cta, start + (own ^ layout.swizzle(low)) + (fixed - low))
-
-    return address
+    addresses = SharedAddresses(thread, slot, *thread.origin(fragment.layout))
+    return lambda register: addresses.at(*fragment.places[register])
 
 
 def _word_vector(count: int) -> ir.Type:

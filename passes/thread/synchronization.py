@@ -2,48 +2,67 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mlir.dialects import nvvm
 
 from ...dialects import pipe
-from ...dialects.control import only_if
+from ...dialects.control import only_if, while_loop
 from ...dialects.layout import WARP_LANES, WARPGROUP_WARPS
 from ...dialects.types import Slot, integer
 from ...dialects.values import Val, constant, select
 from ...dialects.warp import reconverge
-from .slots import barrier_pointer
-from .thread import Thread, lowers
+from .slots import barrier_pointer, in_cta, whole_cluster
+from .thread import Cta, Thread, lowers
 
 SUSPEND_NANOSECONDS = 10_000_000  # how long one try may sleep; an arrival wakes it
 
 
-def elect() -> Val:
-    return Val(nvvm.elect_sync(integer(1)))
+def elect(cta: Cta) -> Val:
+    return cta.lane.eq(0) if cta.is_before_hopper else Val(nvvm.elect_sync(integer(1)))
+
+
+def cta_group(ctas: int) -> Any:
+    return nvvm.CTAGroupKind.CTA_2 if ctas > 1 else nvvm.CTAGroupKind.CTA_1
 
 
 @lowers(pipe.Elect)
 def _elect(thread: Thread, elected: pipe.Elect) -> None:
-    thread.values[elected.value] = elect().ssa
+    thread.values[elected.value] = elect(thread.cta).ssa
 
 
 @lowers(pipe.BarrierWait)
 def _wait(thread: Thread, wait: pipe.BarrierWait) -> None:
     barrier = barrier_pointer(thread.cta, Slot.of(wait.slot.type).channel, wait.side, thread[wait.slot])
-    nvvm.mbarrier_try_wait_parity(barrier, thread[wait.parity].ssa, constant(SUSPEND_NANOSECONDS).ssa)
+    parity = thread[wait.parity].ssa
+    if thread.cta.is_before_hopper:
+        while_loop([], lambda: ~Val(nvvm.mbarrier_test_wait(integer(1), barrier, parity)), list)
+    else:
+        nvvm.mbarrier_try_wait_parity(barrier, parity, constant(SUSPEND_NANOSECONDS).ssa)
 
 
 @lowers(pipe.BarrierArrive)
 def _arrive(thread: Thread, arrive: pipe.BarrierArrive) -> None:
-    barrier = barrier_pointer(thread.cta, Slot.of(arrive.slot.type).channel, arrive.side, thread[arrive.slot])
-    if not arrive.after_mma:
+    cta = thread.cta
+    barrier = barrier_pointer(cta, Slot.of(arrive.slot.type).channel, arrive.side, thread[arrive.slot])
+    if arrive.after == "copies":
+        nvvm.cp_async_mbarrier_arrive(barrier, noinc=True)
+    elif arrive.after == "mma":
+        with only_if(elect(cta)):
+            ctas = whole_cluster(cta) if arrive.to == "all" else None
+            nvvm.tcgen05_commit(barrier, multicast_mask=ctas, group=cta_group(cta.ctas))
+    else:
         reconverge()  # one lane speaks for all, so all must have finished
-    with only_if(elect()):
-        nvvm.tcgen05_commit(barrier) if arrive.after_mma else nvvm.mbarrier_arrive(None, barrier)
+        with only_if(cta.lane < cta.ctas if arrive.to == "all" else elect(cta)):
+            if arrive.to != "own":
+                barrier = in_cta(barrier, cta.lane if arrive.to == "all" else 0)
+            nvvm.mbarrier_arrive(None, barrier)
 
 
 @lowers(pipe.ExpectBytes)
 def _expect(thread: Thread, expect: pipe.ExpectBytes) -> None:
     barrier = barrier_pointer(thread.cta, expect.channel, "full", thread[expect.slot])
-    with only_if(elect()):
+    with only_if(elect(thread.cta)):
         nvvm.mbarrier_arrive_expect_tx(None, barrier, constant(expect.size).ssa)
 
 

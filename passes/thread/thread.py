@@ -17,6 +17,7 @@ from ...dialects.declare import Op
 from ...dialects.layout import Digit, Layout, Shape, coordinates
 from ...dialects.types import element_of, integer, layout_of, shape_of
 from ...dialects.values import Val, constant, lift
+from ..registry import Settings
 from .parameters import Parameters
 
 T = TypeVar("T")
@@ -89,23 +90,37 @@ class Fragment:
         return first.size if first.columns == 1 else 1
 
 
+def is_before_hopper(target: Settings) -> bool:
+    """Such a GPU has no elect, no sleeping mbarrier wait, no async proxy, no early launch and no FP8."""
+    return bool(target.get("capability", [9, 0]) < [9, 0])
+
+
 @dataclass
 class Cta:
     """What all the roles of a function share."""
 
     parameters: Parameters
     channels: dict[str, pipe.Channel]
-    packed_f32: bool
+    target: Settings
+    ctas: int  # in the cluster
     smem: Val
     tmem: Val | None
     warp: Val
     lane: Val
 
+    @property
+    def packed_f32(self) -> bool:
+        return bool(self.target.get("packed_f32"))
+
+    @property
+    def is_before_hopper(self) -> bool:
+        return is_before_hopper(self.target)
+
 
 class Thread:
-    def __init__(self, cta: Cta, first_warp: int, warps: int) -> None:
-        self.cta, self.warps = cta, warps
-        self.warp = cta.warp - first_warp  # within the role
+    def __init__(self, cta: Cta, role: pipe.Role) -> None:
+        self.cta, self.role, self.warps = cta, role, role.warps
+        self.warp = cta.warp - role.first_warp  # within the role
         self.values: dict[ir.Value, Any] = {}  # a scalar, a Fragment, or a slot's index
         self.deferred: list[ir.Value] = []  # tiles of data that may not have been computed yet
         self._data: set[ir.Value] = set()  # tiles that are not just functions of position
@@ -171,8 +186,11 @@ class Thread:
             return self.once(element, lambda: (Val(element.limit) > element.offset).ssa)
         return element
 
+    def scalars_at(self, fragment: Fragment, registers: Sequence[int]) -> list[ir.Value]:
+        return [self.scalar(self.element(fragment, register)) for register in registers]
+
     def scalars(self, fragment: Fragment) -> list[ir.Value]:
-        return [self.scalar(element) for element in self.elements(fragment)]
+        return self.scalars_at(fragment, range(len(fragment.places)))
 
     def pair(self, first: Element, second: Element) -> ir.Value:
         if isinstance(first, Half) and first.lane == 0 and second == Half(first.pair, 1):

@@ -14,7 +14,7 @@ from ...dialects import pipe, tile
 from ...dialects.control import ForLoop, only_if
 from ...dialects.creation import after, before, in_step, step_of
 from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestors, blocks_of, users
+from ...dialects.traversal import ancestor_in, ancestors, blocks_of, ops_in, users
 from ...dialects.types import Slot, f32, shape_of
 from ...dialects.values import Val, constant_of
 from ..analysis.steps import Steps, key_loops
@@ -24,7 +24,7 @@ from ..rewrite import erase_dead_code, replace
 
 @register_pass("place-accumulators")
 def place_accumulators(kernel: Kernel) -> None:
-    if kernel.target.mma != "tcgen05":
+    if kernel.mma != "tcgen05":
         return
     for loop in key_loops(kernel.module.operation):
         for position, value in enumerate(loop.yielded):
@@ -40,7 +40,7 @@ def _place(steps: Steps, loop: ForLoop, position: int, dot: tile.Dot) -> None:
         loop.initial[position]
     ) != 0:
         raise error_at(dot.op, "an accumulator in tensor memory must start at zero and only be rescaled")
-    (reader,) = users(final)
+    reader = min((ancestor_in(loop.op.block, user) for user in users(final)), key=ops_in(loop.op.block).index)
     if rescale and steps.role(rescale.op) != steps.role(reader):
         raise error_at(
             reader,
@@ -65,7 +65,7 @@ def _place(steps: Steps, loop: ForLoop, position: int, dot: tile.Dot) -> None:
         with after(loop.op), in_step(name):
             pipe.Commit.build(slot)
     with before(dot.op):
-        pipe.DotInto.build(dot.a, dot.b, slot, Val(loop.index) > 0, transposed=dot.transposed)
+        pipe.DotInto.build(dot.a, dot.b, slot, Val(loop.index) > 0, transposed=dot.transposed, ctas=dot.ctas)
     replace(dot.op, [carried])
 
     with before(reader):
@@ -89,7 +89,7 @@ def _rescale_in_place(loop: ForLoop, rescale: tile.Rescale, slot_type: ir.Type) 
 def _last_dependent(value: ir.Value) -> ir.Operation:
     """A streamed read goes on until the last op that is computed from it."""
     last = value.owner.operation
-    for user in users(value):
+    for user in (ancestor_in(last.block, user) for user in users(value)):
         for candidate in [user, *map(_last_dependent, user.results)]:
             last = candidate if last.is_before_in_block(candidate) else last
     return last

@@ -21,7 +21,7 @@ from ..analysis.intervals import is_transparent, limits
 from ..analysis.steps import PLAN, key_loops
 from ..analysis.work import enclosing_work, key_capacity
 from ..registry import Kernel, find, register_pass
-from ..rewrite import clone, depends_on, new_function, producers
+from ..rewrite import clone, depends_on, new_function, producers, reapply_pointwise
 
 
 @register_pass("summarize-masks")
@@ -33,7 +33,7 @@ def summarize_masks(kernel: Kernel) -> None:
                     low, high = _read_summary(kernel, loop, vector)
                 else:
                     with in_step(PLAN):
-                        low, high = _extremes(Val(vector))
+                        low, high = _extremes(_of_whole_cluster(vector))
                 bounded = tile.Bounded.build(vector, low, high, results=[vector.type])
             for use in list(vector.uses):
                 if tile.Broadcast.match(use.owner.operation):
@@ -53,6 +53,19 @@ def _opaque_vectors(conditions: list[ir.Value]) -> list[ir.Value]:
         if not is_float(vector.type)
         and not all(map(is_transparent, producers([vector], stop=lambda value: not is_tile(value.type))))
     ]
+
+
+def _of_whole_cluster(vector: ir.Value) -> Val:
+    """The CTAs of a cluster visit the same tiles, so each must judge them by the rows of all."""
+    copies: dict[ir.Value, Val] = {}
+    for op in producers([vector], stop=lambda value: not is_tile(value.type)):
+        if iota := tile.Iota.match(op):
+            copies[op.result] = tile.iota(shape_of(op.result.type)[0] * iota.ctas, 1)
+        else:
+            copies[op.result] = reapply_pointwise(
+                op, [copies.get(value, Val(value)) for value in op.operands]
+            )
+    return copies[vector]
 
 
 def _extremes(vector: Val) -> tuple[Val, Val]:

@@ -1,0 +1,100 @@
+"""Combining normalized results over disjoint sets of keys. A CTA takes a row, and a thread a column."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from ...dialects import tile
+from ...dialects.control import for_loop, only_if
+from ...dialects.layout import WARP_LANES, ceil_div
+from ...dialects.types import f32, i32
+from ...dialects.values import Val, broadcast, constant, select
+from ...dialects.warp import special_register
+from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SPLIT_PLAN, is_whole
+from ..registry import Kernel
+from ..rewrite import new_function
+from .online_softmax import Statistics, join_statistics
+from .outputs import Destination
+from .program import Program, Values, translate
+from .work_item import Rows, Sequence
+
+PARTS_AT_ONCE = 8  # their loads are in flight together
+MOST_CTAS_PER_HEAD = 64
+
+
+def warps_for(depth: int) -> int:
+    return ceil_div(depth, WARP_LANES)
+
+
+def column_numbers(depth: int) -> Val:
+    return tile.iota(1, warps_for(depth) * WARP_LANES)
+
+
+def combine_parts(
+    count: Val, read: Callable[[Val], tuple[Statistics, Val]], depth: int
+) -> tuple[Statistics, Val]:
+    """Return the joint statistics, and the parts' sum with each weighted by its share of that total."""
+
+    def add(first: Val, peak: Val, total: Val, mixed: Val) -> list[Val]:
+        parts, rows = [Statistics(peak, total)], []
+        for number in (first + ahead for ahead in range(PARTS_AT_ONCE)):
+            statistics, row = read(number.min(count - 1))
+            peak = select(number < count, statistics.peak, -math.inf)
+            parts.append(Statistics(peak, statistics.total))
+            rows.append(select(peak.eq(-math.inf), 0.0, row))  # an empty part's row may hold anything
+        joint, (_, *weights) = join_statistics(parts)
+        terms = (row * weight for row, weight in zip(rows, weights, strict=True))
+        return [joint.peak, joint.total, reduce(Val.__add__, terms, mixed * parts[0].share_of(joint.peak))]
+
+    initial = [-math.inf, 0.0, broadcast(0.0, (1, warps_for(depth) * WARP_LANES))]
+    peak, total, mixed = for_loop(0, count, initial, add, step=PARTS_AT_ONCE)
+    return Statistics(peak, total), mixed
+
+
+def emit_combine(kernel: Kernel, program: Program) -> None:
+    """Add the function that finishes the rows of each sequence whose keys were split."""
+    heads, group = kernel.problem.q_heads, kernel.problem.q_heads // kernel.problem.kv_heads
+    ctas_per_head = f"min({MOST_CTAS_PER_HEAD}, cdiv(q_size0 * q_size1, batch))"
+    with new_function(
+        "combine", [f"batch * {heads} * {ctas_per_head}"], warps_for(program.depth), overlaps=True
+    ):
+        block, stride = special_register("ctaid.x"), tile.argument(ctas_per_head)
+        head, batch = block % heads, block // heads // stride
+        sequence = Sequence(kernel.problem, batch)
+        splits, first_row = (tile.lookup(SPLIT_PLAN, "i32", i32(), [batch, field]) for field in (0, 1))
+
+        def finish_row(token: Val) -> list[Val]:
+            rows = Rows(token, head, True)
+            values: Values = {}
+            translate(program.before_keys, values, sequence.indices(rows, head // group))
+            _finish_row(
+                Destination(program, values, sequence, rows),
+                splits,
+                first_row + (token * heads + head) * splits,
+            )
+            return []
+
+        with only_if(~is_whole(splits)):
+            for_loop(block // heads % stride, sequence["q_rows"], [], finish_row, step=stride)
+
+
+def _finish_row(destination: Destination, splits: Val, first_row: Val) -> None:
+    program = destination.program
+
+    def read(split: Val) -> tuple[Statistics, Val]:
+        row = first_row + split
+        statistics = Statistics(constant(0.0), constant(1.0))  # without a softmax, splits just add up
+        if program.softmax:
+            statistics = Statistics(
+                *(tile.lookup(name, "f32", f32(), [row]) for name in (PARTIAL_MAX, PARTIAL_SUM))
+            )
+        return statistics, tile.lookup(PARTIAL_OUT, "f32", f32(), [row, column_numbers(program.depth)])
+
+    statistics, mixed = combine_parts(select(destination.is_query, splits, 0), read, program.depth)
+    if program.softmax:
+        multiplier, lse = statistics.finish(destination.sink)
+        destination.store_lse(lse)
+        mixed *= multiplier
+    destination.store(mixed, 0)

@@ -1,0 +1,44 @@
+"""Fill slots by cp.async, where the schedule or the target has no TMA.
+
+Ensures: each pipe.fill is a pipe.gather, with the array indices of every row worked out. A row past the
+         count, or on a page outside the pool, is not read.
+"""
+
+from __future__ import annotations
+
+from ...dialects import pipe, tile
+from ...dialects.creation import before
+from ...dialects.diagnostics import error_at
+from ...dialects.types import i32, shape_of
+from ...dialects.values import Val, broadcast, select
+from ..registry import Kernel, register_pass
+
+
+@register_pass("insert-cp-async")
+def insert_cp_async(kernel: Kernel) -> None:
+    if kernel.copies == "cp_async":
+        for fill in kernel.find(pipe.Fill):
+            _lower(fill)
+
+
+def _lower(fill: pipe.Fill) -> None:
+    if fill.multicast:
+        raise error_at(fill.op, "cp.async cannot copy to another CTA", "help: use TMA, or one CTA")
+    rows = shape_of(fill.slot.type)[0]
+    # Look pages up before waiting for the slot, so that the two delays overlap.
+    with before(fill.slot.owner.operation):
+        row = tile.iota(rows, 1)
+        outer, token = Val(fill.batch), row // fill.heads + fill.token
+        head, valid = row % fill.heads + fill.head, row // fill.heads < fill.count
+        if fill.heads > 1:
+            valid &= head < tile.argument(f"{fill.array}_size2")
+        if fill.page_size:
+            outer = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
+            token, valid = (
+                token % fill.page_size,
+                valid & (outer >= 0) & (outer < tile.argument(f"{fill.array}_size0")),
+            )
+        indices = [broadcast(select(valid, index, 0), (rows, 1)) for index in (outer, token, head)]
+    with before(fill.op):
+        pipe.Gather.build(fill.slot, fill.column, valid, *indices, array=fill.array, depth=fill.depth)
+    fill.op.erase()

@@ -1,0 +1,99 @@
+"""Which sequence a work item's number belongs to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...dialects import tile, warp
+from ...dialects.control import for_loop, while_loop
+from ...dialects.layout import WARP_LANES
+from ...dialects.types import f32
+from ...dialects.values import Val, constant, select
+from ..analysis.splits import SplitPolicy, is_whole, partial_tokens
+from ..registry import Kernel
+
+
+class Cursor(NamedTuple):
+    """A sequence, and how many items and rows of partial results come before it."""
+
+    batch: Val
+    first_item: Val
+    first_partial: Val
+
+
+class ItemNumbers:
+    """Building one may emit code, which must run before any item."""
+
+    def __init__(self, kernel: Kernel, work: tile.Work) -> None:
+        self._work, self._ragged = work, kernel.problem.get("ragged_queries", False)
+        self._per_sequence = f"cdiv(q_size1, {work.tokens}) * {work.head_blocks}"
+        self.most_items = f"batch * {self._per_sequence}"
+        if self._ragged:
+            self.most_items = f"min(q_size1, q_size1 // {work.tokens} + batch) * {work.head_blocks}"
+        self.several_waves = f"({self.most_items} > sm_count // {work.ctas})"
+        if work.is_split:
+            self._policy = SplitPolicy(kernel, work)
+            self.several_waves = self._policy.takes_several_waves(self.most_items)
+            self.most_items += f" * {self._policy.most_splits}"
+            self._splits_per_key = self._policy.splits_per_key(self._total_keys())
+
+    def query_tiles(self, batch: Val) -> Val:
+        return tile.sequence(batch, "q_rows").ceil_div(self._work.tokens)
+
+    def splits(self, batch: Val) -> Val:
+        return self._policy.splits(_facts(batch), self._splits_per_key)
+
+    def _total_keys(self) -> Val:
+        def add(first: Val, total: Val) -> list[Val]:
+            batch, exists = _one_a_lane(first)
+            keys = self.query_tiles(batch).to(f32()) * tile.sequence(batch, "kv_len").to(f32())
+            return [total + select(exists, keys, 0.0)]
+
+        (total,) = for_loop(0, tile.argument("batch"), [0.0], add, step=WARP_LANES)
+        return warp.from_lane(warp.running_total(total), WARP_LANES - 1) * self._work.head_blocks
+
+    def locate(self, item: Val, cursor: Cursor) -> Cursor:
+        """Move `cursor` on to the sequence of `item`, or past the last."""
+        if not (self._ragged or self._work.is_split):
+            per_sequence = tile.argument(self._per_sequence)
+            batch = item // per_sequence
+            return Cursor(batch, batch * per_sequence, cursor.first_partial)
+
+        def skip(first: Val, first_item: Val, first_partial: Val, _: Val) -> list[Val]:
+            """Only the device knows how many items a sequence has. Add up 32 sequences at a time."""
+            batch, exists = _one_a_lane(first)
+            items, partials = (select(exists, count, 0) for count in self._counts(batch))
+            item_ends = first_item + warp.running_total(items)
+            partial_ends = (
+                first_partial + warp.running_total(partials) if self._work.is_split else first_partial
+            )
+            passed = warp.ballot(item_ends <= item).apply("math.ctpop")
+            starts = [
+                select(passed > 0, warp.from_lane(ends, passed - 1), old)
+                for ends, old in ((item_ends, first_item), (partial_ends, first_partial))
+            ]
+            return [
+                first + passed,
+                *starts,
+                passed.eq(WARP_LANES) & (first + passed < tile.argument("batch")),
+            ]
+
+        return Cursor(*while_loop([*cursor, True], lambda *state: state[-1], skip)[:3])
+
+    def _counts(self, batch: Val) -> tuple[Val, Val]:
+        """Return a sequence's items, and its rows of partial results."""
+        items = self.query_tiles(batch) * self._work.head_blocks
+        if not self._work.is_split:
+            return items, constant(0)
+        splits = self.splits(batch)
+        rows = partial_tokens(_facts(batch)) * self._policy.q_heads * splits
+        return items * splits, select(is_whole(splits), 0, rows)
+
+
+def _facts(batch: Val) -> dict[str, Val]:
+    return {field: tile.sequence(batch, field) for field in ("q_rows", "q_len", "kv_len")}
+
+
+def _one_a_lane(first: Val) -> tuple[Val, Val]:
+    batch, sequences = first + warp.lane_id(), tile.argument("batch")
+    return batch.min(sequences - 1), batch < sequences

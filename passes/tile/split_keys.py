@@ -1,0 +1,27 @@
+"""Give each split of a work item an equal share of the tiles that its key loop would visit.
+
+Requires: bounds that are already narrowed, so that a window is split and the keys outside it are not.
+Ensures:  the loop of a tile.work that has splits runs over its split's share, which may be empty.
+"""
+
+from __future__ import annotations
+
+from ...dialects.types import i32
+from ...dialects.values import Val
+from ..analysis.steps import key_loops
+from ..analysis.work import enclosing_work, planning
+from ..registry import Kernel, register_pass
+
+
+@register_pass("split-keys")
+def split_keys(kernel: Kernel) -> None:
+    for loop in key_loops(kernel.module.operation):
+        work = enclosing_work(loop.op)
+        if work.is_split:
+            split, splits = Val(work.body.arguments[3]), Val(work.body.arguments[4])
+            with planning(loop):
+                tiles = Val(loop.upper) - Val(loop.lower)
+                share, longer = tiles // splits, tiles % splits
+                lower = split * share + split.min(longer) + loop.lower
+                upper = lower + share + (split < longer).to(i32())
+            loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa
