@@ -19,9 +19,8 @@ _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES = 2
 _FIRST_VERSION_WITH_TENSOR_MAPS = 12000
-_ENCODE_TILED = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
-)
+# Declared argument types would double a call's cost. Python integers go as C ints, so wrap every address.
+_ENCODE_TILED = ctypes.CFUNCTYPE(ctypes.c_int)
 _RoomForAlignedMap = ctypes.c_char * (2 * TENSOR_MAP_BYTES)
 _UNIT_STEPS = array("I", [1] * 5).tobytes()
 _REMEDIES = {
@@ -151,13 +150,13 @@ class Gpu:
         destination: int,
     ) -> Callable[[int], None]:
         """Return a function that encodes, at `destination` on the host, this tensor map over an address."""
-        encode = partial(_encode_tiled(), destination, _MAP_TYPES[element_bytes], len(dims))
+        encode = partial(_encode_tiled(), ctypes.c_void_p(destination), _MAP_TYPES[element_bytes], len(dims))
         extents = (array("Q", dims).tobytes(), array("Q", strides).tobytes(), array("I", box).tobytes())
         # No interleave; zeros out of bounds.
         rest = (*extents, _UNIT_STEPS, 0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0)
 
         def write(address: int) -> None:
-            if failure := encode(address, *rest):
+            if failure := encode(ctypes.c_void_p(address), *rest):
                 raise DeviceError(
                     f"CUDA returned {self._cuda.CUresult(failure).name} for the tensor map at {address:#x} "
                     f"with sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; "
