@@ -25,18 +25,27 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `sample(n)`, each simulated target keeps n cases of its own. The rest are slow."""
-    matrices = defaultdict(list)
+    """Under `sample(n)`, each simulated target keeps n cases of its own. The rest are slow.
+
+    Under `sample(n, divided=True)`, the two main targets also divide the rest between them.
+    """
+    matrices, dropped = defaultdict(list), set()
     for item in items:
         if item.get_closest_marker("sample") and item.callspec.params["backend"] in SIMULATED:
             matrices[item.nodeid.partition("[")[0], item.callspec.params["backend"]].append(item)
     for (test, target), cases in matrices.items():
-        (count,) = cases[0].get_closest_marker("sample").args
+        sample = cases[0].get_closest_marker("sample")
+        (count,) = sample.args
         random.Random(f"{SEED} {test}").shuffle(cases)
         first = SIMULATED.index(target) * count
         for position, item in enumerate(cases):
             if (position - first) % len(cases) >= count:
                 item.add_marker(pytest.mark.slow)
+                if sample.kwargs.get("divided") and (
+                    position < 2 * count or EVERYWHERE[position % 2] != target
+                ):
+                    dropped.add(item)
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

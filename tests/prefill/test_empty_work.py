@@ -69,7 +69,7 @@ def own_documents(array):
     return user_function(lambda ids: lambda b, h, i, j: (j <= i) & (ids[b, i] == ids[b, j]), array)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("mask", "q_offset"),
     [

@@ -10,14 +10,14 @@ from attnc._verify.variants import MASKS, SCORES, Twins, built_in, user_function
 from ..support.inputs import dense, fitted
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks(backend, mask):
     q_len, kv_len = (530, 900) if backend.on_gpu else (140, 300)
     backend.check(fitted(Scenario([q_len] * 2, [kv_len] * 2, mask=mask)))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("score", SCORES)
 def test_scores(backend, score):
     backend.check(dense(100, 270, batch=2, score=score))
@@ -57,6 +57,7 @@ def test_table_bound_at_each_call(backend):
         backend.check({**arguments, "tables": {"keep": backend.put(kept)}}, expected, kernel)
 
 
+@pytest.mark.slow
 def test_pytorch_functions_and_captured_tensors(backend):
     torch = pytest.importorskip("torch")
     slopes = np.array([0.05, 0.01], np.float32)

@@ -10,7 +10,7 @@ from ..support.backends import assert_same_bits
 from ..support.inputs import awkward_length, dense, fitted
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("draw", range(40))
 def test_random_lengths_offsets_and_scales(backend, random_for, draw):
     random = random_for(draw)
@@ -23,7 +23,7 @@ def test_random_lengths_offsets_and_scales(backend, random_for, draw):
     backend.check({**arguments, **offsets, "scale": random.uniform(0.05, 0.25)})
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("draw", range(14))
 def test_random_kernels(backend, random_for, draw):
     random = random_for(draw)

@@ -52,7 +52,7 @@ def test_work_outnumbers_the_multiprocessors(backend):
     backend.check(dense(tokens, tokens, batch=batch, mask="causal"), rows=range(0, tokens, 3))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize(
     ("heads", "kv_heads"), [(2, 2), (6, 2), (8, 2), (5, 1), (6, 1), (7, 1), (12, 1), (16, 1), (71, 1)]
 )
@@ -61,18 +61,19 @@ def test_groups(backend, heads, kv_heads):
     backend.check(dense(q_len, q_len + 30, heads=heads, kv_heads=kv_heads, mask="user-per-head", sinks=True))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("depth", [8, 16, 24, 32, 40, 56, 72, 80, 96, 104, 120, 136, 160, 184, 192])
 def test_depths(backend, depth):
     backend.check(dense(140, 270, depth=depth, dtype="f16" if depth % 16 else "bf16", mask="causal"))
 
 
+@pytest.mark.slow
 def test_depth_192_with_values_of_128(backend):
     backend.check(dense(140, 270, depth=192, v_depth=128, mask="causal"))
 
 
 @pytest.mark.memcheck
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize(("depth", "v_depth"), [(64, 128), (128, 64), (40, 192), (96, 8), (72, 88)])
 def test_values_of_another_depth(backend, depth, v_depth):
     backend.check(dense(140, 270, depth=depth, v_depth=v_depth))

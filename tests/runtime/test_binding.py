@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -271,3 +272,22 @@ def test_batch_invariant_entry_ignores_the_calls_shapes(recorder, choices):
     kernel(*qkv())
     kernel(*qkv(batch=1, tokens=1, keys=900))
     assert choices == [choices[0]] * 3 and choices[0]["max_q_len"] == 5
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("max_q_len", [None, 1, 40])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_entries_hold_all_that_a_call_can_need(recorder, ragged, max_q_len, batch_invariant):
+    kernel = compiled(ragged=ragged, max_q_len=max_q_len, batch_invariant=batch_invariant)
+    listed = [entry.cubin for entry in kernel.entries.values()]
+    calls = product(
+        (1, 3, 500), (1, 20, 3000), (5, 10**5), ((None, False), (1, False), (1, True), (4, False))
+    )
+    row = normal(64)
+    for batch, q_len, kv_len, (num_splits, partials) in calls:
+        q_len = min(q_len, max_q_len or q_len)
+        q = np.broadcast_to(row, (q_len, 4, 64) if ragged else (batch, q_len, 4, 64))
+        k = np.broadcast_to(row, (batch, kv_len, 2, 64))
+        offsets = np.zeros(batch + 1, np.int32) if ragged else None
+        kernel.workspace_bytes(q, k, k, cu_seqlens_q=offsets, num_splits=num_splits, return_partials=partials)
+    assert len(recorder.problems) == len(listed)

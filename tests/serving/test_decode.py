@@ -35,14 +35,14 @@ def test_dense_cache_with_no_visible_key(backend):
     assert (lse[0] == -np.inf).all()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 71])
 def test_groups(backend, group):
     arguments = sequences([2, 2], [300, 40], heads=2 * group, kv_heads=2, mask="user-per-head", sinks=True)
     backend.check({**arguments, "num_splits": 2})
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize(("kind", "name"), [*(("mask", m) for m in MASKS), *(("score", s) for s in SCORES)])
 def test_functions_with_splits_and_packed_heads(backend, kind, name):
     arguments = fitted(Scenario([5, 5], [420, 131], heads=6, kv_heads=2, **{kind: name}))

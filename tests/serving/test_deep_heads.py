@@ -6,6 +6,7 @@ from ..support.inputs import dense, sequences
 
 
 @pytest.mark.memcheck
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("depth", [256, 512])
 def test_prefill(backend, depth):
     backend.check(dense(140, 270, depth=depth, mask="causal"))

@@ -23,6 +23,7 @@ def test_prefill(backend, dtype, page_size):
     backend.check(sequences([140, 20], [270, 130], **fields))
 
 
+@pytest.mark.slow
 def test_score_function_sees_dequantized_scores(backend):
     backend.check(dense(2, 200, score="softcap", sinks=True, fp8_scales="tensor"))
 

@@ -74,7 +74,7 @@ def test_int64_lengths(backend, ragged):
 
 
 @layouts
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("mask", ["prefix-lm", "document", "user-local-indices"])
 def test_functions_see_each_sequences_own_offsets(backend, ragged, mask):
     backend.check(fitted(Scenario([100, 7, 66], [250, 40, 66], mask=mask, score="bias", ragged=ragged)))

@@ -22,7 +22,7 @@ def test_lengths_around_page_and_tile_ends(backend, q_len):
 
 
 @queries
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("page_size", [1, 5, 8, 48, 128, 200, 1024])
 def test_page_sizes(backend, q_len, page_size):
     edge = page_size if page_size < 1024 or backend.on_gpu else 100

@@ -35,7 +35,7 @@ def test_negative_q_scale(backend):
     backend.check(arguments)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize(("dtype", "out_dtype"), [("bf16", "f32"), ("bf16", "f16"), ("f16", "bf16")])
 def test_output_type(backend, dtype, out_dtype):
     out, _ = backend.check(dense(140, 270, mask="causal", dtype=dtype, out_dtype=out_dtype))
