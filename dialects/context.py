@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from mlir import ir
+from mlir._mlir_libs import _mlir
 from mlir.dialects import irdl
 
 from ..errors import CompileError
 from . import attn, pipe, tile
 from .declare import DECLARED_OPS
 from .traversal import walk
+
+
+# The bindings look for a Python module for each op's dialect, and repeat a search that fails at every op.
+_mlir.globals.append_dialect_search_prefix(__package__)
 
 
 def new_context() -> ir.Context:

@@ -45,6 +45,11 @@ def any_lane(condition: Val) -> Val:
 
 
 def _shuffle(kind: Any, value: Val, lane: Any, clamp: int) -> Val:
+    if value.type == integer(64):
+        low, high = (_shuffle(kind, half.to(i32()), lane, clamp) for half in (value, value >> 32))
+        return low.to(value.type, unsigned=True) | high.to(value.type) << 32
+    if value.type == integer(1):
+        return _shuffle(kind, value.to(i32()), lane, clamp).ne(0)
     operands = [constant(ALL_LANES), value, lift(lane), constant(clamp)]
     return Val(create("nvvm.shfl.sync", operands, [value.type], {"kind": _enum("ShflKindAttr", kind)}).result)
 

@@ -24,13 +24,18 @@ class Needs:
     widens: bool  # some operand is stored narrower than the MMA takes it
     is_f32: bool
     short: bool
+    reads_arrays: bool  # which takes registers, in the planner and in the softmax
 
     @staticmethod
     def of(problem: Problem, short_queries: bool) -> Needs:
-        operands = [node for node in in_order(problem.output) if node.op == "operand"]
+        nodes = list(in_order(problem.output))
+        operands = [node for node in nodes if node.op == "operand"]
+        reads_arrays = any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes)
         depth = max((node.attrs["depth"] for node in operands if node.shape[0] != KEYS), default=1)
         widens = any(node.attrs["stored"] != node.dtype for node in operands)
-        return Needs(depth, problem.output.shape[1], widens, operands[0].dtype == "f32", short_queries)
+        return Needs(
+            depth, problem.output.shape[1], widens, operands[0].dtype == "f32", short_queries, reads_arrays
+        )
 
     @property
     def deepest(self) -> int:
@@ -102,9 +107,10 @@ def hopper(needs: Needs) -> Schedule:
         warpgroups, key_rows, depth, registers, widen_registers = 2, 64, 2, 192, 72
     elif needs.deepest > 192:
         warpgroups, key_rows, depth, registers, load_registers = 2, 80, 2, 232, 40
+    elif needs.deepest <= 64 and not needs.reads_arrays:
+        warpgroups, key_rows, depth, registers, load_registers = 3, 128, 2, 160, 32
     else:
-        warpgroups, depth, registers = 2, 2, 224
-        key_rows = 192 if needs.deepest <= 64 else 96 if needs.value_depth > 128 else 128
+        warpgroups, key_rows, depth, registers = 2, 96 if needs.value_depth > 128 else 128, 2, 224
     return Schedule(
         query_rows=64 * warpgroups,
         key_rows=key_rows,
@@ -152,8 +158,8 @@ def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
             _loader(80),
         )
     return (
-        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 184) for i in (0, 1)),
-        Role("correction", 4, ("rescale", "finish"), 88),
+        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 192) for i in (0, 1)),
+        Role("correction", 4, ("rescale", "finish"), 72),
         Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 56),
         _loader(56),
     )

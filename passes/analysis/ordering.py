@@ -17,7 +17,7 @@ from ...dialects import pipe, tile
 from ...dialects.attributes import get_attribute
 from ...dialects.control import ForLoop
 from ...dialects.diagnostics import error_at
-from ...dialects.traversal import blocks_of, ops_in
+from ...dialects.traversal import blocks_of, ops_in, walk
 from ...dialects.types import Slot
 from ...dialects.values import constant_of
 from ..registry import channels_of, find
@@ -55,14 +55,16 @@ class _Tracer:
         self.taken: Counter[tuple[str, str]] = Counter()
         self.uses: dict[ir.Value, Use | None] = {}
         self._relevant: dict[ir.Block, list[ir.Operation]] = {}
+        self._loops: dict[ir.Operation, ForLoop] = {}
         self._run(role.body)
 
     def _run(self, block: ir.Block) -> None:
         if block not in self._relevant:
-            self._relevant[block] = [op for op in ops_in(block) if _concerns_slots(op)]
+            self._relevant[block] = [op for op in ops_in(block) if any(map(_concerns_slots, walk(op)))]
+            self._loops.update((op, ForLoop(op)) for op in self._relevant[block] if op.name == "scf.for")
         for op in self._relevant[block]:
             if op.name == "scf.for":
-                self._run_loop(ForLoop(op))
+                self._run_loop(self._loops[op])
             elif op.name == "scf.while":
                 for trips in self.trip_counts:
                     self.trips = trips
@@ -98,9 +100,7 @@ class _Tracer:
 
 
 def _concerns_slots(op: ir.Operation) -> bool:
-    if op.name in _KINDS or tile.Slice.match(op) or accessed_slots(op):
-        return True
-    return any(_concerns_slots(inner) for block in blocks_of(op) for inner in ops_in(block))
+    return bool(op.name in _KINDS or tile.Slice.match(op) or accessed_slots(op))
 
 
 class Ordering:

@@ -7,12 +7,12 @@ from mlir.dialects import llvm
 
 from ...dialects import tile, warp
 from ...dialects.control import if_else, only_if
-from ...dialects.layout import VECTOR_BYTES, WORD_BYTES
+from ...dialects.layout import VECTOR_BYTES, WARP_LANES, WORD_BYTES
 from ...dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
 from ...dialects.values import Val, constant, elementwise, lift, select
 from .elementwise import widen_e4m3
 from .parameters import offset_pointer
-from .thread import Element, Fragment, Half, Thread, join, lowers, register_type
+from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
 
 QUAD = 4
 STORES_PER_BRANCH = 4
@@ -65,10 +65,39 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
         place = [thread.element(index, register) for index in indices]
         return thread.once(("lookup", array, *place), lambda: load(place))
 
+    def shared_out(register: int) -> Element:
+        """Each lane reads one column in 32, and the threads that hold a column take it from there."""
+        column, own = indices[0].places[register][1], thread.origin(indices[0].layout)[1]
+        first, within = column - column % WARP_LANES, column % WARP_LANES
+
+        def load_one_a_lane() -> ir.Value:
+            starts = [thread.element(index, 0) for index in indices]
+            distance = thread.cta.lane + first - own
+            return load(
+                [(Val(thread.scalar(x)) + distance).ssa if isinstance(x, Shifted) else x for x in starts]
+            )
+
+        return warp.from_lane(Val(thread.once((lookup.op, first), load_one_a_lane)), own + within).ssa
+
     if is_tile(lookup.value.type):
-        thread.defer(lookup.op, compute)
+        thread.defer(lookup.op, shared_out if _follows_columns(thread, indices) else compute)
     else:
         thread.values[lookup.value] = compute(0)
+
+
+def _follows_columns(thread: Thread, indices: list[Fragment]) -> bool:
+    """Whether a vector that many lanes hold is read at indices that are fixed, or go up one with each column."""
+    layout, places = indices[0].layout, indices[0].places
+    if indices[0].shape[0] > 1 or not layout.lanes[-1].holds_copies or len(places) < 2:
+        return False
+
+    def follows(elements: list[Element]) -> bool:
+        first = elements[0]
+        if not isinstance(first, Shifted):
+            return all(element == first for element in elements)
+        return elements == [Shifted(first.base, first.offset + column) for _, column in places]
+
+    return all(follows(thread.elements(index)) for index in indices)
 
 
 @lowers(tile.Store)

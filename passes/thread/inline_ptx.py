@@ -38,6 +38,8 @@ def _in_place(text: str, updated: Sequence[ir.Value], read: Sequence[ir.Value] =
 
 def pin(values: Sequence[ir.Value]) -> list[ir.Value]:
     """Keep LLVM from moving what makes or uses `values` across a fence or wait that does not name them."""
+    if len(values) == 1:
+        return [llvm.inline_asm(values[0].type, values, "", "=r,0", has_side_effects=True)]
     return _in_place("", values)
 
 

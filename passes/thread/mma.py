@@ -34,7 +34,9 @@ class _SharedOperand:
         address = thread.cta.smem + slot_offset(thread, slot) + first_row * SWIZZLE_BYTES
         # Only an operand that is not K-major uses the leading offset: the distance between swizzled blocks.
         leading = 1 if k_major else shape_of(slot.type)[0] * SWIZZLE_BYTES // DESCRIPTOR_UNIT
-        self.lower_word = address // DESCRIPTOR_UNIT % (1 << 14) + (leading << 16)
+        lower_word = address // DESCRIPTOR_UNIT % (1 << 14) + (leading << 16)
+        # Otherwise LLVM computes all of a query tile's descriptors before the key loop, and they spill.
+        self.lower_word = Val(inline_ptx.pin([lower_word.ssa])[0])
         self.upper_word = constant(upper_word)
 
     def at(self, outer: int, inner: int) -> ir.Value:

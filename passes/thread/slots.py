@@ -26,7 +26,8 @@ from .inline_ptx import pin
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
 
-TMEM_COPY_COLUMNS = 32  # the most that one tcgen05.ld or tcgen05.st moves here
+# Columns for each tcgen05.ld or tcgen05.st. With wider streamed pieces, ptxas runs ahead until it spills.
+TMEM_COPY_COLUMNS, TMEM_STREAMED_COLUMNS = 32, 16
 
 
 def memory_layout(slot: ir.Value) -> MemoryLayout:
@@ -118,8 +119,8 @@ class SharedAddresses:
     def at(self, row: int, column: int) -> ir.Value:
         fixed = self._layout.offset(row, column + self._first_column)
         low = fixed % SWIZZLE_PERIOD if self._layout.swizzled else 0
-        return shared_pointer(
-            self._cta, self._start + (self._own ^ self._layout.swizzle(low)) + (fixed - low)
+        return llvm.inttoptr(
+            pointer_type(SHARED_SPACE), ((self._own ^ self._layout.swizzle(low)) + (fixed - low)).ssa
         )
 
 
@@ -139,12 +140,12 @@ def _tensor_address(thread: Thread, slot: ir.Value, column: int) -> ir.Value:
     )
 
 
-def _registers_per_copy(slot: ir.Value, fragment: Fragment) -> int:
+def _registers_per_copy(slot: ir.Value, fragment: Fragment, streamed: bool) -> int:
     width = element_bytes(fragment.type)
     if Slot.of(slot.type).space == "smem":
         return min(fragment.run, VECTOR_BYTES // width)
     count = len(fragment.places)
-    return min(count & -count, TMEM_COPY_COLUMNS)
+    return min(count & -count, TMEM_STREAMED_COLUMNS if streamed else TMEM_COPY_COLUMNS)
 
 
 @lowers(pipe.Read)
@@ -157,7 +158,7 @@ def _read(thread: Thread, read: pipe.Read) -> None:
             thread.values[value] = warp.from_lane(Val(llvm.load(i32(), address)), 0).ssa
         return
     fragment, element = Fragment(first.type, int), register_type(first.type)
-    piece = _registers_per_copy(slot, fragment)
+    piece = _registers_per_copy(slot, fragment, read.streamed)
     words, starts = (
         _word_vector(piece * element_bytes(element) // WORD_BYTES),
         range(0, len(fragment.places), piece),
@@ -197,7 +198,7 @@ def _write(thread: Thread, write: pipe.Write) -> None:
                     shared_pointer(thread.cta, slot_offset(thread, slot) + position * WORD_BYTES),
                 )
         return
-    piece = _registers_per_copy(slot, fragment)
+    piece = _registers_per_copy(slot, fragment, streamed=element_bytes(fragment.type) == WORD_BYTES)
     starts = range(0, len(fragment.places), piece)
     vectors = (join(thread.words(fragment, range(at, at + piece))).ssa for at in starts)
     if write.space == "tmem":
