@@ -39,3 +39,14 @@ def test_keys_past_the_end_add_nothing_without_a_softmax(backend):
         arguments[name] = arguments[name][:, :150]
     expected = expected_for(arguments, weights=lambda scores: (scores + 1) ** 2 / 150)
     assert_right(expected, backend.get(backend.call(arguments, kernel)))
+
+
+@pytest.mark.slow
+def test_program_without_a_softmax_adds_its_splits(backend):
+    def linear(q, k, v, at):
+        return ((q @ k.T) * at.scale) @ v
+
+    arguments = dense(2, 400)
+    kernel = backend.compile(q_heads=2, kv_heads=1, head_dim=64, max_q_len=2, program=linear)
+    out = backend.get(backend.call(arguments, kernel, num_splits=3))
+    assert_right(expected_for(arguments, weights=lambda scores: scores), out)
