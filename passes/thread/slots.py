@@ -106,15 +106,11 @@ class SharedAddresses:
     """
 
     def __init__(self, thread: Thread, slot: ir.Value, row: Val, column: Val) -> None:
-        self._cta, self._layout, self._first_column = (
-            thread.cta,
-            memory_layout(slot),
-            Slot.of(slot.type).column,
-        )
-        self._start, self._own = (
-            slot_offset(thread, slot),
-            self._layout.swizzle(self._layout.offset(row, column)),
-        )
+        layout = self._layout = memory_layout(slot)
+        self._first_column = Slot.of(slot.type).column
+        self._own = thread.cta.smem + slot_offset(thread, slot) + layout.swizzle(layout.offset(row, column))
+        if layout.swizzled:  # or LLVM computes every address before the key loop, and they spill
+            self._own = Val(pin([self._own.ssa])[0])
 
     def at(self, row: int, column: int) -> ir.Value:
         fixed = self._layout.offset(row, column + self._first_column)
