@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from tqdm import tqdm
 
 from .errors import InvalidLaunch, RegisterBudget, Unsupported
 from .lanes import WARP_SIZE, Array
@@ -24,7 +25,6 @@ OMISSIONS = {
     "tcgen05_fence": "tcgen05.fence::before_thread_sync and ::after_thread_sync",
     "tcgen05_wait_ld": "tcgen05.wait::ld",
     "wgmma_fence": "wgmma.fence after registers are computed",
-    "cp_async_proxy_fence": "fence.proxy.async between cp.async and an MMA",
     "phase_order": "a wait between one phase of an mbarrier and the next",
 }
 _MAX_THREADS = 1024
@@ -108,20 +108,27 @@ def launch(
     indices = [(x, y, z) for z, y, x in itertools.product(*reversed(counts))]
     if seed:
         chance.shuffle(indices)
-    # GPU arithmetic never traps.
-    with np.errstate(all="ignore"):
-        for index in _with_progress(indices, entry) if progress else indices:
-            Scheduler(Cluster(state, index), chance, policy).run()
-    return Result(state.trace or Trace(), frozenset(state.forms), state.instructions)
-
-
-def _with_progress(indices: list[Dim3], entry: str) -> Iterable[Dim3]:
-    from tqdm import tqdm
-
-    bar: Iterable[Dim3] = tqdm(
-        indices, f"simulating {entry}", unit="cluster", delay=_QUIET_SECONDS, leave=False
+    bar = tqdm(
+        desc=f"simulating {entry}",
+        total=len(indices),
+        unit="cluster",
+        delay=_QUIET_SECONDS,
+        miniters=0,
+        leave=False,
+        disable=not progress,
     )
-    return bar
+
+    def heartbeat() -> None:
+        # A persistent kernel has few clusters, and spends long in each.
+        bar.set_postfix_str(f"{state.instructions:,} instructions", refresh=False)
+        bar.update(0)
+
+    # GPU arithmetic never traps.
+    with bar, np.errstate(all="ignore"):
+        for index in indices:
+            Scheduler(Cluster(state, index), chance, policy).run(heartbeat)
+            bar.update()
+    return Result(state.trace or Trace(), frozenset(state.forms), state.instructions)
 
 
 def _dim3(sizes: Sequence[int]) -> Dim3:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ Policy = Literal["random", "late", "early"]
 _ITERATIONS_PER_TURN = 64
 _MAX_IDLE_ITERATIONS = 200_000
 _SWITCH_PROBABILITY = 0.3
+_TURNS_PER_HEARTBEAT = 256
 _LOADS = ("tma_load", "cp_async")
 
 
@@ -34,9 +36,12 @@ class Scheduler:
         self.speed = {warp: chance.choice((1, 4, 16)) for warp in cluster.warps}
         self.eagerness = {"late": 0.0, "early": 1.0, "random": chance.choice((0.1, 0.4, 0.8))}[policy]
 
-    def run(self) -> None:
-        cluster, chance = self.cluster, self.chance
+    def run(self, heartbeat: Callable[[], None]) -> None:
+        cluster, chance, turns = self.cluster, self.chance, 0
         while any(cta.running for cta in cluster.ctas):
+            turns += 1
+            if turns % _TURNS_PER_HEARTBEAT == 0:
+                heartbeat()
             if cluster.in_flight and chance.random() < self.eagerness and self._complete_one():
                 continue
             ready = [(warp, path) for warp in cluster.warps if warp.paths and (path := self._next_path(warp))]
@@ -76,12 +81,20 @@ class Scheduler:
         return False
 
     def _wanted(self) -> list[Operation]:
-        """The operations that warps are waiting for, oldest first, but loads last: they should run ahead."""
-        waits = [path.wait for warp in self.cluster.warps for path in warp.paths if path.wait]
-        wanted = {operation for wait in waits for operation in wait.wants()}
-        return sorted(
-            (each for each in self.cluster.in_flight if each in wanted), key=lambda x: x.kind in _LOADS
-        )
+        """The operations that warps are waiting for, in the order that keeps the most kinds in flight.
+
+        Loads come last, unless one holds up a warp that only feeds others and is not the only load left.
+        """
+        in_flight = self.cluster.in_flight
+        loads = {operation for operation in in_flight if operation.kind in _LOADS}
+        ranks: dict[Operation, int] = {}
+        for warp in self.cluster.warps:
+            feeds_others = not (warp.wgmma and warp.wgmma.issued)
+            for wait in (path.wait for path in warp.paths if path.wait):
+                wanted = set(wait.wants())
+                rank = 1 if not wanted & loads else 0 if feeds_others and loads - wanted else 2
+                ranks |= {operation: min(rank, ranks.get(operation, rank)) for operation in wanted}
+        return sorted((operation for operation in in_flight if operation in ranks), key=ranks.__getitem__)
 
     def _complete(self, operation: Operation) -> None:
         self.cluster.in_flight.remove(operation)

@@ -24,6 +24,8 @@ from .registry import instruction, no_effect
 _SPACES = ("global", "shared::cta", "shared::cluster")
 _TILE_ALIGNMENT = 128
 _MAP_ALIGNMENT = 64
+# The clock rows that a finished copy advances. An MMA sees what `cp.async` wrote only after a proxy fence.
+_GENERIC_PROXY, _ASYNC_PROXY = (DONE,), (DONE, PROXY)
 # Where a copy reads or writes global memory: each takes or gives rows of 16 bytes.
 Fetch = Callable[[], tuple[Array, Array | None]]
 Deposit = Callable[[Array, Array | None], None]
@@ -305,16 +307,11 @@ def _wait_for_groups(warp: Warp, streams: list[Stream], keep: int, rows: tuple[i
 def bulk_wait(binder: Binder) -> Run:
     binder.qualifiers.flag("read")
     keep = binder.constant(*binder.operands(1))
-    return lambda warp, lanes: _wait_for_groups(warp, _bulk_streams(warp, lanes), keep, (DONE, PROXY))
+    return lambda warp, lanes: _wait_for_groups(warp, _bulk_streams(warp, lanes), keep, _ASYNC_PROXY)
 
 
 def _copy_stream(warp: Warp) -> Stream:
     return warp.stream("cp.async", "wait for the copy with cp.async.wait_group or cp.async.mbarrier.arrive")
-
-
-def _rows_learned(warp: Warp) -> tuple[int, ...]:
-    """`cp.async` writes through the generic proxy, so an MMA sees its data only after a proxy fence."""
-    return (DONE, PROXY) if "cp_async_proxy_fence" in warp.grid.omissions else (DONE,)
 
 
 @instruction("cp.async.ca", "cp.async.cg")
@@ -371,7 +368,7 @@ def thread_wait(binder: Binder) -> Run:
         stream = _copy_stream(warp)
         if everything:
             stream.commit()
-        return _wait_for_groups(warp, [stream], keep, _rows_learned(warp))
+        return _wait_for_groups(warp, [stream], keep, _GENERIC_PROXY)
 
     return run
 
@@ -401,6 +398,6 @@ def thread_arrive(binder: Binder) -> Run:
             barrier, count = address.barrier(warp, pointer), pointers.count(pointer)
             if not counted:
                 barrier.pending += count
-            arrive_after(warp, _copy_stream(warp), barrier, count, _rows_learned(warp))
+            arrive_after(warp, _copy_stream(warp), barrier, count, _GENERIC_PROXY)
 
     return run

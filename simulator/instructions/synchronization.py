@@ -147,7 +147,7 @@ def memory_fence(binder: Binder) -> Run:
     return no_effect
 
 
-@instruction("griddepcontrol.wait", "griddepcontrol.launch_dependents", "nanosleep.u32", "pmevent.mask")
+@instruction("griddepcontrol.wait", "griddepcontrol.launch_dependents", "nanosleep.u32")
 def hint(binder: Binder) -> Run:
     return no_effect
 
