@@ -1,9 +1,12 @@
 """Divergence, warp-wide instructions, memory spaces, clusters and the launch call."""
 
+import re
 import struct
+import sys
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 from attnc.simulator import InvalidLaunch, Memory, Race, encode_tensor_map, launch
 
@@ -210,6 +213,19 @@ def launch_empty(**changes):
 def test_a_launch_that_the_driver_would_refuse(changes, message):
     with pytest.raises(InvalidLaunch, match=message):
         launch_empty(**changes)
+
+
+def test_a_long_run_shows_a_bar_before_its_first_cluster_ends(capsys, monkeypatch):
+    monkeypatch.setattr(sys.modules[launch.__module__], "tqdm", eager_tqdm)
+    run(
+        "mov.u32 %r0, 0; again: bar.sync 0; add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 300; @%p0 bra again;",
+        progress=True,
+    )
+    assert re.search(r"simulating kernel: .* 0/1 .* instructions", capsys.readouterr().err)
+
+
+def eager_tqdm(**options):
+    return tqdm(**(options | {"delay": 0, "mininterval": 0}))
 
 
 def test_a_short_run_counts_its_instructions_and_shows_no_bar(capsys):

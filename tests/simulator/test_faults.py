@@ -345,3 +345,19 @@ def test_omissions_pass_only_what_they_name():
     np.testing.assert_array_equal(run(unfenced, warps=8, omissions=["tcgen05_fence"]), np.arange(256) % 128)
     with pytest.raises(Race, match="wait::st"):
         run(without(unfenced, "wait::st"), warps=8, omissions=["tcgen05_fence"])
+
+
+@pytest.mark.parametrize(
+    ("name", "deleted", "omission"),
+    [("wgmma", "wgmma.fence", "wgmma_fence"), ("tmem", "wait::ld", "tcgen05_wait_ld")],
+)
+def test_an_omission_passes_its_deleted_line(name, deleted, omission):
+    body, options, expected = KERNELS[name]
+    np.testing.assert_array_equal(run(without(body, deleted), omissions=[omission], **options), expected)
+
+
+def test_phases_that_nobody_waits_for_can_be_passed():
+    body = "@first_thread mbarrier.init.shared.b64 [smem], 32;" + "mbarrier.arrive.shared.b64 _, [smem];" * 2
+    with pytest.raises(Race, match="any wait for phase 0"):
+        run(body)
+    np.testing.assert_array_equal(run(body + "st.global.u32 [mine], 1;", omissions=["phase_order"]), 1)

@@ -36,4 +36,4 @@ def test_the_trace_shows_what_is_in_flight():
 @pytest.mark.slow
 def test_flash_attention_4_overlaps_softmax_with_loads_and_mmas():
     trace = flash_attention.causal(tokens=1024, heads=1).run(trace=True).trace
-    assert trace.overlap("ex2", "tma_load", "mma", role="softmax") > 1 / 3
+    assert trace.overlap("ex2", "tma_load", "mma", role="softmax") > 0.5

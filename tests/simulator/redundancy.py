@@ -1,0 +1,46 @@
+"""Why deleting some waits and fences changes nothing, judged from the trace of the unchanged kernel alone."""
+
+from collections import defaultdict
+
+TENSOR_ACCESSES = ("tcgen05.ld", "tcgen05.st", "tcgen05.mma", "tcgen05.cp")
+WORK = (*TENSOR_ACCESSES, "wgmma.mma_async", "cp.async.bulk.tensor", "st.", "mbarrier.arrive")
+
+
+def comes_before(opcodes, wanted, blocking):
+    """Whether `opcodes` reaches one that starts with `wanted` before any that starts with `blocking`."""
+    return next((opcode for opcode in opcodes if opcode.startswith((wanted, *blocking))), "").startswith(
+        wanted
+    )
+
+
+def reason(opcode, earlier, later):
+    """`earlier` and `later` are what the warp executes around `opcode`, nearest first."""
+    if "fence" in opcode and not any(other.startswith(WORK) for other in earlier):
+        return "setup"
+    if opcode.startswith(("mbarrier", "tcgen05.fence")) and not any(
+        other.startswith(WORK) for other in later
+    ):
+        return "teardown"
+    if opcode.startswith("tcgen05.fence::after") and comes_before(later, opcode, TENSOR_ACCESSES):
+        return "repeated"
+    if opcode.startswith("tcgen05.wait::ld") and comes_before(
+        later, opcode, ("tcgen05.st", "tcgen05.fence::before")
+    ):
+        return "repeated"
+    if opcode.startswith("wgmma.fence") and comes_before(earlier, opcode, ("wgmma.wait_group",)):
+        return "repeated"
+    return None
+
+
+def explain(mutant, trace):
+    """The reasons from docs/verification.md, if one applies each time the deleted statement runs."""
+    warps = defaultdict(list)
+    for moment in trace.moments:
+        warps[moment.cta, moment.warp].append((moment.ptx_line, min(moment.opcodes)))
+    reasons = set()
+    for executed in warps.values():
+        opcodes = [opcode for _, opcode in executed]
+        for position, statement in enumerate(executed):
+            if statement == (mutant.line, mutant.opcode):
+                reasons.add(reason(mutant.opcode, opcodes[:position][::-1], opcodes[position + 1 :]))
+    return None if mutant.change != "delete" or None in reasons else " or ".join(sorted(reasons))
