@@ -17,6 +17,17 @@ LONG_ROWS = 128
 SPLIT_SHORT_FROM, SPLIT_LONG_FROM = 512, 4096
 
 
+RESCALE_THRESHOLD = 8.0
+# Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
+HOPPER_REGISTERS = {
+    (1, False): (None, None, None),
+    (2, False): (232, None, 40),
+    (3, False): (160, None, 32),
+    (1, True): (232, 128, 72),
+    (2, True): (200, 64, 48),
+}
+
+
 @dataclass(frozen=True)
 class Needs:
     depth: int
@@ -24,6 +35,7 @@ class Needs:
     widens: bool  # some operand is stored narrower than the MMA takes it
     is_f32: bool
     short: bool
+    page_size: int | None
     reads_arrays: bool  # which takes registers, in the planner and in the softmax
 
     @staticmethod
@@ -34,7 +46,13 @@ class Needs:
         depth = max((node.attrs["depth"] for node in operands if node.shape[0] != KEYS), default=1)
         widens = any(node.attrs["stored"] != node.dtype for node in operands)
         return Needs(
-            depth, problem.output.shape[1], widens, operands[0].dtype == "f32", short_queries, reads_arrays
+            depth,
+            problem.output.shape[1],
+            widens,
+            operands[0].dtype == "f32",
+            short_queries,
+            problem.page_size,
+            reads_arrays,
         )
 
     @property
@@ -81,7 +99,7 @@ def default_schedule(
     elif target.mma == "tcgen05":
         schedule = blackwell_pair(needs) if needs.deepest > 192 else blackwell(needs)
     else:
-        schedule = hopper_split_columns(needs) if needs.deepest > 256 else hopper(needs)
+        schedule = hopper(needs)
     # Where some sequences may have few queries, heads share a tile so that the cache is read once.
     group = problem.q_heads // problem.kv_heads
     serves = split_keys or problem.ragged_queries or problem.page_size
@@ -93,57 +111,61 @@ def _widener(needs: Needs, registers: int | None, warps: int = 4) -> tuple[Role,
     return (Role("widen", warps, WIDENS, registers),) if needs.widens else ()
 
 
-def _loader(registers: int | None) -> Role:
-    return Role("load", 1, ("plan", *LOADS), registers)
+def _loaders(needs: Needs, registers: int | None) -> tuple[Role, ...]:
+    """One warp issues a page's copies too slowly to keep up with both K and V."""
+    if needs.page_size is None:
+        return (Role("load", 1, ("plan", *LOADS), registers),)
+    return Role("load", 1, ("plan", "load.q", "load.k"), registers), Role("values", 1, ("load.v",), registers)
+
+
+def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
+    """Return the math warpgroups, the keys in a tile, and the slots in each ring of K and V."""
+    deepest = needs.deepest
+    if deepest > 256:
+        return (1, 16, 2) if needs.widens else (1, 32, 2) if needs.short else (1, 64, 1)
+    if needs.widens:
+        return (1 if needs.short or deepest > 128 else 2), (64 if deepest <= 128 else 32), 4
+    if needs.short:
+        return (1, 128, 6) if deepest <= 64 else (1, 64, 6) if deepest <= 128 else (1, 64, 3)
+    if deepest <= 64 and not needs.reads_arrays:
+        return 3, 128, 2
+    return 2, (80 if deepest > 192 else 96 if needs.value_depth > 128 else 128), 2
 
 
 def hopper(needs: Needs) -> Schedule:
-    """Warpgroups take turns on the tensor cores, and each one's softmax also runs under its own PV."""
-    deep, widen_registers, load_registers = needs.deepest > 128, 128, 56
-    if needs.short or (needs.widens and deep):
-        warpgroups, key_rows, depth = 1, 64 if deep else 128, 2 if needs.widens else 3
-        registers = 232 if needs.widens else None
-    elif needs.widens:
-        warpgroups, key_rows, depth, registers, widen_registers = 2, 64, 2, 192, 72
-    elif needs.deepest > 192:
-        warpgroups, key_rows, depth, registers, load_registers = 2, 80, 2, 232, 40
-    elif needs.deepest <= 64 and not needs.reads_arrays:
-        warpgroups, key_rows, depth, registers, load_registers = 3, 128, 2, 160, 32
-    else:
-        warpgroups, key_rows, depth, registers = 2, 96 if needs.value_depth > 128 else 128, 2, 224
+    """Warpgroups take turns on the tensor cores, and each one's softmax also runs under its own PV.
+
+    Past 256 columns one warpgroup cannot hold the output, so a second takes half and is sent the weights.
+    """
+    warpgroups, key_rows, slots = _hopper_tiles(needs)
+    column_tiles = 2 if needs.value_depth > 256 else 1
+    math, widen, load = HOPPER_REGISTERS[warpgroups * column_tiles, needs.widens]
+    steps = ("scores", "rescale", "accumulate", *SOFTMAX, "finish")
+    others = [Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), math)] if column_tiles > 1 else []
     return Schedule(
         query_rows=64 * warpgroups,
         key_rows=key_rows,
+        column_tiles=column_tiles,
         roles=(
-            Role("math", 4 * warpgroups, ("scores", "rescale", "accumulate", *SOFTMAX, "finish"), registers),
-            *_widener(needs, widen_registers),
-            _loader(registers and load_registers),
+            Role("math", 4 * warpgroups, steps, math),
+            *others,
+            *_widener(needs, widen),
+            *_loaders(needs, load),
         ),
         lagging=("load.v", "widen.v", "rescale", "accumulate"),
         rings=(
-            Ring(("load.k", "load.v", "widen.k", "widen.v"), depth),
-            Ring(("load.q",), 1 if deep or needs.widens else 2),
+            Ring(("load.k", "load.v"), slots),
+            Ring(("widen.k", "widen.v", "narrow"), 2),
+            Ring(("load.q",), 1 if needs.deepest > 128 or needs.widens else 2),
         ),
         take_turns=True,
+        rescale_threshold=RESCALE_THRESHOLD,
     )
 
 
-def hopper_split_columns(needs: Needs) -> Schedule:
-    """One warpgroup cannot hold the output, so a second takes half of its columns and is sent the weights."""
-    registers = 192 if needs.widens else 224
-    return Schedule(
-        query_rows=64,
-        key_rows=16 if needs.widens else 32,
-        column_tiles=2,
-        roles=(
-            Role("left", 4, ("scores", "rescale.0", "accumulate.0", *SOFTMAX, "finish.0"), registers),
-            Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), registers),
-            *_widener(needs, 72),
-            _loader(56),
-        ),
-        lagging=("load.v", "widen.v", "rescale", "accumulate"),
-        rings=(Ring(("load.k", "load.v", "widen.k", "widen.v", "narrow"), 2),),
-    )
+def _cache_ring(needs: Needs) -> Ring:
+    """K and V share a ring, unless two roles load them."""
+    return Ring(("load.k", "load.v"), 2) if needs.page_size else Ring(("load.k", "load.v"), 4, shared=True)
 
 
 def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
@@ -155,13 +177,13 @@ def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
             Role("correction", 4, ("rescale", "finish"), 112),
             *_widener(needs, 112),
             Role("mma", 1, ("scores", "accumulate"), 80),
-            _loader(80),
+            *_loaders(needs, 80),
         )
     return (
         *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 192) for i in (0, 1)),
         Role("correction", 4, ("rescale", "finish"), 72),
         Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 56),
-        _loader(56),
+        *_loaders(needs, 56),
     )
 
 
@@ -175,12 +197,12 @@ def blackwell(needs: Needs) -> Schedule:
         roles=_blackwell_roles(needs, row_tiles),
         lagging=("accumulate",) if row_tiles == 2 else ("load.v", "widen.v", "accumulate"),
         rings=(
-            Ring(("load.k", "load.v"), 4, shared=True),
+            _cache_ring(needs),
             Ring(("widen.k", "widen.v"), 3, shared=True),
             Ring(("scores", "narrow"), 2 // row_tiles, space="tmem"),
         ),
         aliases=(("narrow", "scores"),),
-        rescale_threshold=8.0,
+        rescale_threshold=RESCALE_THRESHOLD,
         polynomial_share=0.125,
     )
 
@@ -198,13 +220,13 @@ def blackwell_pair(needs: Needs) -> Schedule:
         roles=_blackwell_roles(needs, row_tiles=1),
         lagging=("load.v", "widen.v", "accumulate"),
         rings=(
-            Ring(("load.k", "load.v"), 4, shared=True),
+            _cache_ring(needs),
             Ring(("widen.k", "widen.v"), 4, shared=True),
             Ring(("scores",), 2, space="tmem"),
             weights,
         ),
         aliases=() if folded else (("narrow", "scores"),),
-        rescale_threshold=8.0,
+        rescale_threshold=RESCALE_THRESHOLD,
         polynomial_share=0.125,
         work_queue="static",
     )
@@ -248,7 +270,7 @@ def generic(needs: Needs) -> Schedule:
         ),
         rings=(
             *(Ring(steps, 3 if row_bytes > 1024 or key_tiles > 1 else 4, shared=True) for steps in loads),
-            Ring(("widen.k", "widen.v"), 2, shared=True),
+            Ring(("widen.k", "widen.v"), 2),
             Ring(("plan",), 1),
         ),
     )

@@ -17,6 +17,10 @@ from .plan import Launch
 # Values of cuda.h's CUtensorMapDataType (unsigned, by width), CUtensorMapSwizzle and CUtensorMapL2promotion.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+# Bit 85 of a Blackwell tensor map, which the driver sets if the sizes look large. TMA then reads anywhere in the
+# 128 KiB after the map's address for rows that are out of bounds, and our maps' sizes say nothing of the
+# allocation's. The release notes of driver 595.71.05 give clearing it as the remedy.
+_SPREADS_OUT_OF_BOUNDS_READS = 1 << 21
 _PROMOTE_128_BYTES = 2
 _FIRST_VERSION_WITH_TENSOR_MAPS = 12000
 # Declared argument types would double a call's cost. Python integers go as C ints, so wrap every address.
@@ -155,6 +159,8 @@ class Gpu:
         # No interleave; zeros out of bounds.
         rest = (*extents, _UNIT_STEPS, 0, _MAP_SWIZZLES[swizzle], _PROMOTE_128_BYTES, 0)
 
+        mode = ctypes.c_uint64.from_address(destination + 8) if self.capability[0] == 10 else None
+
         def write(address: int) -> None:
             if failure := encode(ctypes.c_void_p(address), *rest):
                 raise DeviceError(
@@ -162,6 +168,8 @@ class Gpu:
                     f"with sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; "
                     "make it contiguous"
                 )
+            if mode is not None:
+                mode.value &= ~_SPREADS_OUT_OF_BOUNDS_READS
 
         return write
 

@@ -85,11 +85,16 @@ class TensorMap:
             min(origin + size, limit) - start
             for origin, size, limit, start in zip(corner, self.box, self.dims, starts, strict=True)
         ]
+        if tuple(sizes) != self.box and not write:
+            # For what is out of bounds the hardware still reads, from the map's address: an H100 faults if
+            # nothing is there.
+            memory.bytes_at(self.address, self.element_bytes, write=False)
         if min(sizes) <= 0:
             return None
         strides = (self.element_bytes, *self.strides)
         first = self.address + sum(start * stride for start, stride in zip(starts, strides, strict=True))
         span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        first %= 2**64  # addresses wrap, which Triton's ragged descriptors rely on
         data = memory.bytes_at(first, span + self.element_bytes, write=write)
         view: Array = np.ndarray(sizes[::-1], f"u{self.element_bytes}", data, 0, strides[::-1])
         inside = [

@@ -12,6 +12,7 @@ from ...dialects.control import ForLoop
 from ...dialects.creation import before, in_step
 from ...dialects.diagnostics import error_at
 from ...dialects.traversal import ancestors, ops_in
+from ...dialects.values import Val
 from ..registry import Settings
 from .steps import PLAN
 
@@ -38,3 +39,8 @@ def key_capacity(problem: Settings) -> str:
     """A formula for the most keys that a sequence can have."""
     page_size = problem.get("page_size")
     return f"page_table_size1 * {page_size}" if page_size else "k_size1"
+
+
+def is_in_pool(source: tile.TileSource, page: Val) -> Val:
+    """A page id outside the pool reads as zeros."""
+    return (page >= 0) & (page < tile.argument(f"{source.array}_size0"))

@@ -11,6 +11,7 @@ from ...dialects.creation import before
 from ...dialects.diagnostics import error_at
 from ...dialects.types import i32, shape_of
 from ...dialects.values import Val, broadcast, select
+from ..analysis.work import is_in_pool
 from ..registry import Kernel, register_pass
 
 
@@ -36,7 +37,7 @@ def _lower(fill: pipe.Fill) -> None:
             outer = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
             token, valid = (
                 token % fill.page_size,
-                valid & (outer >= 0) & (outer < tile.argument(f"{fill.array}_size0")),
+                valid & is_in_pool(fill, outer),
             )
         indices = [broadcast(select(valid, index, 0), (rows, 1)) for index in (outer, token, head)]
     with before(fill.op):

@@ -1,9 +1,10 @@
 """Fill slots by TMA.
 
 Rows past a sequence's end must arrive as zeros: memory there may hold NaN, and a zero weight times NaN is
-NaN. TMA zeroes only what is outside the tensor map, so each map gives tokens two dimensions of one stride.
-The inner is exactly one box long. Starting the box `n - count` rows into it pushes all but `count` rows out of
-bounds, and the outer dimension takes that shift back.
+NaN. TMA zeroes only what is outside the tensor map, so each map has a token dimension exactly one box long.
+Starting the box `n - count` rows into it pushes all but `count` rows out of bounds. Two more dimensions add a
+byte offset, which picks the tile and takes that shift back. It may be negative, so it wraps around 2^64.
+The map's own address cannot be moved back instead: TMA reads there for every row that is out of bounds.
 
 Requires: each pipe.fill stands between the acquire and the commit of its slot.
 Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Pages are copied one box a lane.
@@ -22,18 +23,21 @@ from ...dialects.creation import before
 from ...dialects.layout import SWIZZLE_BYTES, WARP_LANES
 from ...dialects.traversal import users
 from ...dialects.types import Slot, element_bytes, i32, integer, shape_of
-from ...dialects.values import Val, constant
+from ...dialects.values import Val, constant, select
 from ..analysis.slots import paired_channels
+from ..analysis.work import is_in_pool
 from ..registry import Kernel, find, register_pass
+
+
+OFFSET_EXTENT = 1 << 30
+OFFSET_UNITS = (16, 16 * OFFSET_EXTENT)  # together they reach 2^64
 
 
 @dataclass(frozen=True)
 class _Box:
     issue: Val
     row: Val
-    token: Val
-    count: Val
-    outer: Val  # the batch, or the page
+    coordinates: list[Any]  # after the column
 
 
 @register_pass("insert-tma")
@@ -62,9 +66,8 @@ def _lower(fill: pipe.Fill, to: str, ctas: int) -> None:
             fill.slot, size=pipe.slot_size(fill.slot.type) * (ctas if to == "leader" else 1)
         )
         for box in boxes:
-            position = _arrange(fill, tokens - box.count, box.token + box.count, fill.head, box.outer)
             for column in map(constant, range(0, columns, tensor_map["box"][0])):
-                place = box.issue, box.row, column, column + fill.column, *position
+                place = box.issue, box.row, column, column + fill.column, *box.coordinates
                 pipe.TmaLoad.build(fill.slot, *place, tensor_map=tensor_map, to=to)
     for user in users(fill.slot):
         if pipe.Commit.match(user):
@@ -81,30 +84,34 @@ def _box_rows(rows: int, box_rows: int) -> list[tuple[Val | int, Val]]:
 
 
 def _box(fill: pipe.Fill, row: Val, issue: Val, tokens: int) -> _Box:
-    token, count = row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
-    if not fill.page_size:
-        return _Box(issue, row, token, count, Val(fill.batch))
-    # A page id outside the pool is outside the tensor map too, so it reads zeros.
-    page = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
-    return _Box(issue, row, token % fill.page_size, count, page)
+    outer, token, count = Val(fill.batch), row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
+    if fill.page_size:
+        outer = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
+        token, count = token % fill.page_size, select(is_in_pool(fill, outer), count, 0)
+    wide, skipped = integer(64), tokens - count
+    strides = (tile.argument(_stride(fill, axis), wide) for axis in (0, 1))
+    offset = outer.to(wide) * next(strides) + (token - skipped).to(wide) * next(strides)
+    low, high = ((offset // unit % OFFSET_EXTENT).to(i32()) for unit in OFFSET_UNITS)
+    return _Box(issue, row, [*_arrange(fill, skipped, fill.head), low, high])
 
 
-def _arrange(fill: pipe.Fill, inner_token: Any, outer_token: Any, head: Any, outer: Any) -> list[Any]:
-    """Order the dimensions after depth. Packed heads vary fastest among a tile's rows."""
-    return (
-        [head, inner_token, outer_token, outer] if fill.heads > 1 else [inner_token, outer_token, head, outer]
-    )
+def _arrange(fill: pipe.Fill, token: Any, head: Any) -> list[Any]:
+    """Packed heads vary fastest among a tile's rows."""
+    return [head, token] if fill.heads > 1 else [token, head]
+
+
+def _stride(fill: pipe.Fill, axis: int) -> str:
+    return f"{fill.array}_stride{axis} * {element_bytes(fill.slot.type)}"
 
 
 def _tensor_map(fill: pipe.Fill, tokens: int) -> dict[str, Any]:
-    array, width = fill.array, element_bytes(fill.slot.type)
-    outer, token, head = (f"{array}_stride{axis} * {width}" for axis in range(3))
-    sizes = _arrange(fill, str(tokens), f"{array}_size1 + 1", f"{array}_size2", f"max(1, {array}_size0)")
+    width = element_bytes(fill.slot.type)
+    dims = [fill.depth, *_arrange(fill, tokens, f"{fill.array}_size2"), OFFSET_EXTENT, OFFSET_EXTENT]
     return {
-        "address": f"{array} - {tokens} * {token}",
+        "address": fill.array,
         "element_bytes": width,
-        "dims": [str(fill.depth), *sizes],
-        "strides": _arrange(fill, token, token, head, outer),
-        "box": [SWIZZLE_BYTES // width, *_arrange(fill, tokens, 1, fill.heads, 1)],
+        "dims": list(map(str, dims)),
+        "strides": [*_arrange(fill, _stride(fill, 1), _stride(fill, 2)), *map(str, OFFSET_UNITS)],
+        "box": [SWIZZLE_BYTES // width, *_arrange(fill, tokens, fill.heads), 1, 1],
         "swizzle": SWIZZLE_BYTES,
     }

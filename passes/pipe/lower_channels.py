@@ -23,7 +23,7 @@ from ...dialects.layout import WARP_LANES
 from ...dialects.traversal import last_in, ops_in, walk
 from ...dialects.types import Slot, i32
 from ...dialects.values import Val, constant, select
-from ..analysis.slots import channels_used_by, paired_channels
+from ..analysis.slots import accessed_slots, channels_used_by, paired_channels
 from ..registry import Kernel, channels_of, find, register_pass
 from ..rewrite import clone, replace
 
@@ -92,10 +92,12 @@ class _RoleLowering:
         acquires, waits = find(self.role.op, pipe.Acquire), find(self.role.op, pipe.Wait)
         produced = {acquire.channel: acquire.slot.type for acquire in acquires}
         counts = self._count([*acquires, *waits])
+        fenced = {take.op for take in (*acquires, *waits) if self._needs_tmem_fence(take)}
         for op in walk(self.role.op):
             if take := pipe.Acquire.match(op) or pipe.Wait.match(op):
                 with before(op):
-                    slot = self._take(take.slot.type, "full" if pipe.Wait.match(op) else "empty", counts[op])
+                    side = "full" if pipe.Wait.match(op) else "empty"
+                    slot = self._take(take.slot.type, side, counts[op], fenced=op in fenced)
                 replace(op, [slot])
             elif handover := pipe.Commit.match(op) or pipe.Release.match(op):
                 with before(op):
@@ -114,6 +116,21 @@ class _RoleLowering:
                 for ahead in range(depth):
                     self._take(produced[name], "empty", (count + ahead) % (2 * depth))
         return self.arrivals
+
+    def _needs_tmem_fence(self, take: pipe.Acquire | pipe.Wait) -> bool:
+        """One fence serves all the waits between two uses of tensor memory. It follows the last of them."""
+        ops = ops_in(take.op.block)
+        for op in ops[ops.index(take.op) + 1 :]:
+            if len(op.regions) or accessed_slots(op):
+                break
+            later = pipe.Acquire.match(op) or pipe.Wait.match(op)
+            if (
+                later
+                and later.space == "tmem"
+                and (pipe.Wait.match(op) or not self.channels[later.channel].self_timed)
+            ):
+                return False
+        return take.space == "tmem"
 
     def _count(self, takes: list[pipe.Acquire | pipe.Wait]) -> dict[ir.Operation, Val]:
         """Number each take. Rings that are taken from once in a block, and nowhere else, share its counter."""
@@ -139,7 +156,7 @@ class _RoleLowering:
                 counts[take.op] = self.counters[take.channel].read()
         return counts
 
-    def _take(self, slot_type: ir.Type, side: str, count: Val) -> Val:
+    def _take(self, slot_type: ir.Type, side: str, count: Val, fenced: bool = False) -> Val:
         channel = self.channels[Slot.of(slot_type).channel]
         index, lap = _slot_and_lap(count, channel.depth)
         slot = pipe.SlotAt.emit(slot_type, index)
@@ -147,7 +164,7 @@ class _RoleLowering:
             with self._only_leader(channel.name in self.multiplied_here & self.paired):
                 # A new barrier counts as having finished an odd phase, so the first lap finds every slot free.
                 pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
-                if channel.space == "tmem":
+                if fenced:
                     pipe.Fence.build(kind="tmem_after_sync")
                 elif side == "full" and channel.name in self.gathered & self.in_async_proxy:
                     pipe.Fence.build(kind="async_proxy")  # the copying threads cannot: they do not wait

@@ -19,6 +19,7 @@ from ..rewrite import replace
 
 WARP_ROWS, WGMMA_ROWS = 16, 64
 MAX_COLUMNS = 256
+MOST_WARPS_FOR_FULL_WIDTH = 12
 DEPTH_BYTES = 32  # contracted by one instruction
 
 
@@ -42,7 +43,9 @@ def _require(op: ir.Operation, condition: object, problem: str, remedy: str) -> 
         raise error_at(op, f"{step_of(op) or 'a product'} {problem}", f"help: {remedy}")
 
 
-def _instruction_columns(dot: tile.Dot | pipe.DotInto, columns: int, unit: int) -> int:
+def _instruction_columns(
+    dot: tile.Dot | pipe.DotInto, columns: int, unit: int, most: int = MAX_COLUMNS
+) -> int:
     _require(
         dot.op,
         is_slot(dot.b.type) and Slot.of(dot.b.type).space == "smem",
@@ -50,10 +53,10 @@ def _instruction_columns(dot: tile.Dot | pipe.DotInto, columns: int, unit: int) 
         "produce that in another role",
     )
     _require(dot.op, columns % unit == 0, f"has {columns} columns", f"use a multiple of {unit}")
-    if columns <= MAX_COLUMNS:
+    if columns <= most:
         return columns
     block = SWIZZLE_BYTES // element_bytes(dot.b.type)
-    return max(n for n in range(block, MAX_COLUMNS + 1, block) if columns % n == 0 or n == block)
+    return max(n for n in range(block, most + 1, block) if columns % n == 0 or n == block)
 
 
 def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
@@ -78,7 +81,13 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
     )
     unit = WGMMA_ROWS * role.warps // WARPGROUP_WARPS
     _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
-    shape = [WGMMA_ROWS, _instruction_columns(dot, columns, 8), _instruction_depth(dot)]
+    # ptxas fits one instruction's operands into the registers of the launch, whatever setmaxnreg gives later.
+    is_crowded = sum(other.warps for other in find(role.op.parent, pipe.Role)) > MOST_WARPS_FOR_FULL_WIDTH
+    shape = [
+        WGMMA_ROWS,
+        _instruction_columns(dot, columns, 8, MAX_COLUMNS // 2 if is_crowded else MAX_COLUMNS),
+        _instruction_depth(dot),
+    ]
     with before(dot.op):
         value = pipe.Wgmma.emit(dot.value.type, *dot.op.operands, transposed=dot.transposed, shape=shape)
     replace(dot.op, [value])

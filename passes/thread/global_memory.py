@@ -15,7 +15,7 @@ from .parameters import offset_pointer
 from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
 
 QUAD = 4
-STORES_PER_BRANCH = 4
+REGISTERS_PER_BRANCH = 16  # one streamed piece of tensor memory
 
 
 @lowers(tile.Argument)
@@ -125,9 +125,9 @@ def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, w
     if transposed:
         piece, first_column = piece * QUAD, first_column * QUAD
     first_column += store.start
-    for first in range(0, len(registers), piece * STORES_PER_BRANCH):
+    for first in range(0, len(registers), REGISTERS_PER_BRANCH):
         pieces = []
-        for at in range(first, min(len(registers), first + piece * STORES_PER_BRANCH), piece):
+        for at in range(first, min(len(registers), first + REGISTERS_PER_BRANCH), piece):
             column = value.places[registers[at]][1]
             if store.depth is None or store.start + column < store.depth:
                 own = registers[at : at + piece]
