@@ -1,0 +1,55 @@
+// RUN: attnc-opt %s --fold-scales | FileCheck %s
+
+!scores = tensor<?x?xf32>
+!keep = tensor<?x?xi1>
+!rows = tensor<?x64xf16>
+!per_row = tensor<?x1xf32>
+
+// A product and a quotient by per-row values cost one product for each score.
+// CHECK-LABEL: @chain
+// CHECK:       %[[X:[^ ]+]] = "attn.contract"(
+// CHECK:       %[[INVERSE:[^ ]+]] = arith.divf %{{[^ ,)]+}}, %arg3 : f32
+// CHECK:       %[[SPREAD:[^ ]+]] = "tile.broadcast"(%[[INVERSE]])
+// CHECK:       %[[FACTOR:[^ ]+]] = arith.mulf %arg2, %[[SPREAD]] : tensor<?x1xf32>
+// CHECK:       %[[WIDE:[^ ]+]] = "tile.broadcast"(%[[FACTOR]])
+// CHECK-NEXT:  %[[Y:[^ ]+]] = arith.mulf %[[X]], %[[WIDE]]
+// CHECK-NEXT:  return %[[Y]]
+func.func @chain(%q: !rows, %k: !rows, %a: !per_row, %b: f32) -> !scores {
+  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+  %wide_a = "tile.broadcast"(%a) : (!per_row) -> !scores
+  %wide_b = "tile.broadcast"(%b) : (f32) -> !scores
+  %y = arith.mulf %wide_a, %x : !scores
+  %z = arith.divf %y, %wide_b : !scores
+  return %z : !scores
+}
+
+// A positive scalar passes through the mask, and becomes the softmax's factor.
+// CHECK-LABEL: @positive
+// CHECK:       %[[X:[^ ]+]] = "attn.contract"(
+// CHECK:       %[[SCALE:[^ ]+]] = "tile.argument"(
+// CHECK-NOT:   arith.mulf
+// CHECK:       %[[MASKED:[^ ]+]] = "attn.mask"(%[[X]], %arg2)
+// CHECK:       "attn.softmax"(%[[MASKED]], %[[SCALE]])
+func.func @positive(%q: !rows, %k: !rows, %keep: !keep) -> !scores {
+  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+  %scale = "tile.argument"() {formula = "scale", positive = true} : () -> f32
+  %wide = "tile.broadcast"(%scale) : (f32) -> !scores
+  %y = arith.mulf %x, %wide : !scores
+  %masked = "attn.mask"(%y, %keep) : (!scores, !keep) -> !scores
+  %one = arith.constant 1.0 : f32
+  %p = "attn.softmax"(%masked, %one) : (!scores, f32) -> !scores
+  return %p : !scores
+}
+
+// A scalar that may be negative would turn the maximum into the minimum, so it stays.
+// CHECK-LABEL: @any_sign
+// CHECK:       %[[Y:[^ ]+]] = arith.mulf {{.*}} : tensor<?x?xf32>
+// CHECK:       "attn.softmax"(%[[Y]], %arg2)
+func.func @any_sign(%q: !rows, %k: !rows, %factor: f32) -> !scores {
+  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+  %scale = "tile.argument"() {formula = "scale"} : () -> f32
+  %wide = "tile.broadcast"(%scale) : (f32) -> !scores
+  %y = arith.mulf %x, %wide : !scores
+  %p = "attn.softmax"(%y, %factor) : (!scores, f32) -> !scores
+  return %p : !scores
+}

@@ -1,0 +1,208 @@
+// RUN: attnc-opt %s --split-input-file --tile | FileCheck %s
+
+!scores = tensor<?x?xf32>
+!rows = tensor<?x64xf16>
+!out = tensor<?x64xf32>
+
+// Without a softmax, keys past the end get a weight of zero and nothing is rescaled.
+// CHECK-LABEL: @linear
+// CHECK-NOT:   "attn.
+// CHECK:       "tile.work"(
+// CHECK:       %[[Q:[^ ]+]] = "tile.load"({{.*}}array = "q"{{.*}}step = "load.q.0"{{.*}} -> tensor<64x64xf16>
+// CHECK:       %[[SUM:[^ ]+]] = scf.for {{.*}} iter_args(%[[OLD:[^ ,:)]+]] =
+// CHECK:       %[[K:[^ ]+]] = "tile.load"({{.*}}array = "k"{{.*}}step = "load.k.0"{{.*}} -> tensor<32x64xf16>
+// CHECK:       %[[S:[^ ]+]] = "tile.dot"(%[[Q]], %[[K]]) {step = "scores.0", transposed = true}
+// CHECK:       %[[INSIDE:[^ ]+]] = arith.cmpi slt, {{.*}} : tensor<1x32xi32>
+// CHECK:       %[[KEEP:[^ ]+]] = "tile.broadcast"(%[[INSIDE]])
+// CHECK:       %[[ZERO:[^ ]+]] = arith.constant 0.0
+// CHECK:       %[[W:[^ ]+]] = "tile.mask"(%[[S]], %[[KEEP]], %[[ZERO]]) {step = "weights.0"}
+// CHECK:       %[[P:[^ ]+]] = arith.truncf %[[W]] {step = "narrow.0"}
+// CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}array = "v"{{.*}}step = "load.v.0"
+// CHECK:       %[[NEW:[^ ]+]] = "tile.dot"(%[[P]], %[[V]], %[[OLD]]) {step = "accumulate.0"}
+// CHECK-NEXT:  scf.yield %[[NEW]]
+// CHECK-NEXT:  tile.key_loop = {masked = false, rows = 32 : i64}
+// CHECK:       "tile.store"({{.*}}array = "out"{{.*}}step = "finish.0"
+// CHECK:       head_blocks = 4 : i64, key_bytes = 256 : i64, tokens = 64 : i64
+// CHECK-NOT:   "attn.
+module attributes {
+  attn.target = {mma = "wgmma"},
+  attn.problem = {q_heads = 4, kv_heads = 2},
+  attn.schedule = {query_rows = 64, key_rows = 32}
+} {
+  func.func @linear() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
+    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    return
+  }
+}
+
+// -----
+
+!scores = tensor<?x?xf32>
+!keep = tensor<?x?xi1>
+!rows = tensor<?x64xf16>
+!out = tensor<?x64xf32>
+
+// A softmax carries a maximum and a sum, and rescales the output as the maximum rises.
+// CHECK-LABEL: @online
+// CHECK:       scf.for {{.*}} iter_args(%[[PEAK:[^ ,:)]+]] = %{{[^ ,)]+}}, %[[TOTAL:[^ ,:)]+]] = %{{[^ ,)]+}}, %[[OUT:[^ ,:)]+]] =
+// CHECK:       %[[INF:[^ ]+]] = arith.constant 0xFF800000
+// CHECK:       %[[S:[^ ]+]] = "tile.mask"(%{{[^ ,)]+}}, %{{[^ ,)]+}}, %[[INF]])
+// CHECK:       %[[MAX:[^ ]+]] = "tile.reduce"(%[[S]]) {kind = "max"
+// CHECK:       arith.maxnumf %[[PEAK]], %[[MAX]]
+// CHECK:       %[[CORRECTION:[^ ]+]] = math.exp2
+// CHECK:       %[[P:[^ ]+]] = "tile.exp2"({{.*}}polynomial_share = 2.5
+// CHECK:       %[[PART:[^ ]+]] = "tile.reduce"(%[[P]]) {kind = "sum", step = "sum.0"}
+// CHECK:       math.fma %[[TOTAL]], %{{[^ ,)]+}}, %[[PART]]
+// CHECK:       %[[SCALED:[^ ]+]] = "tile.rescale"(%[[OUT]], %[[CORRECTION]]) {rarely = true, step = "rescale.0"}
+// CHECK:       "tile.dot"(%{{[^ ,)]+}}, %{{[^ ,)]+}}, %[[SCALED]])
+// CHECK:       tile.key_loop = {masked = true
+// CHECK:       "tile.store"({{.*}}array = "lse"
+module attributes {
+  attn.target = {mma = "wgmma"},
+  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.schedule = {query_rows = 64, key_rows = 32, rescale_threshold = 8.0, polynomial_share = 0.25}
+} {
+  func.func @online() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %true = arith.constant true
+    %keep = "tile.broadcast"(%true) : (i1) -> !keep
+    %masked = "attn.mask"(%s, %keep) : (!scores, !keep) -> !scores
+    %one = arith.constant 1.0 : f32
+    %p = "attn.softmax"(%masked, %one) : (!scores, f32) -> !scores
+    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
+    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    return
+  }
+}
+
+// -----
+
+!scores = tensor<?x?xf32>
+!rows = tensor<?x64xf16>
+!out = tensor<?x64xf32>
+
+// Row tiles share each paged key tile. Packed heads leave fewer tokens and head blocks.
+// CHECK-LABEL: @row_tiles
+// CHECK:       %[[Q0:[^ ]+]] = "tile.load"({{.*}}array = "q"{{.*}}heads = 4 : i64, step = "load.q.0"
+// CHECK:       %[[Q1:[^ ]+]] = "tile.load"({{.*}}array = "q"{{.*}}heads = 4 : i64, step = "load.q.1"
+// CHECK:       %[[K:[^ ]+]] = "tile.load"({{.*}}array = "k"{{.*}}page_size = 16
+// CHECK:       "tile.dot"(%[[Q0]], %[[K]]) {step = "scores.0"
+// CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}array = "v"{{.*}}page_size = 16
+// CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[V]], %{{[^ ,)]+}}) {step = "accumulate.0"}
+// CHECK:       "tile.dot"(%[[Q1]], %[[K]]) {step = "scores.1"
+// CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[V]], %{{[^ ,)]+}}) {step = "accumulate.1"}
+// CHECK:       head_blocks = 2 : i64{{.*}}tokens = 32 : i64
+module attributes {
+  attn.target = {mma = "wgmma"},
+  attn.problem = {q_heads = 8, kv_heads = 2, page_size = 16},
+  attn.schedule = {query_rows = 64, key_rows = 32, row_tiles = 2, packed_heads = 4}
+} {
+  func.func @row_tiles() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
+    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    return
+  }
+}
+
+// -----
+
+!scores = tensor<?x?xf32>
+!rows = tensor<?x64xf16>
+!out = tensor<?x64xf32>
+
+// Two CTAs with MMAs of their own both want every key.
+// CHECK-LABEL: @multicast
+// CHECK:       "tile.load"({{.*}}array = "k"{{.*}}multicast = true{{.*}} -> tensor<32x64xf16>
+// CHECK:       "tile.load"({{.*}}array = "v"{{.*}}multicast = true{{.*}} -> tensor<32x64xf16>
+// CHECK:       {ctas = 2 : i64{{.*}}tokens = 128 : i64}
+module attributes {
+  attn.target = {mma = "wgmma"},
+  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.schedule = {query_rows = 64, key_rows = 32, ctas = 2}
+} {
+  func.func @multicast() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
+    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    return
+  }
+}
+
+// -----
+
+!scores = tensor<?x?xf32>
+!rows = tensor<?x64xf16>
+!deep = tensor<?x128xf16>
+!deep_out = tensor<?x128xf32>
+
+// A CTA pair shares each MMA, so each CTA loads half of the keys and half of the values' columns.
+// CHECK-LABEL: @pair
+// CHECK:       %[[K:[^ ]+]] = "tile.load"({{.*}}{array = "k", depth = 64 : i64, step{{.*}} -> tensor<64x64xf16>
+// CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[K]]) {ctas = 2 {{.*}} -> tensor<128x128xf32>
+// CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}{array = "v", depth = 128 : i64, step{{.*}} -> tensor<128x64xf16>
+// CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[V]], %{{[^ ,)]+}}) {ctas = 2 {{.*}} -> tensor<128x128xf32>
+module attributes {
+  attn.target = {mma = "tcgen05"},
+  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.schedule = {query_rows = 128, key_rows = 128, ctas = 2}
+} {
+  func.func @pair() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 128} : () -> !deep
+    %o = "attn.mix"(%s, %v) : (!scores, !deep) -> !deep_out
+    "attn.output"(%o) {stored = "f16"} : (!deep_out) -> ()
+    return
+  }
+}
+
+// -----
+
+!scores = tensor<?x?xf32>
+!rows = tensor<?x64xf16>
+!out = tensor<?x64xf32>
+
+// Split keys go through scratch arrays to a second function.
+// CHECK:       "tile.scratch"() {array = "partial_out"
+// CHECK:       "tile.scratch"() {array = "partial_max"
+// CHECK:       "tile.scratch"() {array = "partial_sum"
+// CHECK-LABEL: @split
+// CHECK:       ^bb0({{.*}}%arg5: i32):
+// CHECK-DAG:   "tile.store"({{.*}}array = "partial_out"
+// CHECK-DAG:   "tile.store"({{.*}}array = "partial_max"
+// CHECK:       func.func
+// CHECK:       array = "partial_out"
+// CHECK:       "tile.store"({{.*}}array = "out"
+module attributes {
+  attn.target = {mma = "wgmma"},
+  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.schedule = {query_rows = 64, key_rows = 32, split_keys = true}
+} {
+  func.func @split() {
+    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
+    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
+    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %one = arith.constant 1.0 : f32
+    %p = "attn.softmax"(%s, %one) : (!scores, f32) -> !scores
+    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
+    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    return
+  }
+}

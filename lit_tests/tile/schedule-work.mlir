@@ -1,0 +1,113 @@
+// RUN: attnc-opt %s --split-input-file --schedule-work | FileCheck %s
+
+// Each CTA starts at its own number, and goes on while its item belongs to a sequence.
+// CHECK-LABEL: @static
+// CHECK-SAME:  grid = ["max(1, min(sm_count // 1, batch * cdiv(q_size1, 64) * 4)) * 1"]
+// CHECK:       %[[CTA:[^ ]+]] = nvvm.read.ptx.sreg.ctaid.x
+// CHECK:       scf.while (%{{[^ ,)]+}} = %[[CTA]],
+// CHECK:       %[[SEQUENCES:[^ ]+]] = "tile.argument"() {formula = "batch"}
+// CHECK:       %[[MORE:[^ ]+]] = arith.cmpi slt, %{{[^ ,)]+}}, %[[SEQUENCES]] {step = "plan"}
+// CHECK:       scf.condition(%[[MORE]])
+// CHECK:       %[[NUMBER:[^ ]+]] = arith.subi
+// CHECK:       %[[TILES:[^ ]+]] = arith.divui %{{[^ ,)]+}}, %c64_i32
+// CHECK:       %[[HEAD:[^ ]+]] = arith.divui %[[NUMBER]], %[[TILES]] {step = "plan"}
+// CHECK:       %[[BLOCK:[^ ]+]] = arith.remui %[[NUMBER]], %[[TILES]] {step = "plan"}
+// CHECK:       "tile.store"(%[[BLOCK]], %{{[^ ,)]+}}, %{{[^ ,)]+}}, %[[HEAD]])
+// CHECK-NOT:   "tile.claim"
+// CHECK-NOT:   "tile.work"
+// CHECK:       return
+module attributes {attn.schedule = {work_queue = "static", tile_order = "by_head"}} {
+  func.func @static(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32):
+      "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    return
+  }
+}
+
+// -----
+
+// A dynamic queue claims items from a counter. Heavy first, query tiles count down.
+// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}zeroed_if = "(batch * cdiv(q_size1, 64) * 4 > sm_count // 1)"
+// CHECK-LABEL: @dynamic
+// CHECK:       "tile.argument"() {formula = "l2_bytes // {{[0-9]+}}"}
+// CHECK:       %[[LAST:[^ ]+]] = arith.subi %[[TILES:[^ ,:)]+]], %c1_i32
+// CHECK:       %[[ROW:[^ ]+]] = arith.remui %{{[^ ,)]+}}, %[[TILES]]
+// CHECK:       %[[BLOCK:[^ ]+]] = arith.subi %[[LAST]], %[[ROW]]
+// CHECK:       "tile.store"(%[[BLOCK]],
+// CHECK:       %[[CTAS:[^ ]+]] = nvvm.read.ptx.sreg.nctaid.x
+// CHECK:       %[[CLAIMED:[^ ]+]] = "tile.claim"() {array = "claimed"}
+// CHECK-NEXT:  arith.addi %[[CLAIMED]], %[[CTAS]]
+module attributes {
+  attn.schedule = {work_queue = "dynamic", tile_order = "heavy_first"},
+  attn.problem = {kv_heads = 2}
+} {
+  func.func @dynamic(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32):
+      "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    return
+  }
+}
+
+// -----
+
+// Both CTAs of a cluster take the same item.
+// CHECK-LABEL: @cluster
+// CHECK-SAME:  cluster = 2 : i64, grid = ["max(1, min(sm_count // 2, {{.*}})) * 2"]
+// CHECK:       %[[CTA:[^ ]+]] = nvvm.read.ptx.sreg.ctaid.x
+// CHECK:       %[[ITEM:[^ ]+]] = arith.divui %[[CTA]], %c2_i32
+// CHECK:       scf.while (%{{[^ ,)]+}} = %[[ITEM]],
+func.func @cluster(%valid: i1) {
+  "tile.work"() ({
+  ^bb0(%batch: i32, %head: i32, %block: i32):
+    "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
+    gpu.yield
+  }) {head_blocks = 4, tokens = 64, key_bytes = 256, ctas = 2} : () -> ()
+  return
+}
+
+// -----
+
+// Only the device knows a ragged sequence's items, so a warp adds them up.
+// CHECK-LABEL: @ragged
+// CHECK-SAME:  min(q_size1, q_size1 // 64 + batch) * 4
+// CHECK:       scf.while
+// CHECK:       "tile.sequence"({{.*}}field = "q_rows"
+// CHECK:       nvvm.shfl.sync up
+// CHECK:       %[[PASSED:[^ ]+]] = nvvm.vote.sync ballot
+// CHECK:       math.ctpop %[[PASSED]]
+module attributes {attn.problem = {ragged_queries = true}} {
+  func.func @ragged(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32):
+      "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    return
+  }
+}
+
+// -----
+
+// The number of splits that the body sees is recorded for the function that combines them.
+// CHECK:       "tile.scratch"() {array = "split_plan", sizes = ["batch", "2"]
+// CHECK-LABEL: @splits
+// CHECK-SAME:  num_splits
+// CHECK:       "tile.store"(%[[SPLITS:[^ ,:)]+]], {{.*}}array = "split_plan"
+// CHECK:       "tile.store"({{.*}}array = "split_plan"
+// CHECK:       "tile.store"(%[[SPLITS]], {{.*}}array = "seen"
+module attributes {attn.problem = {q_heads = 4}} {
+  func.func @splits(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32):
+      "tile.store"(%splits, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    return
+  }
+}
