@@ -7,6 +7,8 @@ from pathlib import Path
 
 import lit.formats
 
+from attnc.compiler.pipeline import LEVELS
+
 config = globals()["config"]  # lit provides it
 
 config.name = "attnc"
@@ -14,6 +16,9 @@ config.suffixes = [".mlir"]
 config.test_format = lit.formats.ShTest()
 config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(Path(__file__).parent.parent / "build" / "lit")
+config.substitutions.append(
+    ("%every_pass_to_threads", " ".join(f"--{name}" for names in LEVELS.values() for name in names))
+)
 
 llvm = importlib.util.find_spec("llvm")
 if llvm is None:
