@@ -233,7 +233,7 @@ def blackwell_pair(needs: Needs) -> Schedule:
 
 
 def generic(needs: Needs) -> Schedule:
-    """cp.async and mma.sync, within the shared memory of the smallest target. K and V share a ring."""
+    """cp.async and mma.sync, within the shared memory of the smallest target. A warp's K and V share a ring."""
     row_bytes = max(64, needs.deepest) * (4 if needs.is_f32 else 2)
     key_rows = 64 if row_bytes <= 256 and not needs.short else 32 if row_bytes <= 256 else 16
     key_tiles = column_tiles = warps = 1
@@ -247,13 +247,14 @@ def generic(needs: Needs) -> Schedule:
         )
     else:
         if not needs.short:
-            warps = 4 if row_bytes <= 1024 else 1
+            warps = 4 if needs.deepest <= 256 else 1
         elif row_bytes <= 512 and not needs.widens:  # each warp takes its own keys
             key_tiles = 4
         steps = ("scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
         math = tuple(
             Role(f"math{i}", warps, tuple(f"{step}.{i}" for step in steps)) for i in range(key_tiles)
         )
+    slots = 2 if column_tiles > 1 else 3 if row_bytes > 1024 or key_tiles > 1 else 4
     loads = [(f"load.k.{i}", f"load.v.{i}") for i in range(key_tiles)]
     return Schedule(
         query_rows=16 * warps,
@@ -269,7 +270,7 @@ def generic(needs: Needs) -> Schedule:
             Role("plan", 1, ("plan",)),
         ),
         rings=(
-            *(Ring(steps, 3 if row_bytes > 1024 or key_tiles > 1 else 4, shared=True) for steps in loads),
+            *(Ring(steps, slots, shared=column_tiles == 1) for steps in loads),
             Ring(("widen.k", "widen.v"), 2),
             Ring(("plan",), 1),
         ),
