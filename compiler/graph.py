@@ -16,7 +16,8 @@ A node's shape is (rows, columns). An extent is 1, QUERIES, KEYS or a depth. Ext
 | softmax | f32 scores, and optionally an f32 sink logit | | f32, (QUERIES, KEYS) |
 | cast, where, and the sets below | of one dtype, `where`'s condition aside | | by broadcasting |
 
-An operand is the columns from `start` of an array that is `depth` wide and holds `stored` values.
+An operand is the columns from `start` of an array that is `depth` wide and holds `stored` values. With the
+attrs `scales` and `block`, each `block` columns of a row are multiplied by one entry of the array `scales`.
 A lookup wraps negative indices as Python does, then clamps them to the array.
 """
 

@@ -49,6 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             except (Error, ir.MLIRError) as error:
                 print(error, file=sys.stderr, flush=True)
                 status = 1
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                # Passes check what a schedule can get wrong, and trust the passes before them for the rest.
+                print(
+                    f"error: the input is not what the passes require: {error!r}", file=sys.stderr, flush=True
+                )
+                status = 1
             lines_before += part.count("\n")
     return status
 

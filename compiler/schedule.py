@@ -14,8 +14,8 @@ from .targets import Target
 
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
-# Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
-MAX_RESCALE_THRESHOLD = 15.0
+# Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16 and e4m3 at 448.
+MAX_RESCALE_THRESHOLD, MAX_FP8_RESCALE_THRESHOLD = 15.0, 8.0
 
 
 def _refuse(field: str, value: object, remedy: str) -> NoReturn:
@@ -83,6 +83,8 @@ class Schedule:
     load_columns: int | None = None
     ctas: int = 1
     split_keys: bool = False
+    split_tiles: int = 1
+    fp8_mma: bool = False
     mma: str | None = None  # None: the target's own
     copies: str = "tma"
     packed_heads: int = 1
@@ -104,6 +106,8 @@ class Schedule:
         if self.load_columns is not None:
             _check_count("load_columns", self.load_columns, 1024, unit=64)
         _check_choice("split_keys", self.split_keys, False, True)
+        _check_count("split_tiles", self.split_tiles, 1024)
+        _check_choice("fp8_mma", self.fp8_mma, False, True)
         _check_choice("mma", self.mma, None, "mma_sync")
         _check_choice("copies", self.copies, "tma", "cp_async")
         if self.ctas > 1 and self.work_queue != "static":
@@ -117,7 +121,10 @@ class Schedule:
         _check_items("aliases", self.aliases, tuple, "pairs of step names")
         if any(len(alias) != 2 for alias in self.aliases):
             _refuse("aliases", self.aliases, "pairs of step names")
-        for field, most in (("rescale_threshold", MAX_RESCALE_THRESHOLD), ("polynomial_share", 1.0)):
+        for field, most in (
+            ("rescale_threshold", MAX_FP8_RESCALE_THRESHOLD if self.fp8_mma else MAX_RESCALE_THRESHOLD),
+            ("polynomial_share", 1.0),
+        ):
             value = getattr(self, field)
             if not isinstance(value, int | float) or not 0 <= value <= most:
                 _refuse(field, value, f"a number from 0 to {most}")

@@ -23,9 +23,12 @@ class Operand(Op):
     depth = attribute()
     start = attribute(0)
     stored = attribute(None)  # the array's element type, if the result is wider
+    scales = attribute(None)  # an f32 array laid out like this one: one factor for each `block` columns
+    block = attribute(None)
     value = result(TILE)
 
     def verify(self) -> None:
+        self.require((self.scales is None) == (self.block is None), "scales and block go together")
         self.require(self.axis in ("query", "key"), 'axis must be "query" or "key"')
         end = self.start + shape_of(self.value.type)[1]
         self.require(end <= self.depth, f"reads up to column {end} of {self.depth}")

@@ -11,7 +11,6 @@ from . import attn, pipe, tile
 from .declare import DECLARED_OPS
 from .traversal import walk
 
-
 # The bindings look for a Python module for each op's dialect, and repeat a search that fails at every op.
 _mlir.globals.append_dialect_search_prefix(__package__)
 

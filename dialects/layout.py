@@ -7,7 +7,9 @@ is nothing special. A digit that moves nothing holds copies.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -126,11 +128,17 @@ def row_per_thread(shape: Shape, warps: int) -> Layout:
     return Layout(registers, (Digit(WARP_LANES, 1, 0),), (Digit(warps, WARP_LANES, 0),)).fitted(shape)
 
 
-def folded_rows(shape: Shape, warps: int) -> Layout:
-    """The same for a CTA pair with 64 rows each, whose MMAs put the second half of the columns in lanes 64 on."""
-    half = max(1, shape[1] // 2)
-    halves = (Digit(2, WARP_LANES, 0), Digit(2, 0, half))
-    return Layout((Digit(half, 0, 1),), (Digit(WARP_LANES, 1, 0),), halves).fitted(shape)
+@cache
+def folded_rows(rows: int) -> Callable[[Shape, int], Layout]:
+    """The same for MMAs of 64 or 32 rows a CTA, which put each further share of the columns in the next lanes."""
+    folds = TMEM_LANES // rows
+
+    def arrange(shape: Shape, warps: int) -> Layout:
+        share = max(1, shape[1] // folds)
+        by_warp = (Digit(warps // folds, WARP_LANES, 0), Digit(folds, 0, share))
+        return Layout((Digit(share, 0, 1),), (Digit(WARP_LANES, 1, 0),), by_warp).fitted(shape)
+
+    return arrange
 
 
 def column_per_thread(shape: Shape, warps: int) -> Layout:

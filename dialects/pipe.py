@@ -206,6 +206,7 @@ class Tcgen05Mma(ProductInto):
     """dot_into as asynchronous instructions of `shape` [m, n, k]. They run in the order of issue."""
 
     shape = attribute()
+    weight_stationary = attribute(False)
 
 
 class ProductInRegisters(Product):

@@ -87,6 +87,7 @@ class Iota(Op):
     """0, 1, 2, ... along a vector. With `ctas`, each CTA of the cluster goes on from the one before."""
 
     ctas = attribute(1)
+    repeat = attribute(1)  # how many times each number comes
     value = result(TILE)
 
     def verify(self) -> None:
@@ -271,9 +272,9 @@ def sequence(batch: Any, field: str) -> Val:
     return Sequence.emit(i32(), batch, field=field)
 
 
-def iota(rows: int, columns: int, ctas: int = 1) -> Val:
+def iota(rows: int, columns: int, ctas: int = 1, repeat: int = 1) -> Val:
     with in_step(None):
-        return Iota.emit(tile_type((rows, columns), i32()), ctas=ctas)
+        return Iota.emit(tile_type((rows, columns), i32()), ctas=ctas, repeat=repeat)
 
 
 def cta_rank() -> Val:

@@ -8,6 +8,7 @@ comparisons, `a if c else b`, `min`, `max` and `cdiv`. A call binds these names:
   - `q`, `k`, `v`, `out`: [batch, tokens, heads, depth]. A ragged array has a batch of 1, and a paged one
     is [pages, page_size, heads, depth]. Depth is contiguous; the address and the other strides are
     multiples of 16 bytes. An empty `k` or `v` still has an aligned address that can be read.
+  - `k_rope`, `kv_scales`: where a program has them, laid out like `k`; the scales may have any strides.
   - `lse`: f32 [batch or 1, heads, tokens]; optional.
   - `q_lens`, `kv_lens`, `q_offsets`, `kv_offsets`: i32 [batch]; optional.
   - `cu_seqlens_q`, `cu_seqlens_k`: i32 [batch + 1]. `page_table`: i32 [batch, max_pages].

@@ -29,7 +29,7 @@ module attributes {
 
 // -----
 
-// CHECK:       error: a i64 cannot cross from one role to another
+// CHECK:       error: a value of type i64 cannot cross from one role to another
 module attributes {
   attn.schedule = {
     roles = [{name = "maker", warps = 1, registers = 40, steps = ["make"]},

@@ -183,7 +183,7 @@ class Bounds:
         if op.name == "arith.constant":
             return point(constant(constant_of(op.result), result.type))
         if iota := tile.Iota.match(op):
-            return Interval(constant(0), constant(max(shape_of(result.type)) * iota.ctas - 1))
+            return Interval(constant(0), constant(max(shape_of(result.type)) * iota.ctas - 1) // iota.repeat)
         if bounded := tile.Bounded.match(op):
             return _widen(self.of(bounded.low).low, self.of(bounded.high).high, result.element)
         if not (tile.Lookup.match(op) or is_elementwise(op) or tile.Broadcast.match(op)):

@@ -7,12 +7,12 @@ from typing import Any
 
 from mlir import ir
 
-from ...dialects.attributes import get_attribute
 from ...dialects.control import ForLoop
 from ...dialects.creation import step_of
 from ...dialects.diagnostics import error_at
 from ...dialects.tile import KEY_LOOP
 from ...dialects.traversal import walk
+from ...dialects.values import constant_of
 from ..registry import Settings
 
 PLAN = "plan"
@@ -28,7 +28,11 @@ def best_match(names: Iterable[str], step: str) -> str | None:
 
 
 def key_loops(root: ir.Operation) -> list[ForLoop]:
-    return [ForLoop(op) for op in walk(root) if get_attribute(op, KEY_LOOP) is not None]
+    loops = [ForLoop(op) for op in walk(root) if KEY_LOOP in op.attributes]
+    for loop in loops:
+        if constant_of(loop.stride) != 1:
+            raise error_at(loop.op, "a key loop must step by the constant 1")
+    return loops
 
 
 class Steps:

@@ -11,7 +11,8 @@ from ...dialects import tile
 from ...dialects.control import ForLoop
 from ...dialects.creation import before, in_step
 from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestors, ops_in
+from ...dialects.traversal import ancestors, ops_in, users
+from ...dialects.types import i32
 from ...dialects.values import Val
 from ..registry import Settings
 from .steps import PLAN
@@ -29,16 +30,26 @@ def planning(loop: ForLoop) -> Iterator[None]:
     """Insert planning code for `loop`, ahead of the loads that lead up to it: those may wait for a slot."""
     ops = ops_in(loop.op.block)
     position = ops.index(loop.op)
-    while position and tile.Load.match(ops[position - 1]):
+    while position and _belongs_to_load(ops[position - 1]):
         position -= 1
     with before(ops[position]), in_step(PLAN):
         yield
+
+
+def _belongs_to_load(op: ir.Operation) -> bool:
+    feeds_loads = op.name == "arith.constant" and all(map(tile.Load.match, users(op.result)))
+    return bool(feeds_loads or tile.Load.match(op) or any(map(tile.Load.defining, op.operands)))
 
 
 def key_capacity(problem: Settings) -> str:
     """A formula for the most keys that a sequence can have."""
     page_size = problem.get("page_size")
     return f"page_table_size1 * {page_size}" if page_size else "k_size1"
+
+
+def page_of(batch: Val, position: Val, page_size: int) -> tuple[Val, Val]:
+    """Return the page that holds a sequence's key, and the key's place in it."""
+    return tile.lookup("page_table", "i32", i32(), [batch, position // page_size]), position % page_size
 
 
 def is_in_pool(source: tile.TileSource, page: Val) -> Val:

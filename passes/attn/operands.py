@@ -11,8 +11,10 @@ from ...dialects import attn, tile
 from ...dialects.creation import in_step
 from ...dialects.diagnostics import error_at
 from ...dialects.layout import round_up
-from ...dialects.types import element_of, scalar, tile_type
-from ...dialects.values import Val, lift
+from ...dialects.types import element_of, f32, scalar, tile_type
+from ...dialects.values import Val, lift, select
+from ..analysis.work import page_of
+from .work_item import Tiling
 
 BLOCK_COLUMNS = 64  # of 16-bit values in a swizzled block
 
@@ -51,8 +53,9 @@ class Place:
 class Tiles:
     """The arrays' tiles at one place. Each piece is loaded when it is first used, and once."""
 
-    def __init__(self, place: Place, part: int, piece_columns: int | None, **options: Any) -> None:
-        self._place, self._part, self._piece_columns, self._options = place, part, piece_columns, options
+    def __init__(self, tiling: Tiling, place: Place, part: int, **options: Any) -> None:
+        self._tiling, self._place, self._part, self._options = tiling, place, part, options
+        self._piece_columns = tiling.load_columns
         self._loaded: dict[tuple[str, int], Val] = {}
 
     def cuts(self, operand: attn.Operand, width: int) -> list[range]:
@@ -61,7 +64,8 @@ class Tiles:
         starts = [0, *range(size - operand.start % size, width, size)]
         return [range(start, end) for start, end in zip(starts, [*starts[1:], width], strict=True)]
 
-    def columns(self, operand: attn.Operand, columns: range) -> Val:
+    def piece(self, operand: attn.Operand, columns: range) -> tuple[Val, int]:
+        """Return the piece that holds `columns` of the operand, and where they start in it."""
         padded = round_up(operand.depth, BLOCK_COLUMNS)
         size, first = self._piece_columns or padded, operand.start + columns.start
         start = first - first % size
@@ -74,18 +78,35 @@ class Tiles:
             )
         if (operand.array, start) not in self._loaded:
             self._loaded[operand.array, start] = self.load(operand, start, width)
-        piece = self._loaded[operand.array, start]
-        if len(columns) == width:
+        return self._loaded[operand.array, start], first - start
+
+    def columns(self, operand: attn.Operand, columns: range) -> Val:
+        piece, start = self.piece(operand, columns)
+        if len(columns) == piece.shape[1]:
             return piece
         with in_step(None):
             type_ = tile_type((piece.shape[0], len(columns)), piece.element)
-            return tile.Slice.emit(type_, piece, start=first - start)
+            return tile.Slice.emit(type_, piece, start=start)
 
     def load(self, operand: attn.Operand, column: Val | int, width: int) -> Val:
         place, step = self._place, f"{operand.array}.{self._part}"
         where = place.batch, place.head, place.token, place.count, lift(column)
-        with operand.op.location, in_step(f"load.{step}"):
-            type_ = tile_type((place.rows, width), stored_type(operand))
-            value = tile.Load.emit(type_, *where, array=operand.array, depth=operand.depth, **self._options)
-        with operand.op.location, in_step(f"widen.{step}"):
-            return value.to(element_of(operand.value.type))
+        with operand.op.location:
+            scales = self._scales(operand, where[-1], width) if operand.scales else None
+            with in_step(f"load.{step}"):
+                type_ = tile_type((place.rows, width), stored_type(operand))
+                value = tile.Load.emit(
+                    type_, *where, array=operand.array, depth=operand.depth, **self._options
+                )
+            with in_step(f"widen.{step}"):
+                return (value.to(f32()) * scales if scales else value).to(self._tiling.mma_type(operand))
+
+    def _scales(self, operand: attn.Operand, column: Val, width: int) -> Val:
+        """Rows past the end are zeros, and must stay so whatever their scales hold."""
+        place, row = self._place, tile.iota(self._place.rows, 1)
+        outer, token = place.batch, row + place.token
+        if page_size := self._options.get("page_size"):
+            outer, token = page_of(outer, token, page_size)
+        block = tile.iota(1, width, repeat=operand.block) + column // operand.block
+        scales = tile.lookup(operand.scales, "f32", f32(), [outer, token, place.head, block])
+        return select(row < place.count, scales, 0.0)

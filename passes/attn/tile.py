@@ -20,7 +20,7 @@ from ...dialects.creation import after, before, create, in_step, inside
 from ...dialects.diagnostics import error_at
 from ...dialects.layout import TMEM_LANES, round_up
 from ...dialects.traversal import blocks_of, ops_in, users
-from ...dialects.types import element_bytes, element_of, f32, i32, shape_of, tile_type
+from ...dialects.types import element_bytes, f32, i32, shape_of, tile_type
 from ...dialects.values import Val, advance, broadcast, constant
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SplitPolicy
 from ..registry import Kernel, find, register_pass
@@ -76,7 +76,7 @@ class _Tiler:
         """Pad the output to what the MMA and 16-byte stores need, and cut it into the column tiles."""
         tiling, depth, count = self.tiling, self.program.depth, self.tiling.column_tiles
         unit = BLOCK_COLUMNS if count > 1 or self.kernel.mma == "tcgen05" else BLOCK_COLUMNS // 2
-        unit *= tiling.ctas if tiling.paired else 1
+        unit *= (tiling.ctas if tiling.paired else 1) * (2 if tiling.fp8_mma else 1)
         end = round_up(depth, unit)
         width = round_up(end, unit * count) // count
         if width * (count - 1) >= end:
@@ -133,10 +133,10 @@ class _Tiler:
         )
         if tiling.ctas > 1:
             place = place.own_rows(tiling.query_rows, tiling.tokens)
-        tiles = Tiles(place, row_tile, None, heads=tiling.packed_heads)
-        for operand in self.program.operands:
-            if operand.axis == "query":
-                tiles.columns(operand, range(1))  # loads it now, outside the loop
+        tiles = Tiles(tiling, place, row_tile, heads=tiling.packed_heads)
+        for operand in (operand for operand in self.program.operands if operand.axis == "query"):
+            for columns in tiles.cuts(operand, shape_of(operand.value.type)[1]):
+                tiles.piece(operand, columns)  # loads it now, outside the loop
         return tiles
 
     def _visit_keys(self, index: Val, *state: Val) -> list[Val]:
@@ -151,12 +151,10 @@ class _Tiler:
             first = advance(advance(index, rows * tiling.key_tiles, "arith.muli"), key_tile * rows)
             count = (item.key_end - first).clamp(0, rows)
             place = Place(sequence.kv_batch, item.kv_head, sequence["kv_start"] + first, count, rows)
-            self.values = self.keys = Tiles(
-                place, key_tile, self.kernel.schedule.get("load_columns"), **options
-            )
+            self.values = self.keys = Tiles(tiling, place, key_tile, **options)
             if tiling.paired:
                 own = place.own_rows(rows // tiling.ctas, rows // tiling.ctas)
-                self.keys = Tiles(own, key_tile, self.kernel.schedule.get("load_columns"), **options)
+                self.keys = Tiles(tiling, own, key_tile, **options)
             self.own_value_columns: dict[range, Val] = {}
             position = advance(first, tile.iota(1, rows))
             for row_tile in range(tiling.row_tiles):
@@ -183,7 +181,7 @@ class _Tiler:
                 with in_step(f"sum.{part}"):
                     statistics = [peak, self.softmax.add(state[1], weights, correction)]
         with in_step(f"narrow.{part}"):
-            narrow = weights.to(element_of(program.mix.values.type))
+            narrow = weights.to(self.tiling.mma_type(operand_of(program.mix.values)))
         sums = []
         numbered = enumerate(
             zip(self.columns, state[len(statistics) :], strict=True), part * len(self.columns)
@@ -221,16 +219,16 @@ class _Tiler:
 
     def _contract(self, contract: attn.Contract, part: int, total: Val | None) -> Val:
         queries, keys = operand_of(contract.queries), operand_of(contract.keys)
-        width = shape_of(contract.keys.type)[1]
+        width, unit = shape_of(contract.keys.type)[1], MMA_DEPTH * (2 if self.tiling.fp8_mma else 1)
         for operand in (queries, keys):
-            if operand.start % MMA_DEPTH or (width % MMA_DEPTH and operand.start + width != operand.depth):
+            if operand.start % unit or (width % unit and operand.start + width != operand.depth):
                 raise error_at(
                     operand.op,
                     f"cannot contract columns {operand.start} to {operand.start + width} of {operand.array}",
-                    f"help: cut at multiples of {MMA_DEPTH}",
+                    f"help: cut at multiples of {unit}",
                 )
         type_ = tile_type((self.tiling.query_rows, self.tiling.key_rows), f32())
-        for columns in self.keys.cuts(keys, round_up(width, MMA_DEPTH)):
+        for columns in self.keys.cuts(keys, round_up(width, unit)):
             factors = (
                 self.queries[self.parts[part][0]].columns(queries, columns),
                 self.keys.columns(keys, columns),

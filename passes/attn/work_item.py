@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from ...dialects import tile
+from ...dialects import attn, tile
 from ...dialects.creation import in_step
+from ...dialects.diagnostics import error_at
 from ...dialects.layout import ceil_div
+from ...dialects.types import element_of, scalar
 from ...dialects.values import Val, advance, constant, select
 from ..analysis.steps import PLAN
 from ..registry import Kernel, Settings
@@ -26,6 +28,8 @@ class Tiling:
     packed_heads: int
     ctas: int
     paired: bool  # the CTAs share each MMA, so each holds only its share of the keys and values
+    load_columns: int | None
+    fp8_mma: bool
     group: int
     kv_heads: int
 
@@ -38,9 +42,18 @@ class Tiling:
             key_rows=schedule.key_rows,
             **{field: schedule.get(field, 1) for field in counts},
             paired=schedule.get("ctas", 1) > 1 and kernel.mma == "tcgen05",
+            load_columns=schedule.get("load_columns"),
+            fp8_mma=schedule.get("fp8_mma", False),
             group=problem.q_heads // problem.kv_heads,
             kv_heads=problem.kv_heads,
         )
+
+    def mma_type(self, operand: attn.Operand) -> ir.Type:
+        if not self.fp8_mma:
+            return element_of(operand.value.type)
+        if operand.stored != "e4m3" or operand.scales:
+            raise error_at(operand.op, f"{operand.array} is not plain e4m3", "help: use fp8_mma=False")
+        return scalar("e4m3")
 
     @property
     def tokens(self) -> int:

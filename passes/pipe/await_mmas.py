@@ -52,7 +52,7 @@ def _await_in(block: ir.Block) -> None:
 def _must_follow(op: ir.Operation, mma: pipe.Wgmma) -> bool:
     if follower := pipe.Wgmma.match(op):
         return mma.value in (follower.a, follower.b)  # wgmmas on one accumulator are ordered by the hardware
-    if op.name in TERMINATORS or find(op, pipe.Wgmma) or mma.value in inputs(op):
+    if op.name in TERMINATORS or find(op, pipe.Wgmma) or find(op, pipe.Release) or mma.value in inputs(op):
         return True
     return _overwrites_operand(op, mma)
 

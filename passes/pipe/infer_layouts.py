@@ -68,7 +68,7 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
     rows = shape_of(access.slot.type)[0]
     if (
         role.first_warp % WARPGROUP_WARPS
-        or rows not in (TMEM_LANES // 2, TMEM_LANES)
+        or rows not in (32, 64, TMEM_LANES)
         or role.warps * WARP_LANES != TMEM_LANES
     ):
         raise error_at(
@@ -76,7 +76,7 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
             f"{role.name} has {role.warps} warps from warp {role.first_warp}, and {rows} rows in tensor memory",
             f"help: a warp reaches only its quarter of the lanes, so use one warpgroup and {TMEM_LANES} rows",
         )
-    return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows)]
+    return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows(rows))]
 
 
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:

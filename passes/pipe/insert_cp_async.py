@@ -9,9 +9,9 @@ from __future__ import annotations
 from ...dialects import pipe, tile
 from ...dialects.creation import before
 from ...dialects.diagnostics import error_at
-from ...dialects.types import i32, shape_of
+from ...dialects.types import shape_of
 from ...dialects.values import Val, broadcast, select
-from ..analysis.work import is_in_pool
+from ..analysis.work import is_in_pool, page_of
 from ..registry import Kernel, register_pass
 
 
@@ -34,11 +34,8 @@ def _lower(fill: pipe.Fill) -> None:
         if fill.heads > 1:
             valid &= head < tile.argument(f"{fill.array}_size2")
         if fill.page_size:
-            outer = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
-            token, valid = (
-                token % fill.page_size,
-                valid & is_in_pool(fill, outer),
-            )
+            outer, token = page_of(outer, token, fill.page_size)
+            valid &= is_in_pool(fill, outer)
         indices = [broadcast(select(valid, index, 0), (rows, 1)) for index in (outer, token, head)]
     with before(fill.op):
         pipe.Gather.build(fill.slot, fill.column, valid, *indices, array=fill.array, depth=fill.depth)

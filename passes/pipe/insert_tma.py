@@ -25,9 +25,8 @@ from ...dialects.traversal import users
 from ...dialects.types import Slot, element_bytes, i32, integer, shape_of
 from ...dialects.values import Val, constant, select
 from ..analysis.slots import paired_channels
-from ..analysis.work import is_in_pool
+from ..analysis.work import is_in_pool, page_of
 from ..registry import Kernel, find, register_pass
-
 
 OFFSET_EXTENT = 1 << 30
 OFFSET_UNITS = (16, 16 * OFFSET_EXTENT)  # together they reach 2^64
@@ -86,8 +85,8 @@ def _box_rows(rows: int, box_rows: int) -> list[tuple[Val | int, Val]]:
 def _box(fill: pipe.Fill, row: Val, issue: Val, tokens: int) -> _Box:
     outer, token, count = Val(fill.batch), row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
     if fill.page_size:
-        outer = tile.lookup("page_table", "i32", i32(), [fill.batch, token // fill.page_size])
-        token, count = token % fill.page_size, select(is_in_pool(fill, outer), count, 0)
+        outer, token = page_of(outer, token, fill.page_size)
+        count = select(is_in_pool(fill, outer), count, 0)
     wide, skipped = integer(64), tokens - count
     strides = (tile.argument(_stride(fill, axis), wide) for axis in (0, 1))
     offset = outer.to(wide) * next(strides) + (token - skipped).to(wide) * next(strides)

@@ -61,6 +61,11 @@ class _Counter:
         return count
 
 
+def _hands_over_tmem(op: ir.Operation) -> bool:
+    handover = pipe.Commit.match(op) or pipe.Release.match(op)
+    return handover is not None and handover.space == "tmem"
+
+
 def _period(depth: int) -> int | None:
     """Two laps, unless an i32 wraps at a multiple of that by itself."""
     return 2 * depth if depth & (depth - 1) else None
@@ -121,7 +126,7 @@ class _RoleLowering:
         """One fence serves all the waits between two uses of tensor memory. It follows the last of them."""
         ops = ops_in(take.op.block)
         for op in ops[ops.index(take.op) + 1 :]:
-            if len(op.regions) or accessed_slots(op):
+            if len(op.regions) or accessed_slots(op) or _hands_over_tmem(op):
                 break
             later = pipe.Acquire.match(op) or pipe.Wait.match(op)
             if (

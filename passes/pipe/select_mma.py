@@ -55,8 +55,16 @@ def _instruction_columns(
     _require(dot.op, columns % unit == 0, f"has {columns} columns", f"use a multiple of {unit}")
     if columns <= most:
         return columns
-    block = SWIZZLE_BYTES // element_bytes(dot.b.type)
-    return max(n for n in range(block, most + 1, block) if columns % n == 0 or n == block)
+    # Instructions start at a group of eight rows of a K-major operand, but at a whole block of another.
+    step = unit if dot.transposed else SWIZZLE_BYTES // element_bytes(dot.b.type)
+    widths = [width for width in range(step, most + 1, step) if columns % width == 0]
+    _require(
+        dot.op,
+        widths,
+        f"has {columns} columns, more than one instruction's {most}",
+        f"use a multiple of {step}",
+    )
+    return widths[-1]
 
 
 def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
@@ -65,12 +73,14 @@ def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
     return depth
 
 
-def _require_16_bits(dot: tile.Dot | pipe.DotInto) -> None:
-    _require(dot.op, element_bytes(dot.a.type) == 2, "has FP32 operands", 'use mma="mma_sync"')
+def _require_operands(dot: tile.Dot | pipe.DotInto, *widths: int) -> None:
+    width = element_bytes(dot.a.type)
+    remedy = 'use mma="mma_sync"' if width == 4 else "use fp8_mma=False"
+    _require(dot.op, width in widths, f"has FP{8 * width} operands", remedy)
 
 
 def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
-    _require_16_bits(dot)
+    _require_operands(dot, 2)
     rows, columns = shape_of(dot.value.type)
     aligned = role.warps % WARPGROUP_WARPS == 0 and role.first_warp % WARPGROUP_WARPS == 0
     _require(
@@ -94,6 +104,7 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
 
 
 def _select_mma_sync(role: pipe.Role, dot: tile.Dot) -> None:
+    _require_operands(dot, 2, 4)
     rows, columns = shape_of(dot.value.type)
     unit = WARP_ROWS * role.warps
     _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
@@ -105,7 +116,7 @@ def _select_mma_sync(role: pipe.Role, dot: tile.Dot) -> None:
 
 
 def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
-    _require_16_bits(dot)
+    _require_operands(dot, 1, 2)
     rows, columns = shape_of(dot.slot.type)
     _require(
         dot.op,
@@ -115,9 +126,17 @@ def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
     )
     _require(
         dot.op,
-        rows * dot.ctas in (128, 256) and rows <= TMEM_LANES,
+        rows in (32 * dot.ctas, 64, TMEM_LANES),
         f"has {rows} rows in each CTA",
-        "use 128, or 64 with two CTAs",
+        "use 128 or 64, or 32 with one CTA",
+    )
+    # With fewer than 128 rows, only the weight-stationary instruction uses all the lanes.
+    stationary = rows * dot.ctas < TMEM_LANES
+    _require(
+        dot.op,
+        not stationary or columns in (64, 128, 256),
+        f"has {rows} rows and {columns} columns",
+        "use 64, 128 or 256 columns",
     )
     _require(
         dot.op, dot.ctas == 1 or columns <= MAX_COLUMNS, f"has {columns} columns", "use more column_tiles"
@@ -127,5 +146,11 @@ def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
     _require(dot.op, is_slot(dot.a.type), "has its left operand in registers", "produce that in another role")
     shape = [rows * dot.ctas, _instruction_columns(dot, columns, 16 * dot.ctas), _instruction_depth(dot)]
     with before(dot.op):
-        pipe.Tcgen05Mma.build(*dot.op.operands, transposed=dot.transposed, ctas=dot.ctas, shape=shape)
+        pipe.Tcgen05Mma.build(
+            *dot.op.operands,
+            transposed=dot.transposed,
+            ctas=dot.ctas,
+            shape=shape,
+            weight_stationary=stationary,
+        )
     dot.op.erase()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
@@ -43,6 +44,8 @@ class _Function:
                 return functions.FUNCTIONS[self.name](*map(Val, operands)).ssa
             if self.name == "arith.extf" and self.source == scalar("e4m3"):
                 return widen_e4m3(self.thread, operands[0]).to(self.element).ssa
+            if self.name == "arith.truncf" and self.element == integer(8):
+                return _narrow_to_e4m3(*(self.thread.scalar(Half(operands[0], lane)) for lane in (0, 1)))
             return elementwise(self.name, operands, self.element, self.attributes).ssa
 
     def on_elements(self, elements: Sequence[Element]) -> Element:
@@ -91,6 +94,13 @@ class _Function:
         return Below(a.offset, limit)
 
 
+def _narrow_to_e4m3(low: ir.Value, high: ir.Value) -> ir.Value:
+    rounding = {"rnd": nvvm.FPRoundingMode.RN, "sat": nvvm.SaturationMode.SATFINITE}
+    return nvvm.convert_f32x2_to_f8x2(
+        ir.VectorType.get([2], integer(8)), high, low, scalar("e4m3"), **rounding
+    )
+
+
 def widen_e4m3(thread: Thread, pair: ir.Value) -> Val:
     halves = ir.VectorType.get([2], scalar("f16"))
     if not thread.cta.is_before_hopper:
@@ -133,7 +143,14 @@ def _iota(thread: Thread, iota: tile.Iota) -> None:
         thread.origin(fragment.layout)[axis]
         + (tile.cta_rank() * fragment.shape[axis] if iota.ctas > 1 else 0)
     ).ssa
-    thread.define(iota.value, [Shifted(base, place[axis]) for place in fragment.places])
+    if iota.repeat == 1:
+        thread.define(iota.value, [Shifted(base, place[axis]) for place in fragment.places])
+        return
+    # Registers that must hold one number get one value, so what is computed from it is computed once.
+    run = math.gcd(iota.repeat, fragment.run) if axis else 1
+    firsts = [place[axis] - place[axis] % run for place in fragment.places]
+    numbers = {first: ((Val(base) + first) // iota.repeat).ssa for first in dict.fromkeys(firsts)}
+    thread.define(iota.value, [numbers[first] for first in firsts])
 
 
 @lowers(tile.Broadcast)

@@ -10,7 +10,7 @@ from mlir.dialects import llvm, nvvm
 from ...dialects import pipe
 from ...dialects.control import only_if
 from ...dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, WARPGROUP_WARPS
-from ...dialects.types import Slot, element_of, f32, integer, is_tile, shape_of
+from ...dialects.types import Slot, element_bytes, element_of, f32, integer, is_tile, shape_of
 from ...dialects.values import Val, constant
 from . import inline_ptx
 from .slots import memory_layout, slot_offset, tensor_pointer
@@ -21,7 +21,7 @@ DESCRIPTOR_UNIT = 16  # addresses and strides are in units of this many bytes
 # The upper word: the distance between groups of eight rows, and the 128-byte swizzle as each family spells it.
 WGMMA_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 30
 TCGEN05_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 14 | 2 << 29
-TCGEN05_FORMATS = {"f16": 0, "bf16": 1, "f32": 1}
+TCGEN05_FORMATS = {"f16": 0, "bf16": 1, "f8E4M3FN": 0, "f32": 1}
 
 
 class _SharedOperand:
@@ -139,6 +139,7 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
     a_in_smem = Slot.of(mma.a.type).space == "smem"
     a = _SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None
     b = _SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, k_major=mma.transposed)
+    kind = nvvm.Tcgen05MMAKind.F8F6F4 if element_bytes(mma.a.type) == 1 else nvvm.Tcgen05MMAKind.F16
     descriptor = constant(_instruction_descriptor(mma)).ssa
     with only_if(elect(thread.cta)):
         for column, k in product(
@@ -146,4 +147,7 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
         ):
             adds = constant(True) if k else thread[mma.accumulate]
             operands = in_tmem(mma.slot, column), a.at(0, k) if a else in_tmem(mma.a, k), b.at(column, k)
-            nvvm.tcgen05_mma(nvvm.Tcgen05MMAKind.F16, cta_group(mma.ctas), *operands, descriptor, adds.ssa)
+            if mma.weight_stationary:
+                nvvm.tcgen05_mma_ws(kind, *operands, descriptor, adds.ssa)
+            else:
+                nvvm.tcgen05_mma(kind, cta_group(mma.ctas), *operands, descriptor, adds.ssa)

@@ -198,11 +198,20 @@ class Thread:
         return self.once(("pair", first, second), lambda: join([self.scalar(first), self.scalar(second)]).ssa)
 
     def words(self, fragment: Fragment, registers: Sequence[int]) -> list[ir.Value]:
-        """Pack 16-bit or 32-bit registers into i32s."""
-        elements = [self.element(fragment, register) for register in registers]
-        if element_of(fragment.type).width == 32:
+        """Pack registers into i32s."""
+        elements, bits = (
+            [self.element(fragment, register) for register in registers],
+            element_of(fragment.type).width,
+        )
+        if bits == 32:
             return [Val(self.scalar(element)).bitcast(integer(32)).ssa for element in elements]
-        return [reinterpret(self.pair(*elements[i : i + 2]), integer(32)) for i in range(0, len(elements), 2)]
+        pairs = [
+            reinterpret(self.pair(*elements[i : i + 2]), integer(2 * bits))
+            for i in range(0, len(elements), 2)
+        ]
+        if bits == 16:
+            return pairs
+        return [reinterpret(join(pairs[i : i + 2]).ssa, integer(32)) for i in range(0, len(pairs), 2)]
 
     def origin(self, layout: Layout) -> tuple[Val, Val]:
         """Return the row and column of the thread's first element."""
@@ -232,7 +241,7 @@ def reinterpret(value: ir.Value, type_: ir.Type) -> ir.Value:
 
 
 def from_words(words: Sequence[ir.Value], element: ir.Type) -> list[Element]:
-    """Invert Thread.words, for 8-bit elements too."""
+    """Invert Thread.words."""
     if element.width == 32:
         return [reinterpret(word, element) for word in words]
     if element.width == 8:

@@ -68,13 +68,17 @@ def _gather_links(block: ir.Block, steps: Steps, liveness: Liveness, links: list
                 _gather_links(inner, steps, liveness, links)
         for value in (value for value in op.results if value in liveness.receivers):
             if is_slot(value.type) or not (is_tile(value.type) or value.type.width <= 32):
-                raise error_at(op, f"a {value.type} cannot cross from one role to another")
+                raise error_at(op, f"a value of type {value.type} cannot cross from one role to another")
             step, sender = str(step_of(op)), steps.role(op)
             link = None if is_tile(value.type) else messages.get(sender)
             if link is None:
                 namesakes = sum(other.name.split("#")[0].rstrip(".") == step for other in links)
                 link = _Link(f"{step}.#{namesakes}" if namesakes else step, sender)
                 links.append(link)
+            # What is received after this value was sent may depend on it, so it cannot join an earlier message.
+            messages = {
+                role: open_ for role, open_ in messages.items() if role not in liveness.receivers[value]
+            }
             if not is_tile(value.type):
                 messages[sender] = link
             link.values.append(value)

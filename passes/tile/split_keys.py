@@ -2,6 +2,7 @@
 
 Requires: bounds that are already narrowed, so that a window is split and the keys outside it are not.
 Ensures:  the loop of a tile.work that has splits runs over its split's share, which may be empty.
+          Shares are multiples of the schedule's `split_tiles`.
 """
 
 from __future__ import annotations
@@ -15,13 +16,16 @@ from ..registry import Kernel, register_pass
 
 @register_pass("split-keys")
 def split_keys(kernel: Kernel) -> None:
+    unit = kernel.schedule.get("split_tiles", 1)
     for loop in key_loops(kernel.module.operation):
         work = enclosing_work(loop.op)
         if work.is_split:
             split, splits = Val(work.body.arguments[3]), Val(work.body.arguments[4])
             with planning(loop):
-                tiles = Val(loop.upper) - Val(loop.lower)
-                share, longer = tiles // splits, tiles % splits
-                lower = split * share + split.min(longer) + loop.lower
-                upper = lower + share + (split < longer).to(i32())
+                units = (Val(loop.upper) - Val(loop.lower)).ceil_div(unit)
+                share, longer = units // splits, units % splits
+                lower = (split * share + split.min(longer)) * unit + loop.lower
+                upper = lower + (share + (split < longer).to(i32())) * unit
+                if unit > 1:
+                    lower, upper = lower.min(loop.upper), upper.min(loop.upper)
             loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa

@@ -60,7 +60,8 @@ def _of_whole_cluster(vector: ir.Value) -> Val:
     copies: dict[ir.Value, Val] = {}
     for op in producers([vector], stop=lambda value: not is_tile(value.type)):
         if iota := tile.Iota.match(op):
-            copies[op.result] = tile.iota(shape_of(op.result.type)[0] * iota.ctas, 1)
+            rows, columns = shape_of(op.result.type)
+            copies[op.result] = tile.iota(rows * iota.ctas, columns)
         else:
             copies[op.result] = reapply_pointwise(
                 op, [copies.get(value, Val(value)) for value in op.operands]

@@ -1,0 +1,101 @@
+"""Schedules for tcgen05."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...compiler.schedule import Ring, Role, Schedule
+from .needs import RESCALE_THRESHOLD, Needs, loaders, widener
+
+
+def _cache_ring(needs: Needs) -> Ring:
+    """K and V share a ring, unless two roles load them."""
+    return Ring(("load.k", "load.v"), 2) if needs.page_size else Ring(("load.k", "load.v"), 4, shared=True)
+
+
+def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
+    """P is handed to the MMA before it is summed, which shortens the tensor cores' wait."""
+    softmax = ("weights", "narrow", "sum", "totals")
+    if row_tiles == 1:
+        return (
+            Role("softmax", 4, softmax, 208),
+            Role("correction", 4, ("rescale", "finish"), 112),
+            *widener(needs, 112),
+            Role("mma", 1, ("scores", "accumulate"), 80),
+            *loaders(needs, 80),
+        )
+    return (
+        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 192) for i in (0, 1)),
+        Role("correction", 4, ("rescale", "finish"), 72),
+        Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 56),
+        *loaders(needs, 56),
+    )
+
+
+def blackwell(needs: Needs) -> Schedule:
+    """The tensor cores work on one tile of scores while another's softmax runs. P lies over S."""
+    row_tiles = 1 if needs.short or needs.widens else 2
+    return Schedule(
+        query_rows=128,
+        key_rows=64 if needs.deepest > 128 else 128,
+        row_tiles=row_tiles,
+        roles=_blackwell_roles(needs, row_tiles),
+        lagging=("accumulate",) if row_tiles == 2 else ("load.v", "widen.v", "accumulate"),
+        rings=(
+            _cache_ring(needs),
+            Ring(("widen.k", "widen.v"), 3, shared=True),
+            Ring(("scores", "narrow"), 2 // row_tiles, space="tmem"),
+        ),
+        aliases=(("narrow", "scores"),),
+        rescale_threshold=RESCALE_THRESHOLD,
+        polynomial_share=0.125,
+    )
+
+
+def blackwell_pair(needs: Needs) -> Schedule:
+    """Two CTAs share each MMA, and each loads half of K and V. Past depth 256, each has only 64 rows."""
+    folded = needs.deepest > 256
+    weights = Ring(("narrow",), 1 if needs.widens else 2) if folded else Ring(("narrow",), 2, space="tmem")
+    return Schedule(
+        query_rows=64 if folded else 128,
+        key_rows=64 if needs.widens else 128,
+        column_tiles=2 if needs.value_depth > 256 else 1,
+        load_columns=256,
+        ctas=2,
+        roles=_blackwell_roles(needs, row_tiles=1),
+        lagging=("load.v", "widen.v", "accumulate"),
+        rings=(
+            _cache_ring(needs),
+            Ring(("widen.k", "widen.v"), 4, shared=True),
+            Ring(("scores",), 2, space="tmem"),
+            weights,
+        ),
+        aliases=() if folded else (("narrow", "scores"),),
+        rescale_threshold=RESCALE_THRESHOLD,
+        polynomial_share=0.125,
+        work_queue="static",
+    )
+
+
+def blackwell_latent(needs: Needs) -> Schedule:
+    """Weight-stationary MMAs of 64 rows, or of 32 for few heads or to leave room for widening.
+
+    The cache tile comes in three pieces, so that the first is refilled while the last is still being read.
+    """
+    widens = needs.widens and not needs.is_plain_fp8
+    return Schedule(
+        query_rows=32 if widens or needs.group <= 16 else 64,
+        key_rows=64,
+        column_tiles=2,
+        load_columns=256,
+        fp8_mma=needs.is_plain_fp8,
+        roles=_blackwell_roles(replace(needs, widens=widens), row_tiles=1),
+        lagging=("accumulate",),
+        rings=(
+            Ring(("load.k",), 4 if needs.is_plain_fp8 else 1 if widens else 2),
+            Ring(("widen.k", "widen.k_rope"), 2),
+            Ring(("narrow",), 2 if needs.is_plain_fp8 else 1),
+            Ring(("scores",), 2, space="tmem"),
+        ),
+        rescale_threshold=RESCALE_THRESHOLD,
+    )

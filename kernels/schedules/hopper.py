@@ -1,0 +1,82 @@
+"""Schedules for wgmma."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...compiler.schedule import Ring, Role, Schedule
+from .needs import RESCALE_THRESHOLD, SOFTMAX, Needs, loaders, widener
+
+# Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
+HOPPER_REGISTERS = {
+    (1, False): (None, None, None),
+    (2, False): (232, None, 40),
+    (3, False): (160, None, 32),
+    (1, True): (232, 128, 72),
+    (2, True): (200, 64, 48),
+}
+
+
+def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
+    """Return the math warpgroups, the keys in a tile, and the slots in each ring of K and V."""
+    deepest = needs.deepest
+    if deepest > 256:
+        return (1, 16, 2) if needs.widens else (1, 32, 2) if needs.short else (1, 64, 1)
+    if needs.widens:
+        return (1 if needs.short or deepest > 128 else 2), (64 if deepest <= 128 else 32), 4
+    if needs.short:
+        return (1, 128, 6) if deepest <= 64 else (1, 64, 6) if deepest <= 128 else (1, 64, 3)
+    if deepest <= 64 and not needs.reads_arrays:
+        return 3, 128, 2
+    return 2, (80 if deepest > 192 else 96 if needs.value_depth > 128 else 128), 2
+
+
+def hopper(needs: Needs) -> Schedule:
+    """Warpgroups take turns on the tensor cores, and each one's softmax also runs under its own PV.
+
+    Past 256 columns one warpgroup cannot hold the output, so a second takes half and is sent the weights.
+    """
+    warpgroups, key_rows, slots = _hopper_tiles(needs)
+    column_tiles = 2 if needs.value_depth > 256 else 1
+    math, widen, load = HOPPER_REGISTERS[warpgroups * column_tiles, needs.widens]
+    steps = ("scores", "rescale", "accumulate", *SOFTMAX, "finish")
+    others = [Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), math)] if column_tiles > 1 else []
+    return Schedule(
+        query_rows=64 * warpgroups,
+        key_rows=key_rows,
+        column_tiles=column_tiles,
+        roles=(
+            Role("math", 4 * warpgroups, steps, math),
+            *others,
+            *widener(needs, widen),
+            *loaders(needs, load),
+        ),
+        lagging=("load.v", "widen.v", "rescale", "accumulate"),
+        rings=(
+            Ring(("load.k", "load.v"), slots),
+            Ring(("widen.k", "widen.v", "narrow"), 2),
+            Ring(("load.q",), 1 if needs.deepest > 128 or needs.widens else 2),
+        ),
+        take_turns=True,
+        rescale_threshold=RESCALE_THRESHOLD,
+    )
+
+
+def hopper_latent(needs: Needs) -> Schedule:
+    """Only two tiles of the cache fit, so nothing lags: a tile is released as soon as it can be."""
+    return hopper(needs).replace(
+        key_rows=32 if needs.widens else 64,
+        load_columns=256 if needs.widens else None,
+        lagging=(),
+        roles=tuple(_without_lag(role) for role in hopper(needs).roles),
+        rings=(
+            Ring(("load.k", "load.k_rope"), 3 if needs.widens and not needs.is_plain_fp8 else 2),
+            Ring(("widen.k", "widen.k_rope"), 2),
+            Ring(("load.q",), 1, shared=needs.is_plain_fp8),
+        ),
+    )
+
+
+def _without_lag(role: Role) -> Role:
+    steps = ("scores", "weights", "narrow", "rescale", "accumulate", "sum", "totals", "finish")
+    return replace(role, steps=steps) if "scores" in role.steps else role
