@@ -47,6 +47,7 @@ LEVELS = {
         "await-mmas",
         "take-turns",
         "infer-layouts",
+        "check-registers",
         "drop-implied-waits",
         "allocate-tmem",
         "allocate-smem",

@@ -61,9 +61,11 @@ def assemble(ptx: str, target: str) -> Assembled:
 def _explain(log: str) -> CompileError:
     if re.search("[Rr]egister allocation failed|[Ii]nsufficient registers", log):
         return CompileError(
-            "a role's tiles do not fit in its registers\n  help: raise its budget, or use smaller tiles or more warps"
+            "a role's tiles do not fit in its registers\n"
+            "  help: raise its budget, or use smaller tiles or more warps"
         )
     reason = next((line for line in log.splitlines() if re.search("error|fatal", line)), "it gave no reason")
     return CompileError(
-        f"ptxas refused the kernel: {reason.strip()}\n  help: use ptxas 13.0 or later, or report this as a bug"
+        f"ptxas refused the kernel: {reason.strip()}\n"
+        "  help: use ptxas 13.0 or later, or report this as a bug"
     )

@@ -109,7 +109,7 @@ class Layout:
 def mma_fragments(shape: Shape, warps: int) -> Layout:
     """The accumulator and register operand of wgmma: 16 rows a warp, each shared by four lanes."""
     rows, columns = shape
-    registers = (
+    registers: Digits = (
         Digit(2, 0, 1),
         Digit(2, 8, 0),
         Digit(ceil_div(columns, 8), 0, 8),
@@ -130,7 +130,7 @@ def row_per_thread(shape: Shape, warps: int) -> Layout:
 
 @cache
 def folded_rows(rows: int) -> Callable[[Shape, int], Layout]:
-    """The same for MMAs of 64 or 32 rows a CTA, which put each further share of the columns in the next lanes."""
+    """As `row_per_thread`, for MMAs of 64 or 32 rows a CTA: they fold the columns over the spare lanes."""
     folds = TMEM_LANES // rows
 
     def arrange(shape: Shape, warps: int) -> Layout:

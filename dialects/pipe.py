@@ -281,8 +281,10 @@ class BarrierWait(BarrierOp):
 
 @dialect.op("barrier_arrive")
 class BarrierArrive(BarrierOp):
-    """Arrive once for each warp; or `after` "mma", once when the role's tcgen05 MMAs have finished; or `after`
-    "copies", once for each thread when its cp.asyncs have.
+    """Arrive once for each warp, unless `after` is given.
+
+    After "mma": once, when the role's tcgen05 MMAs have finished.
+    After "copies": once for each thread, when its cp.asyncs have finished.
     """
 
     after = attribute(None)

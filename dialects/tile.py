@@ -128,7 +128,7 @@ class Lookup(Op):
 
 
 class TileSource(Op):
-    """A tile of `array` from `token` and `column` on: `heads` rows a token, and zeros after `count` tokens."""
+    """`array` from `token` and `column` on: `heads` rows a token, and zeros after `count` tokens."""
 
     array = attribute()
     depth = attribute()
@@ -289,7 +289,7 @@ def lookup(array: str, stored: str, element: ir.Type, indices: list[Any]) -> Val
     return Lookup.emit(type_, *(broadcast(value, shape) for value in values), array=array, stored=stored)
 
 
-def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: int) -> None:
+def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: Any) -> None:
     rows = (value.shape[0], 1)
     Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **columns)
 

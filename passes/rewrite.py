@@ -64,7 +64,7 @@ def reapply(op: ir.Operation, operands: Sequence[Any]) -> Val:
 
 
 def reapply_pointwise(op: ir.Operation, operands: list[Val]) -> Val:
-    """Like `reapply`, for lookups too. Broadcasts are dropped, and made again where the new shapes need them."""
+    """Like `reapply`, for lookups too. Broadcasts are dropped, and remade where the shapes need them."""
     if tile.Broadcast.match(op):
         return operands[0]
     if lookup := tile.Lookup.match(op):

@@ -7,7 +7,7 @@ from .needs import SOFTMAX, Needs, widener
 
 
 def generic(needs: Needs) -> Schedule:
-    """cp.async and mma.sync, within the shared memory of the smallest target. A warp's K and V share a ring."""
+    """Sized for the smallest target's shared memory. A warp's K and V share a ring."""
     row_bytes = max(64, needs.deepest) * (4 if needs.is_f32 else 2)
     key_rows = 64 if row_bytes <= 256 and not needs.short else 32 if row_bytes <= 256 else 16
     key_tiles = column_tiles = warps = 1

@@ -26,6 +26,19 @@ func.func @overlap(%a: !a, %b: !b, %c: !c) -> (!sum, !sum) {
   return %negated, %second : !sum, !sum
 }
 
+// A release inside a region cannot be moved, so the wait comes before the region.
+// CHECK-LABEL: @nested_release
+// CHECK:       "pipe.wgmma_wait"() {pending = 0 : i64}
+// CHECK:       scf.if
+// CHECK-NEXT:  "pipe.release"
+func.func @nested_release(%a: !a, %b: !b, %last: i1) -> !sum {
+  %sum = "pipe.wgmma"(%a, %b) {shape = [64, 64, 16]} : (!a, !b) -> !sum
+  scf.if %last {
+    "pipe.release"(%b) : (!b) -> ()
+  }
+  return %sum : !sum
+}
+
 // The hardware orders wgmmas on one accumulator.
 // CHECK-LABEL: @chain
 // CHECK:       %[[FIRST:[^ ]+]] = "pipe.wgmma"(

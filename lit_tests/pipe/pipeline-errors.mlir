@@ -29,3 +29,14 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make", "us
     return %r : i32
   }
 }
+
+// -----
+
+// CHECK: error: a key loop must step by the constant 1
+func.func @skips(%n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c2 = arith.constant 2 : i32
+  scf.for %i = %c0 to %n step %c2 : i32 {
+  } {tile.key_loop = {rows = 64, masked = false}}
+  return
+}

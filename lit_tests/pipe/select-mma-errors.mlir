@@ -163,13 +163,31 @@ module attributes {attn.target = {mma = "tcgen05"}} {
 // -----
 
 !a = memref<64x64xf16, {channel = "c", space = "smem"}>
-!b = memref<64x64xf16, {channel = "c", space = "smem"}>
-!sum = memref<64x64xf32, {channel = "c", space = "tmem"}>
+!b = memref<64x96xf16, {channel = "c", space = "smem"}>
+!sum = memref<64x96xf32, {channel = "c", space = "tmem"}>
 
-// CHECK:       error: product has 64 rows in each CTA
-// CHECK-NEXT:  help: use 128, or 64 with two CTAs
+// CHECK:       error: product has 64 rows and 96 columns
+// CHECK-NEXT:  help: use 64, 128 or 256 columns
 module attributes {attn.target = {mma = "tcgen05"}} {
-  func.func @half_the_lanes(%a: !a, %b: !b, %sum: !sum, %adds: i1) {
+  func.func @stationary_width(%a: !a, %b: !b, %sum: !sum, %adds: i1) {
+    "pipe.role"() ({
+      "pipe.dot_into"(%a, %b, %sum, %adds) {step = "product"} : (!a, !b, !sum, i1) -> ()
+      gpu.yield
+    }) {name = "math", first_warp = 0, warps = 1} : () -> ()
+    return
+  }
+}
+
+// -----
+
+!a = memref<96x64xf16, {channel = "c", space = "smem"}>
+!b = memref<64x64xf16, {channel = "c", space = "smem"}>
+!sum = memref<96x64xf32, {channel = "c", space = "tmem"}>
+
+// CHECK:       error: product has 96 rows in each CTA
+// CHECK-NEXT:  help: use 128 or 64, or 32 with one CTA
+module attributes {attn.target = {mma = "tcgen05"}} {
+  func.func @odd_rows(%a: !a, %b: !b, %sum: !sum, %adds: i1) {
     "pipe.role"() ({
       "pipe.dot_into"(%a, %b, %sum, %adds) {step = "product"} : (!a, !b, !sum, i1) -> ()
       gpu.yield

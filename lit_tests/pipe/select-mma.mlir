@@ -83,3 +83,22 @@ module attributes {attn.target = {mma = "tcgen05"}} {
     return
   }
 }
+
+// -----
+
+!a = memref<32x64xf8E4M3FN, {channel = "a", space = "smem"}>
+!b = memref<64x256xf8E4M3FN, {channel = "b", space = "smem"}>
+!into = memref<32x256xf32, {channel = "sum", space = "tmem"}>
+
+// Few rows take the weight-stationary instruction, and FP8 contracts twice as many columns.
+// CHECK-LABEL: @few_rows
+// CHECK:       "pipe.tcgen05_mma"{{.*}} {shape = [32, 256, 32], weight_stationary = true}
+module attributes {attn.target = {mma = "tcgen05"}} {
+  func.func @few_rows(%a: !a, %b: !b, %sum: !into, %adds: i1) {
+    "pipe.role"() ({
+      "pipe.dot_into"(%a, %b, %sum, %adds) : (!a, !b, !into, i1) -> ()
+      gpu.yield
+    }) {name = "mma", first_warp = 0, warps = 1} : () -> ()
+    return
+  }
+}

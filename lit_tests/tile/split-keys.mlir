@@ -10,10 +10,10 @@
 // CHECK:       %[[EXTRA:[^ ]+]] = arith.minsi %[[SPLIT]], %[[LONGER]]
 // CHECK:       %[[SKIPPED:[^ ]+]] = arith.addi %[[EVEN]], %[[EXTRA]]
 // CHECK:       %[[LOWER:[^ ]+]] = arith.addi %[[SKIPPED]], %arg0
-// CHECK:       %[[END:[^ ]+]] = arith.addi %[[LOWER]], %[[SHARE]]
 // CHECK:       %[[IS_LONGER:[^ ]+]] = arith.cmpi slt, %[[SPLIT]], %[[LONGER]]
 // CHECK:       %[[ONE:[^ ]+]] = arith.extui %[[IS_LONGER]]
-// CHECK:       %[[UPPER:[^ ]+]] = arith.addi %[[END]], %[[ONE]]
+// CHECK:       %[[COUNT:[^ ]+]] = arith.addi %[[SHARE]], %[[ONE]]
+// CHECK:       %[[UPPER:[^ ]+]] = arith.addi %[[LOWER]], %[[COUNT]]
 // CHECK:       scf.for %{{[^ ,)]+}} = %[[LOWER]] to %[[UPPER]]
 func.func @split(%lower: i32, %upper: i32) {
   %c1 = arith.constant 1 : i32

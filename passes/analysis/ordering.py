@@ -34,6 +34,9 @@ _KINDS = {
 }
 
 
+_WANTED = {"acquire": "free", "wait": "full"}
+
+
 @dataclass(eq=False)
 class Event:
     role: str
@@ -150,10 +153,7 @@ class Ordering:
                 raise error_at(
                     stuck[0].op,
                     "the schedule deadlocks",
-                    *(
-                        f"{e.role} waits for a {'free' if e.kind == 'acquire' else 'full'} slot of {e.channel}"
-                        for e in stuck
-                    ),
+                    *(f"{e.role} waits for a {_WANTED[e.kind]} slot of {e.channel}" for e in stuck),
                     "help: deepen one of those rings, or change the order of the steps",
                 )
         return list(done)
@@ -179,6 +179,7 @@ def _check_item(acquire: Event, wait: Event) -> None:
     if made != wanted:
         raise error_at(
             wait.op,
-            f"in the shared ring {wait.channel}, {acquire.role} puts {made} where {wait.role} expects {wanted}",
+            f"in the shared ring {wait.channel}, {acquire.role} puts {made} "
+            f"where {wait.role} expects {wanted}",
             "help: give the steps the same order and lag in both roles, or rings of their own",
         )

@@ -46,8 +46,10 @@ class SplitPolicy:
 
     @property
     def most_splits(self) -> str:
-        invariant = f"min({INVARIANT_MOST_SPLITS}, {self.capacity} // {INVARIANT_SPLIT_KEYS})"
-        return f"(num_splits or max(1, {invariant if self.invariant else f'{self.capacity} // {SMALLEST_SPLIT}'}))"
+        chosen = f"{self.capacity} // {SMALLEST_SPLIT}"
+        if self.invariant:
+            chosen = f"min({INVARIANT_MOST_SPLITS}, {self.capacity} // {INVARIANT_SPLIT_KEYS})"
+        return f"(num_splits or max(1, {chosen}))"
 
     @property
     def most_partial_rows(self) -> str:
@@ -59,7 +61,7 @@ class SplitPolicy:
         return f"({every_row} if num_splits else min({every_row}, {bound}))"
 
     def takes_several_waves(self, most_items: str) -> str:
-        """A formula. If false, items are few enough that claiming them from a counter is not worth clearing it."""
+        """A formula. If false, items are too few to be worth clearing a counter to claim them from."""
         keys = f"{most_items} * {self.capacity} >= 2 * {KEYS_PER_EXTRA_WAVE} * {self.clusters}"
         return f"({keys} or {most_items} * max(1, num_splits) > {self.clusters})"
 

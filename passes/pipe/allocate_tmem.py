@@ -1,7 +1,7 @@
 """Give each tensor-memory channel its columns.
 
 Ensures: channels have offsets and strides, and their function a column count. A channel that the schedule
-         lets alias another lies over it slot by slot, once their contents are proved never to be live together.
+         lets alias another lies over it slot by slot, once they are proved never to be live together.
 Rejects: an alias that cannot be proved, and more columns than the target has.
 """
 
@@ -57,13 +57,14 @@ def _allocate(kernel: Kernel, function: ir.Operation, channels: dict[str, pipe.C
             owners[0].op,
             f"TMEM needs {used} columns; {kernel.target.name} has {limit}",
             "live together: " + ", ".join(f"{c.name} ({c.depth} x {c.stride})" for c in owners),
-            f"help: free {used - limit} columns with fewer row_tiles or key_rows, shallower rings, or an alias",
+            f"help: free {used - limit} columns with fewer row_tiles or key_rows, shallower rings, "
+            "or an alias",
         )
     set_attribute(function, "tmem_columns", 1 << (used - 1).bit_length())
 
 
 def _prove_aliases(function: ir.Operation, channels: dict[str, pipe.Channel], hosts: dict[str, str]) -> None:
-    """Order within a role counts too: a warp touches only its own lanes, and MMAs run in the order of issue."""
+    """Order within a role counts too: a warp touches only its own lanes, and MMAs run as issued."""
     ordering = Ordering(function)
     clocks = ordering.clocks(lambda event: event.channel in channels)
     lives: dict[Use, list[Event]] = defaultdict(list)
@@ -87,5 +88,6 @@ def _prove_aliases(function: ir.Operation, channels: dict[str, pipe.Channel], ho
                 raise error_at(
                     lives[a][0].op,
                     f"{guest} cannot lie over {host}: they are live together",
-                    f"help: drop the alias, or order the steps so that {guest} is read before {host} is refilled",
+                    f"help: drop the alias, or order the steps so that {guest} is read "
+                    f"before {host} is refilled",
                 )

@@ -14,10 +14,10 @@ from mlir import ir
 from ...dialects import pipe
 from ...dialects.control import ForLoop
 from ...dialects.creation import before
-from ...dialects.traversal import inputs, ops_in, users
+from ...dialects.traversal import inputs, ops_in, users, walk
 from ...dialects.types import is_tile
 from ..analysis.slots import whole_slot
-from ..registry import Kernel, find, register_pass
+from ..registry import Kernel, register_pass
 from ..rewrite import TERMINATORS
 
 
@@ -52,7 +52,8 @@ def _await_in(block: ir.Block) -> None:
 def _must_follow(op: ir.Operation, mma: pipe.Wgmma) -> bool:
     if follower := pipe.Wgmma.match(op):
         return mma.value in (follower.a, follower.b)  # wgmmas on one accumulator are ordered by the hardware
-    if op.name in TERMINATORS or find(op, pipe.Wgmma) or find(op, pipe.Release) or mma.value in inputs(op):
+    nested = {inner.name for inner in walk(op)} & {pipe.Wgmma.op_name, pipe.Release.op_name}
+    if op.name in TERMINATORS or nested or mma.value in inputs(op):
         return True
     return _overwrites_operand(op, mma)
 

@@ -73,7 +73,8 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
     ):
         raise error_at(
             op,
-            f"{role.name} has {role.warps} warps from warp {role.first_warp}, and {rows} rows in tensor memory",
+            f"{role.name} has {role.warps} warps from warp {role.first_warp}, "
+            f"and {rows} rows in tensor memory",
             f"help: a warp reaches only its quarter of the lanes, so use one warpgroup and {TMEM_LANES} rows",
         )
     return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows(rows))]

@@ -7,7 +7,7 @@ byte offset, which picks the tile and takes that shift back. It may be negative,
 The map's own address cannot be moved back instead: TMA reads there for every row that is out of bounds.
 
 Requires: each pipe.fill stands between the acquire and the commit of its slot.
-Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Pages are copied one box a lane.
+Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Each lane copies a page.
           Of a tile that a whole cluster wants, each CTA copies its share of the rows to all.
 """
 

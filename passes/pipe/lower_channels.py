@@ -96,8 +96,9 @@ class _RoleLowering:
         """Return how many arrivals this role makes on each barrier."""
         acquires, waits = find(self.role.op, pipe.Acquire), find(self.role.op, pipe.Wait)
         produced = {acquire.channel: acquire.slot.type for acquire in acquires}
-        counts = self._count([*acquires, *waits])
-        fenced = {take.op for take in (*acquires, *waits) if self._needs_tmem_fence(take)}
+        takes: list[pipe.Acquire | pipe.Wait] = [*acquires, *waits]
+        counts = self._count(takes)
+        fenced = {take.op for take in takes if self._needs_tmem_fence(take)}
         for op in walk(self.role.op):
             if take := pipe.Acquire.match(op) or pipe.Wait.match(op):
                 with before(op):
@@ -138,7 +139,7 @@ class _RoleLowering:
         return take.space == "tmem"
 
     def _count(self, takes: list[pipe.Acquire | pipe.Wait]) -> dict[ir.Operation, Val]:
-        """Number each take. Rings that are taken from once in a block, and nowhere else, share its counter."""
+        """Number each take. Rings that one block alone takes from, once, share its counter."""
         advancing = [take for take in takes if not get_attribute(take.op, "peek")]
         sites = Counter(take.channel for take in advancing)
         shared: dict[Hashable, tuple[_Counter, Val]] = {}
@@ -167,7 +168,7 @@ class _RoleLowering:
         slot = pipe.SlotAt.emit(slot_type, index)
         if side == "full" or not channel.self_timed:
             with self._only_leader(channel.name in self.multiplied_here & self.paired):
-                # A new barrier counts as having finished an odd phase, so the first lap finds every slot free.
+                # A new barrier counts as past an odd phase, so the first lap finds every slot free.
                 pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
                 if fenced:
                     pipe.Fence.build(kind="tmem_after_sync")

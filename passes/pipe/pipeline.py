@@ -54,7 +54,7 @@ class _Pipeliner:
         self.crossing = list(dict.fromkeys(v for op in self.stages[1] for v in inputs(op) if v in early))
 
     def _advance(self, ops: list[ir.Operation], index: ir.Value, state: Sequence[ir.Value]) -> list[ir.Value]:
-        """Run `ops`, of either stage or both. `state` is the loop's carried values, then the crossing ones."""
+        """Run `ops`, of either stage or both. `state` is the carried values, then the crossing ones."""
         loop = self.loop
         carried: ValueMap = dict(zip(loop.carried, state, strict=False))
         crossed = dict(zip(self.crossing, state[len(carried) :], strict=False))
@@ -84,7 +84,7 @@ class _Pipeliner:
         replace(loop.op, results)
 
     def _release_early(self) -> None:
-        """Slots that were held for the whole loop, and that only leading steps read, need not wait for the rest."""
+        """A slot that only leading steps read, throughout the loop, need not wait for the lagging ones."""
         ops = ops_in(self.loop.op.block)
         read_late = {whole_slot(value) for op in self.stages[1] for value in inputs(op)}
         for op in ops[ops.index(self.loop.op) + 1 :]:

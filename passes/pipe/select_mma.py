@@ -14,12 +14,13 @@ from ...dialects.creation import before, step_of
 from ...dialects.diagnostics import error_at
 from ...dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
 from ...dialects.types import Slot, element_bytes, is_slot, shape_of
+from ..analysis.registers import launch_registers
 from ..registry import Kernel, find, register_pass
 from ..rewrite import replace
 
 WARP_ROWS, WGMMA_ROWS = 16, 64
 MAX_COLUMNS = 256
-MOST_WARPS_FOR_FULL_WIDTH = 12
+REGISTERS_FOR_FULL_WIDTH = 168
 DEPTH_BYTES = 32  # contracted by one instruction
 
 
@@ -30,7 +31,8 @@ def select_mma(kernel: Kernel) -> None:
             if kernel.mma == "tcgen05":
                 raise error_at(
                     dot.op,
-                    f"{step_of(dot.op)} is used in the role that issues it, but its result goes to tensor memory",
+                    f"{step_of(dot.op)} is used in the role that issues it, "
+                    "but its result goes to tensor memory",
                     "help: give MMAs a role of one warp",
                 )
             (_select_wgmma if kernel.mma == "wgmma" else _select_mma_sync)(role, dot)
@@ -92,7 +94,7 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
     unit = WGMMA_ROWS * role.warps // WARPGROUP_WARPS
     _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
     # ptxas fits one instruction's operands into the registers of the launch, whatever setmaxnreg gives later.
-    is_crowded = sum(other.warps for other in find(role.op.parent, pipe.Role)) > MOST_WARPS_FOR_FULL_WIDTH
+    is_crowded = launch_registers(find(role.op.parent, pipe.Role)) < REGISTERS_FOR_FULL_WIDTH
     shape = [
         WGMMA_ROWS,
         _instruction_columns(dot, columns, 8, MAX_COLUMNS // 2 if is_crowded else MAX_COLUMNS),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from mlir import ir
 from mlir.dialects import llvm
 
@@ -51,11 +53,9 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
 
     def load(place: list[Element]) -> ir.Value:
         with location:
-            confined = [
-                thread.once((array, *item), lambda item=item: confine(*item)) for item in enumerate(place)
-            ]  # type: ignore[misc]
+            confined = [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
             address = parameters.element_address(array, in_memory, confined, len(place))
-            # An earlier launch may still be writing scratch arrays when this one starts, so those are not cached early.
+            # An earlier launch may still be writing scratch arrays when this one starts.
             value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
             if stored == "e4m3":
                 value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
@@ -86,7 +86,7 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
 
 
 def _follows_columns(thread: Thread, indices: list[Fragment]) -> bool:
-    """Whether a vector that many lanes hold is read at indices that are fixed, or go up one with each column."""
+    """Whether a vector that many lanes hold is read at indices that are fixed or follow the column."""
     layout, places = indices[0].layout, indices[0].places
     if indices[0].shape[0] > 1 or not layout.lanes[-1].holds_copies or len(places) < 2:
         return False
@@ -146,7 +146,7 @@ def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, w
 
 
 def _quads_share_vectors(value: Fragment) -> bool:
-    """Whether four lanes hold one word each of 16 bytes. Stored as they are, those would fill half a sector."""
+    """Whether four lanes hold one word each of 16 bytes. Stored so, they would fill half a sector."""
     lanes = value.layout.lanes[0]
     return value.run * element_bytes(value.type) == WORD_BYTES and lanes == (QUAD, 0, value.run)
 

@@ -51,16 +51,16 @@ def wgmma_from_registers(
     *,
     b_is_k_major: bool,
 ) -> list[ir.Value]:
-    """Add each step's four words of A times the B that its descriptor names. NVVM's op takes A from SMEM only."""
+    """Each step has four words of A and a descriptor of B. NVVM's op takes A only from shared memory."""
     rows, columns, depth = shape
     name = f"wgmma.mma_async.sync.aligned.m{rows}n{columns}k{depth}.f32.{element}.{element}"
 
     def operands(first: int, count: int) -> str:
         return ", ".join(f"${number}" for number in range(first, first + count))
 
-    count = len(accumulators)
+    count, transposes = len(accumulators), int(not b_is_k_major)
     lines = [
-        f"{name} {{{operands(0, count)}}}, {{{operands(at, 4)}}}, ${at + 4}, 1, 1, 1, {int(not b_is_k_major)};"
+        f"{name} {{{operands(0, count)}}}, {{{operands(at, 4)}}}, ${at + 4}, 1, 1, 1, {transposes};"
         for at in range(2 * count, 2 * count + 5 * len(steps), 5)
     ]
     return _in_place("\n\t".join(lines), accumulators, [value for a, b in steps for value in (*a, b)])

@@ -2,13 +2,12 @@
 
 Requires: layouts, allocated memory, and barriers in place of channels.
 Ensures:  the module holds one gpu.module, and a `plan` attribute that says how to launch its kernels.
-Rejects:  register budgets that the roles of a warpgroup disagree on, or that the SM does not have.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 from mlir import ir
@@ -18,11 +17,11 @@ from ...dialects import pipe, tile, warp
 from ...dialects.attributes import get_attribute, set_attribute
 from ...dialects.control import only_if
 from ...dialects.creation import create, inside
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES, WARPGROUP_WARPS, round_up
+from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES
 from ...dialects.traversal import ops_in
 from ...dialects.types import i32
 from ...dialects.values import Val, constant
+from ..analysis.registers import budget_groups, launch_registers, launched_warps
 from ..registry import Kernel, channels_of, find, register_pass
 from .blocks import lower_block
 from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
@@ -32,8 +31,6 @@ from .thread import Cta, Thread, is_before_hopper
 
 PLAN_ATTRIBUTE = "attn.plan"
 SHARED_SYMBOL = "shared_memory"
-SM_REGISTERS = 65_536
-REGISTER_UNIT = 8
 
 
 @register_pass("lower-to-threads")
@@ -59,9 +56,7 @@ def lower_to_threads(kernel: Kernel) -> None:
 
 def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace) -> dict[str, Any]:
     roles, name = find(function, pipe.Role), get_attribute(function, "sym_name")
-    warps = max(role.first_warp + role.warps for role in roles)
-    if any(role.registers for role in roles):
-        warps = round_up(warps, WARPGROUP_WARPS)  # setmaxnreg is executed by whole warpgroups
+    warps = launched_warps(roles)
     attributes = {
         "sym_name": name,
         "gpu.kernel": ir.UnitAttr.get(),
@@ -76,7 +71,7 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
         entry = lowered.regions[0].blocks.append()
         parameters = Parameters(entry, workspace)
         with inside(entry):
-            _emit_body(kernel, function, roles, warps, parameters)
+            _emit_body(kernel, function, roles, parameters)
     signature = ", ".join(str(argument.type) for argument in entry.arguments)
     set_attribute(lowered, "function_type", ir.Type.parse(f"!llvm.func<void ({signature})>"))
     set_attribute(lowered, "arg_attrs", parameters.argument_attributes())
@@ -94,7 +89,7 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
 
 
 def _emit_body(
-    kernel: Kernel, function: ir.Operation, roles: list[pipe.Role], warps: int, parameters: Parameters
+    kernel: Kernel, function: ir.Operation, roles: list[pipe.Role], parameters: Parameters
 ) -> None:
     thread_id = warp.special_register("tid.x")
     # Through a shuffle, ptxas can tell that the warp's number is uniform, and keeps it in a uniform register.
@@ -119,7 +114,7 @@ def _emit_body(
         cta.tmem = _allocate_tmem(cta, columns, get_attribute(function, "tmem_address"))
     elif cta.channels:
         _sync_all(cta)
-    _dispatch(cta, _register_groups(roles, warps), warps)
+    _dispatch(cta, roles)
     if columns:
         _sync_tmem_users(cta)
         with only_if(own_warp.eq(0)):
@@ -172,54 +167,21 @@ def _sync_tmem_users(cta: Cta) -> None:
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
 
 
-def _launch_registers(warps: int) -> int:
-    return min(SM_REGISTERS // (warps * WARP_LANES) // REGISTER_UNIT * REGISTER_UNIT, 255)
-
-
-def _register_groups(roles: list[pipe.Role], warps: int) -> list[list[pipe.Role]]:
-    """Group the roles that follow each other with one budget; each group must be whole warpgroups."""
-    groups = [list(group) for _, group in groupby(roles, key=lambda role: role.registers)]
-    for group in groups:
-        if group[0].first_warp % WARPGROUP_WARPS:
-            raise error_at(
-                group[0].op,
-                f"{group[0].name} shares a warpgroup with a role that has another register budget",
-                "help: give them the same budget",
-            )
-    ends = [*(group[0].first_warp for group in groups[1:]), warps]
-    have = _launch_registers(warps)
-    want = sum(
-        (g[0].registers or have) * (end - g[0].first_warp) for g, end in zip(groups, ends, strict=True)
-    )
-    if want > have * warps:
-        raise error_at(
-            roles[0].op,
-            f"the roles need {want * WARP_LANES} registers; {warps} warps are launched with {have * warps * WARP_LANES}",
-            "budgets: " + ", ".join(f"{role.name} ({role.warps} warps x {role.registers})" for role in roles),
-            f"help: make the warpgroups' budgets average {have} or less",
-        )
-    return groups
-
-
-def _dispatch(cta: Cta, groups: list[list[pipe.Role]], warps: int) -> None:
+def _dispatch(cta: Cta, roles: list[pipe.Role]) -> None:
     """ptxas honours setmaxnreg only where each budget has its own branch of one if-else chain."""
 
-    def run_role(role: pipe.Role) -> Callable[[], None]:
-        return lambda: lower_block(Thread(cta, role), role.body)
+    def run_role(role: pipe.Role) -> None:
+        lower_block(Thread(cta, role), role.body)
 
-    def run_group(group: list[pipe.Role]) -> Callable[[], None]:
-        def emit() -> None:
-            if budget := group[0].registers:
-                actions = nvvm.SetMaxRegisterAction
-                nvvm.setmaxregister(
-                    budget, actions.increase if budget >= _launch_registers(warps) else actions.decrease
-                )
-            _chain(cta, [(role.first_warp + role.warps, run_role(role)) for role in group])
+    def run_group(group: list[pipe.Role]) -> None:
+        if budget := group[0].registers:
+            actions = nvvm.SetMaxRegisterAction
+            nvvm.setmaxregister(
+                budget, actions.increase if budget >= launch_registers(roles) else actions.decrease
+            )
+        _chain(cta, [(role.first_warp + role.warps, partial(run_role, role)) for role in group])
 
-        return emit
-
-    ends = [*(group[0].first_warp for group in groups[1:]), warps]
-    _chain(cta, [(end, run_group(group)) for end, group in zip(ends, groups, strict=True)])
+    _chain(cta, [(end, partial(run_group, group)) for group, end in budget_groups(roles)])
 
 
 def _chain(cta: Cta, branches: list[tuple[int, Callable[[], None]]]) -> None:

@@ -18,7 +18,7 @@ from .synchronization import cta_group, elect
 from .thread import Fragment, Thread, join, lowers, reinterpret
 
 DESCRIPTOR_UNIT = 16  # addresses and strides are in units of this many bytes
-# The upper word: the distance between groups of eight rows, and the 128-byte swizzle as each family spells it.
+# The upper word: the distance between groups of eight rows, and each MMA's code for the 128-byte swizzle.
 WGMMA_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 30
 TCGEN05_UPPER_WORD = SWIZZLE_PERIOD // DESCRIPTOR_UNIT | 1 << 14 | 2 << 29
 TCGEN05_FORMATS = {"f16": 0, "bf16": 1, "f8E4M3FN": 0, "f32": 1}

@@ -150,7 +150,7 @@ class Thread:
         return any(value in self._data for value in op.operands)
 
     def defer(self, op: ir.Operation, compute: Callable[[int], Element]) -> None:
-        """Define the op's tile. Row vectors are small and often outlive a loop, so they are computed at once."""
+        """Define the op's tile. A row vector is small and may outlive a loop, so it is computed at once."""
         fragment = self.values[op.result] = Fragment(op.result.type, compute)
         if fragment.shape[1] == 1:
             self.elements(fragment)

@@ -89,8 +89,8 @@ class _Operands:
             self.a_addresses = SharedAddresses(
                 thread, mma.a, thread.warp * ROWS + lane % 16, lane // 16 * piece
             )
-        # ldmatrix cannot transpose words, so 32-bit values are read one by one. An accumulator holds keys 2t and
-        # 2t + 1 where TF32's A wants t and t + 4; reading B's rows in that order too leaves the sum unchanged.
+        # ldmatrix cannot transpose words, so 32-bit values are read one by one. An accumulator holds keys
+        # 2t and 2t + 1 where TF32's A wants t and t + 4. Reading B's rows in that order too keeps the sum.
         self.b_by_words = self.element == f32() and not mma.transposed
         self.b_row_step = 1 if self.a_in_registers else 4
         if self.b_by_words:

@@ -89,7 +89,7 @@ def _rescale_in_place(loop: ForLoop, rescale: tile.Rescale, slot_type: ir.Type) 
 def _last_dependent(value: ir.Value) -> ir.Operation:
     """A streamed read goes on until the last op that is computed from it."""
     last = value.owner.operation
-    for user in (ancestor_in(last.block, user) for user in users(value)):
+    for user in filter(None, (ancestor_in(last.block, user) for user in users(value))):
         for candidate in [user, *map(_last_dependent, user.results)]:
             last = candidate if last.is_before_in_block(candidate) else last
     return last

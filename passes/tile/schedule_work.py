@@ -1,7 +1,7 @@
 """Turn parallel work items into a loop that each CTA, or cluster, of a persistent grid runs.
 
 Items are numbered by sequence. Within one, "heavy_first" takes as many KV heads as fit in L2 at a time, and
-their last query tiles first: under a causal mask those are the longest, so short ones fill the gaps at the end.
+their last query tiles first: under a causal mask those are the longest, so short ones fill the last gaps.
 
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
 """

@@ -75,7 +75,7 @@ def _gather_links(block: ir.Block, steps: Steps, liveness: Liveness, links: list
                 namesakes = sum(other.name.split("#")[0].rstrip(".") == step for other in links)
                 link = _Link(f"{step}.#{namesakes}" if namesakes else step, sender)
                 links.append(link)
-            # What is received after this value was sent may depend on it, so it cannot join an earlier message.
+            # A receiver's later scalars may depend on this value, so they cannot join its earlier ones.
             messages = {
                 role: open_ for role, open_ in messages.items() if role not in liveness.receivers[value]
             }
