@@ -6,12 +6,16 @@ Its fields may change between releases. docs/schedules.md explains them and name
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..errors import ArgumentError
 from .targets import Target
 
+_STEPS = ("plan", "scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
+_ARRAYS = ("q", "k", "v", "k_rope")
+_STEP_NAME = re.compile(rf"({'|'.join(_STEPS)}|(load|widen)(\.({'|'.join(_ARRAYS)}))?)(\.#?\d+)*")
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
 # Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16 and e4m3 at 448.
@@ -41,6 +45,16 @@ def _check_items(field: str, items: object, kind: type, description: str) -> Non
         _refuse(field, items, f"a tuple of {description}")
 
 
+def _check_steps(field: str, steps: tuple[str, ...]) -> None:
+    _check_items(field, steps, str, "step names")
+    for step in steps:
+        if not _STEP_NAME.fullmatch(step):
+            raise ArgumentError(
+                f"the schedule's {field} has {step!r}, which is no step; use load or widen, optionally with "
+                f"{', '.join(f'.{array}' for array in _ARRAYS)}, or one of {', '.join(_STEPS)}"
+            )
+
+
 @dataclass(frozen=True)
 class Role:
     """Some warps, and the steps that they run, in order."""
@@ -52,7 +66,7 @@ class Role:
 
     def __post_init__(self) -> None:
         _check_count(f"warps of {self.name}", self.warps, MAX_WARPS)
-        _check_items(f"steps of {self.name}", self.steps, str, "step names")
+        _check_steps(f"steps of {self.name}", self.steps)
         if self.registers is not None:
             _check_count(f"registers of {self.name}", self.registers, 256, unit=8, least=24)
 
@@ -67,7 +81,7 @@ class Ring:
     space: str = "smem"
 
     def __post_init__(self) -> None:
-        _check_items("ring steps", self.steps, str, "step names")
+        _check_steps("ring steps", self.steps)
         _check_count(f"ring depth for {self.steps}", self.depth, MAX_RING_DEPTH)
         _check_choice("ring space", self.space, "smem", "tmem")
 
@@ -116,11 +130,12 @@ class Schedule:
         _check_count("packed_heads", self.packed_heads, self.query_rows)
         if self.query_rows % self.packed_heads:
             _refuse("packed_heads", self.packed_heads, f"a divisor of query_rows, which is {self.query_rows}")
-        _check_items("lagging", self.lagging, str, "step names")
+        _check_steps("lagging", self.lagging)
         _check_items("rings", self.rings, Ring, "Schedule.Ring")
         _check_items("aliases", self.aliases, tuple, "pairs of step names")
         if any(len(alias) != 2 for alias in self.aliases):
             _refuse("aliases", self.aliases, "pairs of step names")
+        _check_steps("aliases", sum(self.aliases, ()))
         for field, most in (
             ("rescale_threshold", MAX_FP8_RESCALE_THRESHOLD if self.fp8_mma else MAX_RESCALE_THRESHOLD),
             ("polynomial_share", 1.0),

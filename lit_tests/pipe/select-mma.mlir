@@ -8,10 +8,10 @@
 !wide = memref<64x256xf16, {channel = "b", space = "smem"}>
 !wide_sum = tensor<128x256xf32>
 
-// One instruction takes up to 256 columns. Wider products are cut at whole swizzled blocks.
+// One instruction takes up to 256 columns. Wider products are cut into equal instructions.
 // CHECK-LABEL: @wgmma
 // CHECK:       %[[X:[^ ]+]] = "pipe.wgmma"(%arg0, %arg1, %arg2) {shape = [64, 96, 16]}
-// CHECK:       %[[Y:[^ ]+]] = "pipe.wgmma"(%arg0, %arg3) {shape = [64, 64, 16], transposed = true}
+// CHECK:       %[[Y:[^ ]+]] = "pipe.wgmma"(%arg0, %arg3) {shape = [64, 160, 16], transposed = true}
 // CHECK:       gpu.yield %[[X]], %[[Y]]
 module attributes {attn.target = {mma = "wgmma"}} {
   func.func @wgmma(%a: !a, %b: !b, %old: !sum, %long: !long) {
