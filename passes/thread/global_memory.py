@@ -9,7 +9,7 @@ from mlir.dialects import llvm
 
 from ...dialects import tile, warp
 from ...dialects.control import if_else, only_if
-from ...dialects.layout import VECTOR_BYTES, WARP_LANES, WORD_BYTES
+from ...dialects.layout import VECTOR_BYTES, WARP_LANES, WORD_BYTES, coordinates
 from ...dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
 from ...dialects.values import Val, constant, elementwise, lift, select
 from .elementwise import widen_e4m3
@@ -66,8 +66,11 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
         return thread.once(("lookup", array, *place), lambda: load(place))
 
     def shared_out(register: int) -> Element:
-        """Each lane reads one column in 32, and the threads that hold a column take it from there."""
-        column, own = indices[0].places[register][1], thread.origin(indices[0].layout)[1]
+        """Each lane reads one in 32 of its warp's columns, and those that hold a column take it from there."""
+        column = indices[0].places[register][1]
+        own = thread.once(
+            (lookup.op, "lane"), lambda: lift(coordinates(indices[0].layout.lanes, thread.cta.lane)[1])
+        )
         first, within = column - column % WARP_LANES, column % WARP_LANES
 
         def load_one_a_lane() -> ir.Value:
