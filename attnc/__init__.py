@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from ._attention import attention
     from ._kernel import compile
     from ._merge import merge
+    from ._mla import mla_decode
+    from ._mla_cache import pack_mla_cache
+    from ._mla_spec import MLADecode
     from ._spec import Attention
     from .compiler.lang import table
     from .compiler.schedule import Schedule
@@ -17,12 +20,15 @@ if TYPE_CHECKING:
 __all__ = [
     "Attention",
     "Error",
+    "MLADecode",
     "Schedule",
     "attention",
     "compile",
     "lang",
     "masks",
     "merge",
+    "mla_decode",
+    "pack_mla_cache",
     "scores",
     "table",
 ]
@@ -30,10 +36,13 @@ __all__ = [
 # Loaded on first use, so that importing one layer, such as the simulator, does not import the others.
 _HOMES = {
     "Attention": "._spec",
+    "MLADecode": "._mla_spec",
     "Schedule": ".compiler.schedule",
     "attention": "._attention",
     "compile": "._kernel",
     "merge": "._merge",
+    "mla_decode": "._mla",
+    "pack_mla_cache": "._mla_cache",
     "table": ".compiler.lang",
 }
 

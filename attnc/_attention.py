@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ._entries import Entries
 from ._kernel import Kernel
-from ._spec import Attention, check_function, checked_out_dtype, trace_spec
+from ._recall import Form, Recall
+from ._spec import Attention, checked_out_dtype, trace_spec
 from ._targets import target_for
-from .compiler.graph import fingerprint
-from .compiler.lang.tracing import is_self_contained
-from .compiler.targets import Target
 from .errors import ArgumentError
 from .runtime.arrays import Layout
 from .runtime.frameworks import FRAMEWORKS, describe
 
-
-class _Form(NamedTuple):
-    """What a call's arguments say of its kernel, the functions aside."""
-
-    fields: dict[str, Any]
-    target: Target
-    key: Hashable
-
-
-_REMEMBERED = 256
-_forms: dict[Hashable, _Form] = {}  # by the layouts of q, k and v, and the options
-_entries: dict[Hashable, Entries] = {}  # by what was traced
-_kernels: dict[Hashable, Kernel] = {}  # by the functions themselves, when they need no second trace
+_recall = Recall(Attention, trace_spec, Entries, Kernel)
 
 
 def attention(
@@ -67,7 +53,7 @@ def attention(
     `target` in the simulator. docs/api.md describes every argument.
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
-    kernel = _kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score)
+    kernel = _recall.kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score)
     return kernel(
         q,
         k,
@@ -94,11 +80,11 @@ def attention(
     )
 
 
-def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> _Form:
+def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
     try:
         probes = [FRAMEWORKS[type(array)].probe(array)[1] for array in (q, k, v)]
         key: Hashable = (*probes, options)
-        if form := _forms.get(key):
+        if form := _recall.forms.get(key):
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
@@ -106,11 +92,7 @@ def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> _Form:
     layouts = describe("q", q), describe("k", k), describe("v", v)
     fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
     fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)
-    target = target_for(layouts[0].device, target_name)
-    form = _Form(fields, target, (target.name, *fields.values()))
-    if key is not None:
-        _remember(_forms, key, form)
-    return form
+    return _recall.new_form(key, fields, target_for(layouts[0].device, target_name))
 
 
 def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> dict[str, Any]:
@@ -134,31 +116,3 @@ def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> 
         "page_size": k.shape[1] if paged else None,
         "ragged": ragged,
     }
-
-
-def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(memory) >= _REMEMBERED:
-        memory.clear()
-    memory[key] = value
-
-
-def _kernel_for(form: _Form, mask: Any, score: Any) -> Kernel:
-    check_function("mask", mask)
-    check_function("score", score)
-    fields, target, shapes = form
-    # Any other function is traced at every call, as what it captured may have changed.
-    fixed = is_self_contained(mask) and is_self_contained(score)
-    if fixed and (kernel := _kernels.get((shapes, mask, score))):
-        return kernel
-    spec = Attention(**fields, mask=mask, score=score)
-    trace = trace_spec(spec)
-    tables = tuple((source.label, source.size_of_axis) for source in trace.sources.values())
-    key = (shapes, fingerprint(trace.output), tables)
-    entries = _entries.get(key)
-    if entries is None:
-        entries = Entries(spec, trace, target, None)
-        _remember(_entries, key, entries)
-    kernel = Kernel(entries, trace)
-    if fixed:
-        _remember(_kernels, (shapes, mask, score), kernel)
-    return kernel

@@ -58,7 +58,7 @@ class Entries(Mapping[str, Compiled]):
         self._signature = _signature(spec, trace)
         self.executor = Executor(self, target)
 
-    def _shape_variant(
+    def shape_variant(
         self, batch: int, q_len: int, total_q: int, kv_len: int, sm_count: int, num_splits: int
     ) -> tuple[bool, bool]:
         if self._spec.batch_invariant:  # the entry decides a sequence's bits, so no shape may choose it
@@ -84,7 +84,7 @@ class Entries(Mapping[str, Compiled]):
     def main(self) -> Variant:
         """The entry for a large batch of the longest queries that the spec allows."""
         spec = self._spec
-        shape = self._shape_variant(*self._typical_call, 0)
+        shape = self.shape_variant(*self._typical_call, 0)
         return Variant(*shape, positive_scale=True, ragged_keys=spec.ragged and spec.page_size is None)
 
     @cached_property
@@ -93,7 +93,7 @@ class Entries(Mapping[str, Compiled]):
         q_lens = {min(length, longest) for length in (1, 16, 128, 512, longest)}
         calls = product((1, _TYPICAL_BATCH, 2**16), q_lens, (1, 2**20), (0, 1, 2))
         shapes = {
-            self._shape_variant(batch, q_len, total_q, kv_len, _TYPICAL_SM_COUNT, num_splits)
+            self.shape_variant(batch, q_len, total_q, kv_len, _TYPICAL_SM_COUNT, num_splits)
             for batch, q_len, kv_len, num_splits in calls
             for total_q in (batch * q_len, q_len if self._spec.ragged else batch * q_len)
         }
@@ -137,7 +137,7 @@ class Entries(Mapping[str, Compiled]):
 
     def entry_for(self, call: Binding, sm_count: int) -> Entry:
         numbers = call.numbers
-        short_queries, split_keys = self._shape_variant(
+        short_queries, split_keys = self.shape_variant(
             call.batch, call.max_q_len, call.total_q, call.max_kv_len, sm_count, numbers.num_splits
         )
         positive_scale = call.scale >= _SMALLEST_POSITIVE_SCALE

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from ._entries import Entries
+from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from .compiler import cache
 from .compiler.compiled import Compiled, Report
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 _LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
 
 
-class Kernel:
-    """One attention for one target. `attnc.compile` makes it."""
+class _KernelBase:
+    """What kernels share, whatever arguments they are called with."""
 
     def __init__(self, entries: Entries, trace: Trace) -> None:
         self._entries, self._executor = entries, entries.executor
@@ -59,50 +60,10 @@ class Kernel:
             raise ArgumentError(f"after is {after!r}; name one of these passes: {', '.join(self.passes)}")
         return str(cache.import_pipeline().ir_after(*self._entries.inputs(self._entries.main), after))
 
-    def __call__(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        scale: float | None = None,
-        sinks: Any = None,
-        cu_seqlens_q: Any = None,
-        cu_seqlens_k: Any = None,
-        q_lens: Any = None,
-        kv_lens: Any = None,
-        page_table: Any = None,
-        q_scale: Any = None,
-        k_scale: Any = None,
-        v_scale: Any = None,
-        q_offset: Any = None,
-        kv_offset: Any = None,
-        tables: Mapping[str, Any] | None = None,
-        num_splits: int | None = None,
-        return_lse: bool = False,
-        return_partials: bool = False,
-        out: Any = None,
-        workspace: Any = None,
-        stream: Any = None,
-    ) -> Any:
-        """The arguments and results are those of `attnc.attention`."""
-        arrays, numbers = self._sort(
-            q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table, q_scale, k_scale,
-            v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
-        )  # fmt: skip
-        return self._executor.run(arrays, numbers, stream, self._inspect)
-
     def _inspect(self, call: Binding, read: Read) -> None:
         from ._inspection import inspect  # imports NumPy, which a plain call on a GPU does not need
 
         inspect(self._trace, call, read)
-
-    def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
-        """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
-        return self._executor.workspace_bytes(*self._sort(q, k, v, **arguments))
-
-    def _rehearse(self, q: Any, k: Any, v: Any, **arguments: Any) -> list[PackedLaunch]:
-        return self._executor.rehearse(*self._sort(q, k, v, **arguments))
 
     def _sort(
         self,
@@ -191,6 +152,132 @@ class Kernel:
         return tuple(sizes)
 
 
+class Kernel(_KernelBase):
+    """One attention for one target. `attnc.compile` makes it."""
+
+    def __call__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        scale: float | None = None,
+        sinks: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        page_table: Any = None,
+        q_scale: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        q_offset: Any = None,
+        kv_offset: Any = None,
+        tables: Mapping[str, Any] | None = None,
+        num_splits: int | None = None,
+        return_lse: bool = False,
+        return_partials: bool = False,
+        out: Any = None,
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """The arguments and results are those of `attnc.attention`."""
+        arrays, numbers = self._sort(
+            q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table, q_scale, k_scale,
+            v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
+        )  # fmt: skip
+        return self._executor.run(arrays, numbers, stream, self._inspect)
+
+    def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
+        """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
+        return self._executor.workspace_bytes(*self._sort(q, k, v, **arguments))
+
+    def _rehearse(self, q: Any, k: Any, v: Any, **arguments: Any) -> list[PackedLaunch]:
+        return self._executor.rehearse(*self._sort(q, k, v, **arguments))
+
+
+class MLAKernel(_KernelBase):
+    """One MLA decode for one target. `attnc.compile` makes it."""
+
+    _entries: LatentEntries
+
+    def __call__(
+        self,
+        q: Any,
+        kv_cache: Any,
+        page_table: Any,
+        kv_lens: Any,
+        *,
+        scale: float,
+        sinks: Any = None,
+        cu_seqlens_q: Any = None,
+        q_scale: Any = None,
+        kv_scale: Any = None,
+        q_offset: Any = None,
+        kv_offset: Any = None,
+        tables: Mapping[str, Any] | None = None,
+        num_splits: int | None = None,
+        return_lse: bool = False,
+        return_partials: bool = False,
+        out: Any = None,
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """The arguments and results are those of `attnc.mla_decode`."""
+        arrays, numbers = self._sort_latent(
+            q, kv_cache, page_table, kv_lens, scale, sinks, cu_seqlens_q, q_scale, kv_scale,
+            q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
+        )  # fmt: skip
+        return self._executor.run(arrays, numbers, stream, self._inspect)
+
+    def workspace_bytes(self, *arrays: Any, stream: Any = None, **arguments: Any) -> int:
+        """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
+        return self._executor.workspace_bytes(*self._sort_latent(*arrays, **arguments))
+
+    def _rehearse(self, *arrays: Any, **arguments: Any) -> list[PackedLaunch]:
+        return self._executor.rehearse(*self._sort_latent(*arrays, **arguments))
+
+    def _sort_latent(
+        self,
+        q: Any,
+        kv_cache: Any,
+        page_table: Any,
+        kv_lens: Any,
+        scale: Any = 1.0,  # a workspace's size does not depend on it
+        sinks: Any = None,
+        cu_seqlens_q: Any = None,
+        q_scale: Any = None,
+        kv_scale: Any = None,
+        q_offset: Any = None,
+        kv_offset: Any = None,
+        tables: Any = None,
+        num_splits: Any = None,
+        return_lse: Any = False,
+        return_partials: Any = False,
+        out: Any = None,
+        workspace: Any = None,
+    ) -> tuple[dict[str, Any], Numbers]:
+        if scale is None:
+            raise ArgumentError("scale is None; give the model's softmax scale, which is not 576 ** -0.5")
+        if page_table is None or kv_lens is None:
+            name, shape = ("page_table", "batch, max_pages") if page_table is None else ("kv_lens", "batch")
+            raise ArgumentError(f"{name} is None; give int32 or int64 of shape [{shape}]")
+        token_scales = None
+        if isinstance(kv_scale, Real):
+            kv_scale = _finite("kv_scale", kv_scale)
+        elif self._entries.format.has_scale_array:
+            token_scales, kv_scale = kv_scale, None
+        arrays, numbers = self._sort(
+            q, kv_cache, None, scale, sinks, None, None, None, kv_lens, page_table, q_scale, kv_scale,
+            None, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
+        )  # fmt: skip
+        if cu_seqlens_q is not None:
+            arrays["cu_seqlens_q"] = listed("cu_seqlens_q", cu_seqlens_q)
+        if token_scales is not None:
+            arrays["kv_scales"] = listed("kv_scale", token_scales)
+        return arrays, numbers
+
+
 def _is_self_attention(q: Any, k: Any) -> bool:
     q_shape, k_shape = tuple(getattr(q, "shape", ())), tuple(getattr(k, "shape", ()))
     return len(q_shape) == len(k_shape) == 3 and q_shape[:1] == k_shape[:1]
@@ -239,16 +326,31 @@ def _fp8_scale(name: str, value: Any, arrays: dict[str, Any]) -> float | None:
     return None
 
 
-def compile(spec: Attention, target: str = DEFAULT_TARGET, schedule: Schedule | None = None) -> Kernel:
+@overload
+def compile(spec: Attention, target: str = ..., schedule: Schedule | None = ...) -> Kernel: ...
+
+
+@overload
+def compile(spec: MLADecode, target: str = ..., schedule: Schedule | None = ...) -> MLAKernel: ...
+
+
+def compile(
+    spec: Attention | MLADecode, target: str = DEFAULT_TARGET, schedule: Schedule | None = None
+) -> Kernel | MLAKernel:
     """Compile `spec` for `target`, or find it in the cache. This needs no GPU."""
-    if not isinstance(spec, Attention):
-        raise ArgumentError(f"spec is a {type(spec).__name__}; give an attnc.Attention")
+    if not isinstance(spec, (Attention, MLADecode)):
+        raise ArgumentError(f"spec is a {type(spec).__name__}; give an attnc.Attention or attnc.MLADecode")
     if schedule is not None and not isinstance(schedule, Schedule):
         raise ArgumentError(
             f"schedule is a {type(schedule).__name__}; give an attnc.Schedule, "
             "such as kernel.report.schedule.replace(...)"
         )
-    trace = trace_spec(spec)
-    entries = Entries(spec, trace, find_target(target), schedule)
-    entries.compiled(entries.main)
-    return Kernel(entries, trace)
+    kernel: Kernel | MLAKernel
+    if isinstance(spec, MLADecode):
+        trace = trace_mla(spec)
+        kernel = MLAKernel(LatentEntries(spec, trace, find_target(target), schedule), trace)
+    else:
+        trace = trace_spec(spec)
+        kernel = Kernel(Entries(spec, trace, find_target(target), schedule), trace)
+    kernel._entries.compiled(kernel._entries.main)
+    return kernel

@@ -42,7 +42,7 @@ class Attention:
 
     def __post_init__(self) -> None:
         for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
-            self._check_count(name, optional=name in ("v_head_dim", "page_size", "max_q_len"))
+            check_count(self, name, optional=name in ("v_head_dim", "page_size", "max_q_len"))
         if self.q_heads % self.kv_heads:
             raise ArgumentError(
                 f"q has {self.q_heads} heads and k has {self.kv_heads}; make q_heads a multiple of kv_heads "
@@ -57,14 +57,6 @@ class Attention:
             object.__setattr__(self, name, bool(value))
         for name in ("mask", "score", "program"):
             check_function(name, getattr(self, name))
-
-    def _check_count(self, name: str, optional: bool) -> None:
-        value = getattr(self, name)
-        if value is None and optional:
-            return
-        if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**31:
-            raise ArgumentError(f"{name} is {value!r}; give a positive integer")
-        object.__setattr__(self, name, int(value))
 
     def _check_types(self) -> None:
         dtype = dtype_name(self.dtype)
@@ -95,6 +87,15 @@ class Attention:
                 raise ArgumentError(
                     f"{name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
                 )
+
+
+def check_count(spec: object, name: str, optional: bool) -> None:
+    value = getattr(spec, name)
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**31:
+        raise ArgumentError(f"{name} is {value!r}; give a positive integer")
+    object.__setattr__(spec, name, int(value))
 
 
 def checked_out_dtype(dtype: Any) -> str:

@@ -207,19 +207,19 @@ class Binding(Call):
 
     def _bind_scales(self) -> None:
         kernel = self.signature
-        for name, dtype, heads, holder in (
-            ("q_scale", kernel.dtype, kernel.q_heads, "q"),
-            ("k_scale", kernel.kv_dtype, kernel.kv_heads, "cache"),
-            ("v_scale", kernel.kv_dtype, kernel.kv_heads, "cache"),
-        ):
-            number = getattr(self.numbers, name)
-            if dtype != "e4m3":
-                if number is not None or name in self.given:
-                    raise ArgumentError(f"{name} is for an e4m3 {holder}, and this one is {dtype}; drop it")
-            elif name in self.given:
-                self._bind_per_head(name, heads, ((heads,), (1,), ()))
-            else:
-                self._constant(name, "f32", 1.0 if number is None else number, (heads,))
+        self._bind_scale("q_scale", kernel.dtype, kernel.q_heads, "q")
+        self._bind_scale("k_scale", kernel.kv_dtype, kernel.kv_heads, "cache")
+        self._bind_scale("v_scale", kernel.kv_dtype, kernel.kv_heads, "cache")
+
+    def _bind_scale(self, name: str, dtype: str, heads: int, holder: str) -> None:
+        number = getattr(self.numbers, name)
+        if dtype != "e4m3":
+            if number is not None or name in self.given:
+                raise ArgumentError(f"{name} is for an e4m3 {holder}, and this one is {dtype}; drop it")
+        elif name in self.given:
+            self._bind_per_head(name, heads, tuple(dict.fromkeys([(heads,), (1,), ()])))
+        else:
+            self._constant(name, "f32", 1.0 if number is None else number, (heads,))
 
     def _bind_tables(self) -> None:
         for name, table in self.signature.tables.items():

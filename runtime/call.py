@@ -27,6 +27,7 @@ class Call:
         self.copies: dict[str, str] = {}  # inputs that it cannot read in place, and their copies' types
         self.constants: dict[str, bytes | None] = {}  # to put on the device; None for a host array's
         self.borrowed: list[str] = []  # empty arrays, which take the first array's address
+        self.views: dict[str, tuple[str, int]] = {}  # each lies in another array, at an offset in bytes
         self.statistics: dict[str, tuple[int, ...]] = {}  # the shapes of the f32 results beside `out`
         self._check_devices(tables)
 

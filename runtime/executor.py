@@ -153,7 +153,7 @@ class Executor:
         if "out" in arrays and call.has_work:
             for name in ("q", "k", "v"):
                 if addresses.get(name) == addresses["out"] and name not in call.borrowed:
-                    raise ArgumentError(f"out is the same memory as {name}; give another array")
+                    raise ArgumentError(f"out is the same memory as {call.label(name)}; give another array")
         if call.writes_in_place:
             held["out"] = arrays["out"]
         else:
@@ -167,6 +167,8 @@ class Executor:
             held[name], addresses[name] = FRAMEWORKS[type(arrays[name])].dense_copy(arrays[name], dtype)
         for name in call.borrowed:
             addresses[name] = addresses[call.first]
+        for name, (holder, offset) in call.views.items():
+            addresses[name] = addresses[holder] + offset
         if prepared.workspace_bytes:
             if "workspace" not in arrays:
                 size = (prepared.padded_workspace_bytes,)

@@ -21,7 +21,7 @@ _SYNTAX = (
 )
 _ARRAY = (
     r"q|k|v|out|lse|sinks|[qkv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
-    r"|parts|part_lses"
+    r"|k_rope|kv_scales|parts|part_lses"
 )
 _ADDRESS = re.compile(rf"{_ARRAY}|workspace|partial_(out|max|sum)")
 _SCALAR = r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset"

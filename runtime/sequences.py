@@ -62,6 +62,7 @@ def read_sequences(call: Binding, read: Read) -> Sequences:
     if call.signature.page_size is not None:
         pages, pool = read("page_table"), call.given["k"].shape[0]
         used = np.arange(pages.shape[1]) * call.signature.page_size < kv_len[:, None]
-        _refuse_first("page_table", pages, used & ((pages < 0) | (pages >= pool)), f"k has {pool} pages")
+        outside = used & ((pages < 0) | (pages >= pool))
+        _refuse_first("page_table", pages, outside, f"{call.label('k')} has {pool} pages")
     q_offset = _offsets(call, read, "q_offset", kv_len - q_len, q_len)
     return Sequences(q_len, kv_len, q_offset, _offsets(call, read, "kv_offset", 0, kv_len))

@@ -24,6 +24,7 @@ class Operand:
     _depth: int
     _start: int
     depth: int
+    _block: int | None = None  # columns that share one of a token's `kv_scales`
     _transposed: bool = False
 
     @property
@@ -62,10 +63,12 @@ class Operand:
 
     def _load(self) -> Value:
         attrs = {"array": self._array, "start": self._start, "depth": self._depth, "stored": self._stored}
+        if self._block is not None:
+            attrs |= {"scales": "kv_scales", "block": self._block}
         return make("operand", (), self._dtype, (self._rows, self.depth), **attrs)
 
     def _dequantize(self, product: Value) -> Value:
-        if self._stored != "e4m3":
+        if self._stored != "e4m3" or self._block is not None:
             return product
         head = make("head", (), "i32", (QUERIES, 1)) if self._rows == QUERIES else make("kv_head", (), "i32")
         return product * lookup(f"{self._array}_scale", "f32", (head,))
@@ -74,8 +77,10 @@ class Operand:
         return self._array + (".T" if self._transposed else "")
 
 
-def whole_operand(array: str, rows: int, depth: int, dtype: str, stored: str) -> Operand:
-    return Operand(array, rows, dtype, stored, depth, 0, depth)
+def whole_operand(
+    array: str, rows: int, depth: int, dtype: str, stored: str, block: int | None = None
+) -> Operand:
+    return Operand(array, rows, dtype, stored, depth, 0, depth, block)
 
 
 def _pairwise(thing: Any, what: str) -> Value:

@@ -11,7 +11,7 @@ from ...errors import ArgumentError, TraceError
 from ..graph import KEYS, QUERIES, Node, in_order
 from . import functions
 from .lines import defining_line, raising_line, trace_error
-from .operands import whole_operand
+from .operands import Operand, whole_operand
 from .tables import Source, lookup, recorded_sources
 from .value import Value, as_value, cast, constant, constant_of, describe_shape, make, where
 
@@ -114,16 +114,30 @@ def trace(
     score: Function | None = None,
     sinks: bool = False,
 ) -> Trace:
-    # FP16 holds every e4m3 value, and gives the weights more bits than BF16 would.
-    multiplied = "f16" if dtype == "e4m3" else dtype
+    multiplied = multiplied_as(dtype)
     q = whole_operand("q", QUERIES, head_dim, multiplied, dtype)
     k = whole_operand("k", KEYS, head_dim, multiplied, kv_dtype or dtype)
     v = whole_operand("v", KEYS, v_head_dim or head_dim, multiplied, kv_dtype or dtype)
+    return trace_operands(function, (q, k, v), mask, score, sinks)
+
+
+def multiplied_as(q_dtype: str) -> str:
+    # FP16 holds every e4m3 value, and gives the weights more bits than BF16 would.
+    return "f16" if q_dtype == "e4m3" else q_dtype
+
+
+def trace_operands(
+    function: Function,
+    operands: tuple[Operand | None, ...],
+    mask: Function | None,
+    score: Function | None,
+    sinks: bool,
+) -> Trace:
     sources: dict[str, Source] = {}
     token = recorded_sources.set(sources)
     try:
         at = Position(mask, score, sinks)
-        output = cast(_run("program", "program(q, k, v, at)", function, q, k, v, at), "f32").node
+        output = cast(_run("program", "program(q, k, v, at)", function, *operands, at), "f32").node
         nodes = list(in_order(output))
         _check_structure(output, nodes, defining_line(function))
         _check_spec_is_obeyed(at, set(nodes), defining_line(function))

@@ -1,0 +1,131 @@
+"""MLA decode in one call: the spec is read off the arguments, and its kernel is remembered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
+from typing import Any
+
+from ._kernel import MLAKernel, listed
+from ._mla_spec import LatentEntries, MLADecode, trace_mla
+from ._recall import Form, Recall
+from ._targets import target_for
+from .errors import ArgumentError
+from .runtime.arrays import Layout
+from .runtime.frameworks import FRAMEWORKS, describe
+from .runtime.latent import BYTE_DTYPES, FORMATS
+
+_recall = Recall(MLADecode, trace_mla, LatentEntries, MLAKernel)
+
+
+def mla_decode(
+    q: Any,
+    kv_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    scale: float,
+    mask: Callable[..., Any] | None = None,
+    score: Callable[..., Any] | None = None,
+    sinks: Any = None,
+    cache: str | None = None,
+    cu_seqlens_q: Any = None,
+    q_scale: Any = None,
+    kv_scale: Any = None,
+    q_offset: Any = None,
+    kv_offset: Any = None,
+    tables: Mapping[str, Any] | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    return_partials: bool = False,
+    out: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    target: str | None = None,
+) -> Any:
+    """Return multi-head latent attention over a paged cache, then its LSE and splits if they are asked for.
+
+    `q` is `[batch, tokens, heads, 576]` and the output is 512 deep. The cache's format is read off the arrays
+    unless `cache` names it. docs/mla.md describes every argument and format.
+    """
+    kv_scale = listed("kv_scale", kv_scale)
+    scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
+    options = (cache, cu_seqlens_q is not None, sinks is not None, bool(batch_invariant), target)
+    kernel = _recall.kernel_for(_form_of(q, kv_cache, scales, options), mask, score)
+    return kernel(
+        q,
+        kv_cache,
+        page_table,
+        kv_lens,
+        scale=scale,
+        sinks=sinks,
+        cu_seqlens_q=cu_seqlens_q,
+        q_scale=q_scale,
+        kv_scale=kv_scale,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        tables=tables,
+        num_splits=num_splits,
+        return_lse=return_lse,
+        return_partials=return_partials,
+        out=out,
+        workspace=workspace,
+        stream=stream,
+    )
+
+
+def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Form:
+    try:
+        arrays = (q, kv_cache) if scales is None else (q, kv_cache, scales)
+        key: Hashable = (*[FRAMEWORKS[type(array)].probe(array)[1] for array in arrays], options)
+        if form := _recall.forms.get(key):
+            return form
+    except Exception:  # the checks below, or the kernel's, name the argument at fault
+        key = None
+    cache, ragged, sinks, batch_invariant, target_name = options
+    queries, rows = describe("q", q), describe("kv_cache", kv_cache)
+    if len(queries.shape) != (3 if ragged else 4):
+        raise ArgumentError(
+            f"q is {queries}; give [batch, tokens, heads, 576], or [total, heads, 576] with cu_seqlens_q"
+        )
+    if len(rows.shape) not in (3, 4):
+        raise ArgumentError(f"kv_cache is {rows}; give [pages, page_size, 576], or rows of 640 or 656 bytes")
+    if cache is None:
+        cache = _read_format(queries, rows, None if scales is None else describe("kv_scale", scales))
+    fields = {
+        "heads": queries.shape[-2],
+        "cache": cache,
+        "page_size": rows.shape[1],
+        "ragged": ragged,
+        "max_q_len": None,
+        "sinks": sinks,
+        "batch_invariant": batch_invariant,
+    }
+    MLADecode(**fields)  # refuses a field before it is hashed
+    return _recall.new_form(key, fields, target_for(queries.device, target_name))
+
+
+def _read_format(q: Layout, rows: Layout, scales: Layout | None) -> str:
+    fitting = [
+        form
+        for form in FORMATS.values()
+        if form.width == rows.shape[-1]
+        and rows.dtype in ((form.dtype,) if form.rotary_at is None else BYTE_DTYPES)
+    ]
+    if not fitting:
+        raise ArgumentError(
+            f"kv_cache is {rows}, which is no format's shape; give rows of 576 bf16, f16 or e4m3 values, "
+            "or of 640 or 656 bytes, as attnc.pack_mla_cache writes them"
+        )
+    if len(fitting) == 1:
+        return fitting[0].name
+    if scales is None or len(scales.shape) < 2:
+        return "fp8_native" if q.dtype == "e4m3" else "fp8"
+    by_count = {form.token_scales: form.name for form in fitting if form.block}
+    if scales.shape[-1] not in by_count:
+        raise ArgumentError(
+            f"kv_scale is {scales}; give one number, or [pages, page_size, n] where n is 18, 9 or 5, "
+            "for blocks of 32, 64 or 128"
+        )
+    return by_count[scales.shape[-1]]

@@ -1,0 +1,104 @@
+"""The description of an MLA decode, and the entries that are compiled from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ._entries import Entries
+from ._spec import Attention, check_count
+from .compiler.graph import KEYS, QUERIES
+from .compiler.lang.operands import whole_operand
+from .compiler.lang.tracing import Trace, multiplied_as, trace_operands
+from .compiler.schedule import Schedule
+from .compiler.targets import Target
+from .errors import ArgumentError
+from .kernels.programs import latent_attention
+from .runtime import latent
+from .runtime.arguments import Binding, Numbers
+from .runtime.arrays import Layout
+from .runtime.latent import DEPTH, FORMATS, ROTARY, LatentBinding, find_format
+
+MOST_HEADS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLADecode:
+    """What is compiled into an MLA decode kernel. Batch, lengths and scales are given at each call."""
+
+    heads: int = 128
+    cache: str = "bf16"
+    page_size: int = 64
+    ragged: bool = False
+    max_q_len: int | None = 1
+    mask: Callable[..., Any] | None = None
+    score: Callable[..., Any] | None = None
+    sinks: bool = False
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        check_count(self, "heads", optional=False)
+        check_count(self, "page_size", optional=False)
+        if self.heads > MOST_HEADS:
+            raise ArgumentError(
+                f"heads is {self.heads}, and MLA decode takes at most {MOST_HEADS}; make a call for each "
+                "part of them (q is [batch, tokens, heads, 576])"
+            )
+        checked = _as_attention(self)
+        for name in ("ragged", "max_q_len", "sinks", "batch_invariant"):
+            object.__setattr__(self, name, getattr(checked, name))
+
+
+def _as_attention(spec: MLADecode) -> Attention:
+    form = find_format(spec.cache)
+    return Attention(
+        q_heads=spec.heads,
+        kv_heads=1,
+        head_dim=DEPTH,
+        dtype=form.q_dtype,
+        kv_dtype=form.dtype,
+        page_size=spec.page_size,
+        ragged=spec.ragged,
+        max_q_len=spec.max_q_len,
+        mask=spec.mask,
+        score=spec.score,
+        sinks=spec.sinks,
+        batch_invariant=spec.batch_invariant,
+        program=latent_attention,
+    )
+
+
+def trace_mla(spec: MLADecode) -> Trace:
+    form = FORMATS[spec.cache]
+    dtype = multiplied_as(form.q_dtype)
+    q = whole_operand("q", QUERIES, DEPTH, dtype, form.q_dtype)
+    k = whole_operand("k", KEYS, form.depth, dtype, form.dtype, form.block)
+    k_rope = None
+    if form.rotary_at is not None:
+        k_rope = whole_operand(
+            "k_rope", KEYS, ROTARY, dtype, "bf16", ROTARY if form.rotary_is_scaled else None
+        )
+    return trace_operands(latent_attention, (q, k, k_rope), spec.mask, spec.score, spec.sinks)
+
+
+class LatentEntries(Entries):
+    def __init__(self, spec: MLADecode, trace: Trace, target: Target, schedule: Schedule | None) -> None:
+        if target.mma == "mma_sync":
+            raise ArgumentError(
+                f"target is {target.name}, which has no MLA decode; use sm_90a (H100, H200) or sm_100a (B200)"
+            )
+        super().__init__(_as_attention(spec), trace, target, schedule)
+        self.format = FORMATS[spec.cache]
+
+    def shape_variant(
+        self, batch: int, q_len: int, total_q: int, kv_len: int, sm_count: int, num_splits: int
+    ) -> tuple[bool, bool]:
+        """Queries count as short, however many there are."""
+        return True, super().shape_variant(batch, 1, batch, kv_len, sm_count, num_splits)[1]
+
+    def label(self, name: str) -> str:
+        return latent.label(self._signature, name)
+
+    def bind(self, given: Mapping[str, Layout], numbers: Numbers) -> Binding:
+        return LatentBinding(self._signature, self.format, given, numbers)

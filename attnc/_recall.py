@@ -1,0 +1,62 @@
+"""Remembers the kernels of a one-call form, by its arguments' layouts and by what its functions trace to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from ._spec import check_function
+from .compiler.graph import fingerprint
+from .compiler.lang.tracing import Trace, is_self_contained
+from .compiler.targets import Target
+
+_REMEMBERED = 256
+
+
+class Form(NamedTuple):
+    """What a call's arguments say of its kernel, the functions aside."""
+
+    fields: dict[str, Any]
+    target: Target
+    key: Hashable
+
+
+class Recall:
+    def __init__(self, spec: type, trace: Callable[[Any], Trace], entries: type, kernel: type) -> None:
+        self._spec_type, self._trace, self._entries_type, self._kernel_type = spec, trace, entries, kernel
+        self.forms: dict[Hashable, Form] = {}  # by the layouts of the arrays, and the options
+        self._entries: dict[Hashable, Any] = {}  # by what was traced
+        self._kernels: dict[Hashable, Any] = {}  # by the functions themselves, when they need no second trace
+
+    def new_form(self, key: Hashable, fields: dict[str, Any], target: Target) -> Form:
+        form = Form(fields, target, (target.name, *fields.values()))
+        if key is not None:
+            _remember(self.forms, key, form)
+        return form
+
+    def kernel_for(self, form: Form, mask: Any, score: Any) -> Any:
+        check_function("mask", mask)
+        check_function("score", score)
+        fields, target, shapes = form
+        # Any other function is traced at every call, as what it captured may have changed.
+        fixed = is_self_contained(mask) and is_self_contained(score)
+        if fixed and (kernel := self._kernels.get((shapes, mask, score))):
+            return kernel
+        spec = self._spec_type(**fields, mask=mask, score=score)
+        trace = self._trace(spec)
+        tables = tuple((source.label, source.size_of_axis) for source in trace.sources.values())
+        key = (shapes, fingerprint(trace.output), tables)
+        entries = self._entries.get(key)
+        if entries is None:
+            entries = self._entries_type(spec, trace, target, None)
+            _remember(self._entries, key, entries)
+        kernel = self._kernel_type(entries, trace)
+        if fixed:
+            _remember(self._kernels, (shapes, mask, score), kernel)
+        return kernel
+
+
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(memory) >= _REMEMBERED:
+        memory.clear()
+    memory[key] = value
