@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_words,
         default=[*CASES, HOST],
         metavar="A,B",
-        help=f"P, V or D for a family, or any of {', '.join(CASES)}, {HOST} (default: all)",
+        help=f"P, V, D or M for a family, or any of {', '.join(CASES)}, {HOST} (default: all)",
     )
     bench.add_argument(
         "--peers",

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from ..errors import ArgumentError
 
 HOST = "host"
-PEERS = {"cudnn": "cuDNN", "flex": "Flex", "fa2": "FA2", "flashinfer": "FlashInfer"}
+PEERS = {"cudnn": "cuDNN", "flex": "Flex", "fa2": "FA2", "flashinfer": "FlashInfer", "flashmla": "FlashMLA"}
+BEST_PEER = "best peer"
+LATENT_TOKEN_BYTES = {"bf16": 1152, "fp8_native": 576, "fp8_flashmla": 656}
 
 
 @dataclass(frozen=True)
 class Goal:
     ratio: float
-    of: str  # a peer, a ceiling ("GEMM" or "read"), or the name of another case
+    of: str  # a peer, BEST_PEER, a ceiling ("GEMM" or "read"), or the name of another case
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Case:
     page_size: int | None = None
     ragged: bool = False
     fp8_cache: bool = False
+    cache: str | None = None  # the format of an MLA case's cache
 
     @property
     def batch(self) -> int:
@@ -43,12 +46,19 @@ class Case:
         return self.q_len == 1
 
     @property
+    def counts_bytes(self) -> bool:
+        """Whether its rate is GB/s of cache read. With many heads, MLA is bound by its FLOPs."""
+        return self.is_decode and not (self.cache and self.q_heads > 64)
+
+    @property
     def compared_case(self) -> str | None:
         """The case that this one's goals are ratios of. The two are timed in alternation."""
         return next((goal.of for goal in (self.floor, self.target) if goal and goal.of in CASES), None)
 
     @property
     def cache_bytes(self) -> int:
+        if self.cache:
+            return sum(self.kv_lens) * LATENT_TOKEN_BYTES[self.cache]
         return sum(self.kv_lens) * self.kv_heads * (self.depth + self.v_depth) * (1 if self.fp8_cache else 2)
 
     def __str__(self) -> str:
@@ -60,6 +70,7 @@ class Case:
         words += [f"pages of {self.page_size}"] if self.page_size else []
         words += ["ragged"] if self.ragged else []
         words += ["FP8 cache"] if self.fp8_cache else []
+        words += [f"{self.q_len} query token(s)", f"{self.cache} cache"] if self.cache else []
         return ", ".join(words)
 
 
@@ -82,6 +93,27 @@ def _decode(
 ) -> Case:
     peers = ("cudnn", "flashinfer")
     return Case(name, 1, tuple(kv_lens), *heads, depth, depth, "full", floor, target, peers, page_size=16)
+
+
+def _latent(name: str, size: tuple[int, int], heads: int, tokens: int, floor: Goal, target: float) -> Case:
+    (batch, keys), variant = size, "causal" if tokens > 1 else "full"
+    goals, peers = (floor, Goal(target, BEST_PEER)), ("flashmla", "flashinfer")
+    return Case(name, tokens, (keys,) * batch, heads, 1, 576, 512, variant, *goals, peers, 64, cache="bf16")
+
+
+def _latent_cases() -> list[Case]:
+    m1 = _latent("M1", (128, 8192), 16, 1, Goal(0.80, "read"), 1.03)
+    m2 = _latent("M2", (128, 8192), 128, 1, Goal(0.65, "GEMM"), 1.03)
+    peers = ("flashmla",)
+    return [
+        m1,
+        m2,
+        _latent("M3", (128, 8192), 128, 2, Goal(0.65, "GEMM"), 1.05),
+        _latent("M4", (1, 32768), 128, 1, Goal(0.75, BEST_PEER), 1.10),
+        replace(m1, name="M1-fp8", cache="fp8_native", floor=None, target=Goal(1.7, "M1"), peers=peers),
+        replace(m2, name="M2-fp8", cache="fp8_native", floor=None, target=Goal(1.3, "M2"), peers=peers),
+        replace(m1, name="M1-656", cache="fp8_flashmla", floor=None, target=None, peers=()),
+    ]
 
 
 def _all_cases() -> list[Case]:
@@ -111,6 +143,7 @@ def _all_cases() -> list[Case]:
         _decode("D6", [8192] * 16, (32, 4), 512, Goal(0.80, "read"), Goal(0.93, "read")),
         replace(d1, name="D1-fp8", fp8_cache=True, floor=None, target=Goal(1.8, "D1"), peers=("flashinfer",)),
         replace(d1, name="D1-page1", page_size=1, floor=None, target=Goal(0.85, "D1"), peers=("flashinfer",)),
+        *_latent_cases(),
     ]
 
 
@@ -118,12 +151,12 @@ CASES = {case.name: case for case in _all_cases()}
 
 
 def select(words: Iterable[str]) -> list[str]:
-    """Turn names, and the letters P, V and D for whole families, into case names."""
+    """Turn names, and the letters P, V, D and M for whole families, into case names."""
     known = [*CASES, HOST]
     chosen: list[str] = []
     for word in words:
         matches = [name for name in known if word.lower() in (name.lower(), name[0].lower())]
         if not matches:
-            raise ArgumentError(f"there is no case {word!r}; use P, V, D or any of {', '.join(known)}")
+            raise ArgumentError(f"there is no case {word!r}; use P, V, D, M or any of {', '.join(known)}")
         chosen += [name for name in matches if name not in chosen]
     return chosen

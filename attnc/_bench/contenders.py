@@ -5,7 +5,7 @@ Each function does its one-off set-up, and returns a call that gives the output 
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +13,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from .. import Attention, compile, masks
+from .. import compile
 from .._targets import target_for
+from .specs import spec_of
 from .workload import Workload
 
 Call = Callable[[], Any]
@@ -32,22 +33,15 @@ def device_target() -> str:
     return target_for(torch.cuda.current_device(), None).name
 
 
+def import_peer(module: str) -> Any:
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        raise UnsupportedError("is not installed")
+    return importlib.import_module(module)
+
+
 def attnc_call(work: Workload, schedule: Any = None) -> Call:
-    case = work.case
-    spec = Attention(
-        q_heads=case.q_heads,
-        kv_heads=case.kv_heads,
-        head_dim=case.depth,
-        v_head_dim=case.v_depth,
-        dtype="bf16",
-        kv_dtype="e4m3" if case.fp8_cache else None,
-        page_size=case.page_size,
-        ragged=case.ragged,
-        max_q_len=1 if case.is_decode else None,
-        mask=masks.causal() if case.variant == "causal" else work.mask,
-        score=work.score,
-    )
-    kernel = compile(spec, target=device_target(), schedule=schedule)
+    kernel = compile(spec_of(work.case, work.mask, work.score), target=device_target(), schedule=schedule)
     return lambda: kernel(*work.arrays, **work.arguments)
 
 
@@ -93,10 +87,7 @@ def flex_call(work: Workload) -> Call:
 
 
 def flashinfer_call(work: Workload) -> Call:
-    try:
-        flashinfer = importlib.import_module("flashinfer")
-    except ImportError:
-        raise UnsupportedError("is not installed") from None
+    flashinfer = import_peer("flashinfer")
     case, (q, k, v) = work.case, work.arrays
     if case.depth > 256:
         raise UnsupportedError("is not run past depth 256")

@@ -15,6 +15,7 @@ import torch
 from ..errors import Error
 from .cases import CASES, Case
 from .contenders import PEER_CALLS, Call, UnsupportedError, attnc_call
+from .latent import LATENT_PEER_CALLS, LatentWorkload
 from .results import OURS, CaseResult, Outcome
 from .timing import Graph, time_in_turns
 from .workload import Workload
@@ -28,15 +29,23 @@ def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn_version}."
 
 
+def workload_of(case: Case) -> Workload:
+    return LatentWorkload(case) if case.cache else Workload(case)
+
+
+def _peer_call(case: Case, peer: str) -> Callable[[Workload], Call]:
+    return LATENT_PEER_CALLS[peer] if case.cache else PEER_CALLS[peer]
+
+
 def measure_case(
     case: Case, peers: Sequence[str], schedules: Mapping[str, Any], rounds: int, ceilings: dict[str, float]
 ) -> CaseResult:
-    work = Workload(case)
+    work = workload_of(case)
     entrants: dict[str, tuple[Workload, Callable[[Workload], Call]]] = {OURS: (work, attnc_call)}
     entrants |= {name: (work, partial(attnc_call, schedule=each)) for name, each in schedules.items()}
-    entrants |= {peer: (work, PEER_CALLS[peer]) for peer in case.peers if peer in peers}
+    entrants |= {peer: (work, _peer_call(case, peer)) for peer in case.peers if peer in peers}
     if case.compared_case:
-        entrants[case.compared_case] = (Workload(CASES[case.compared_case]), attnc_call)
+        entrants[case.compared_case] = (workload_of(CASES[case.compared_case]), attnc_call)
 
     outcomes, graphs = {}, {}
     for name, (its_work, prepare) in entrants.items():
@@ -47,7 +56,8 @@ def measure_case(
         except Exception as error:  # the peers refuse with exceptions of many types
             outcomes[name] = Outcome(refusal=_reason(error))
         else:
-            outcomes[name] = Outcome(wrong=its_work.problem_with(graphs[name].result()))
+            check = its_work.problem_with_peer if name in case.peers else its_work.problem_with
+            outcomes[name] = Outcome(wrong=check(graphs[name].result()))
     for name, seconds in time_in_turns(graphs, rounds).items():
         outcomes[name].rounds = seconds
     return CaseResult(case, work.flops, outcomes, ceilings)
@@ -70,9 +80,9 @@ def fill_caches(cases: Sequence[Case], peers: Sequence[str], jobs: int) -> None:
 
 
 def compile_case(name: str, peers: Sequence[str]) -> None:
-    work = Workload(CASES[name])
+    work = workload_of(CASES[name])
     compiled_peers = [peer for peer in ("flex", "flashinfer") if peer in peers and peer in work.case.peers]
-    for prepare in (attnc_call, *(PEER_CALLS[peer] for peer in compiled_peers)):
+    for prepare in (attnc_call, *(_peer_call(work.case, peer) for peer in compiled_peers)):
         try:
             prepare(work)()
         except Exception as error:  # one refusal must not keep the others from compiling

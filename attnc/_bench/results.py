@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .cases import PEERS, Case, Goal
+from .cases import BEST_PEER, PEERS, Case, Goal
 
 OURS = "attnc"
 
@@ -32,13 +32,19 @@ class CaseResult:
     ceilings: dict[str, float]
 
     def rate(self, contender: str) -> float | None:
-        """GB/s of cache read for decode, and TFLOPS otherwise."""
+        """GB/s of cache read, or TFLOPS."""
         seconds = self.outcomes.get(contender, Outcome()).seconds
         if seconds is None:
             return None
-        return self.case.cache_bytes / seconds / 1e9 if self.case.is_decode else self.flops / seconds / 1e12
+        return (
+            self.case.cache_bytes / seconds / 1e9 if self.case.counts_bytes else self.flops / seconds / 1e12
+        )
 
     def ratio(self, goal: Goal, contender: str = OURS) -> float | None:
+        if goal.of == BEST_PEER:
+            peers = [name for name in PEERS if name in self.outcomes and not self.outcomes[name].wrong]
+            ratios = [self.ratio(Goal(goal.ratio, name), contender) for name in peers]
+            return min(filter(None, ratios), default=None)
         # Dividing rates, not times, would leave out that an FP8 cache has half the bytes.
         if goal.of in self.outcomes:
             ours, theirs = self.outcomes[contender].seconds, self.outcomes[goal.of].seconds
@@ -65,7 +71,7 @@ class CaseResult:
             "shape": str(self.case),
             "flops": self.flops,
             "cache_bytes": self.case.cache_bytes,
-            "unit": "GB/s" if self.case.is_decode else "TFLOPS",
+            "unit": "GB/s" if self.case.counts_bytes else "TFLOPS",
             "contenders": {
                 name: {**asdict(outcome), "seconds": outcome.seconds}
                 | ({} if name == self.case.compared_case else {"rate": self.rate(name)})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .cases import PEERS, Goal
+from .cases import PEERS, Case, Goal
 from .results import OURS, CaseResult, HostCost, Run
 
 
@@ -13,15 +13,19 @@ def markdown(run: Run) -> str:
         parts.append(
             f"Medians of {run.rounds} round(s). Ceilings: GEMM {gemm:.0f} TFLOPS, read {read:.0f} GB/s."
         )
-    for title, decode in (("Prefill (TFLOPS)", False), ("Decode (GB/s of cache read)", True)):
-        results = [result for result in run.cases if result.case.is_decode == decode]
-        if results:
-            parts += [f"### {title}", _case_table(results)]
+    for title in dict.fromkeys(_title(result.case) for result in run.cases):
+        results = [result for result in run.cases if _title(result.case) == title]
+        parts += [f"### {title}", _case_table(results)]
     if run.host:
         rows = [_host_row(cost) for cost in run.host]
         parts += ["### Host costs", _table(["What", "Measured", "Floor", "Target"], rows)]
     notes = _notes(run)
     return "\n\n".join([*parts, "\n".join(notes)] if notes else parts)
+
+
+def _title(case: Case) -> str:
+    family = "MLA decode" if case.cache else "Decode" if case.is_decode else "Prefill"
+    return f"{family} ({'GB/s of cache read' if case.counts_bytes else 'TFLOPS'})"
 
 
 def progress_line(result: CaseResult) -> str:
@@ -54,7 +58,7 @@ def _speed(result: CaseResult, contender: str) -> str:
         return ""
     if outcome.seconds is None:
         return "refuses"
-    time = f" ({outcome.seconds * 1e6:.1f} us)" if result.case.is_decode else ""
+    time = f" ({outcome.seconds * 1e6:.1f} us)" if result.case.is_decode or result.case.cache else ""
     return f"{'WRONG at ' if outcome.wrong else ''}{result.rate(contender):.0f}{time}"
 
 

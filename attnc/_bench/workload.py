@@ -42,14 +42,18 @@ class Workload:
             keys = (sum(counts), case.page_size)
             self.arguments["page_table"] = self._shuffled_pages(counts)
             self.arguments["kv_lens"] = torch.tensor(case.kv_lens, dtype=torch.int32, device=device)
+        self.arrays = self._make_arrays(queries, keys)
+
+    def _make_arrays(self, queries: tuple[int, ...], keys: tuple[int, ...]) -> tuple[Any, ...]:
+        case = self.case
         q = self._normal(*queries, case.q_heads, case.depth)
         k = self._normal(*keys, case.kv_heads, case.depth)
         v = self._normal(*keys, case.kv_heads, case.v_depth)
         if case.fp8_cache:
             k, v = ((x / FP8_SCALE).clamp_(-448, 448).to(torch.float8_e4m3fn) for x in (k, v))
-            scale = torch.tensor([FP8_SCALE], device=device)
+            scale = torch.tensor([FP8_SCALE], device=self.device)
             self.arguments.update(k_scale=scale, v_scale=scale)
-        self.arrays = (q, k, v)
+        return q, k, v
 
     def _normal(self, *shape: int) -> Any:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device, generator=self.generator)
@@ -95,6 +99,9 @@ class Workload:
         early = self.expected.tokens % self.case.q_len < self.case.q_len // 8
         verdicts = [judge(self.expected.only(rows), out) for rows in (early, ~early)]
         return next((str(verdict) for verdict in verdicts if not verdict.passed), None)
+
+    def problem_with_peer(self, out: Any) -> str | None:
+        return self.problem_with(out)
 
 
 def _functions(case: Case, device: str) -> tuple[Function | None, Function | None]:

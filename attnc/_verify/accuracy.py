@@ -2,7 +2,8 @@
 
 Against float64, an output may be wrong by twice the largest error of plain attention in the MMAs' type
 (three times with a score function), plus one unit in its own last place. An LSE may be wrong by
-1e-2 + 1e-4 |LSE|. A row with no visible key, or past `q_lens`, must give exactly 0 and -inf.
+1e-2 + 1e-4 |LSE|. With FP8 MMAs these are four times, and 5e-2.
+A row with no visible key, or past `q_lens`, must give exactly 0 and -inf.
 """
 
 from __future__ import annotations
@@ -14,12 +15,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .arithmetic import arithmetic_for, dtype_name, numpy_dtype
+from .arithmetic import E4M3, arithmetic_for, dtype_name, numpy_dtype
 from .reference import Expected
 
 BASELINE_FACTOR = 2
 BASELINE_FACTOR_WITH_SCORE = 3
+BASELINE_FACTOR_WITH_FP8_MMAS = 4
 LSE_ABSOLUTE = 1e-2
+LSE_ABSOLUTE_WITH_FP8_MMAS = 5e-2
 LSE_RELATIVE = 1e-4
 
 
@@ -42,6 +45,9 @@ class Verdict:
 def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
     """Compare a call's result, as NumPy arrays or PyTorch tensors, with the reference."""
     factor = BASELINE_FACTOR_WITH_SCORE if expected.has_score else BASELINE_FACTOR
+    lse_absolute = LSE_ABSOLUTE
+    if expected.dtype == E4M3:
+        factor, lse_absolute = BASELINE_FACTOR_WITH_FP8_MMAS, LSE_ABSOLUTE_WITH_FP8_MMAS
     allowed = factor * float(np.abs(expected.baseline - expected.out).max(initial=0))
     tolerance = allowed + _last_place(expected.out, dtype_name(out))
     tolerance[expected.lse == -np.inf] = 0
@@ -57,7 +63,7 @@ def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
     lse_error = None
     if lse is not None:
         actual = _rows(expected, lse.swapaxes(-1, -2), lse.ndim == 2)
-        limit = np.where(np.isfinite(expected.lse), LSE_ABSOLUTE + LSE_RELATIVE * np.abs(expected.lse), 0)
+        limit = np.where(np.isfinite(expected.lse), lse_absolute + LSE_RELATIVE * np.abs(expected.lse), 0)
         lse_error, problem = _compare("lse", actual, expected.lse, limit, expected)
         problems += problem
     return Verdict(error, allowed, lse_error, (*problems, *_padding_problems(expected, out, lse)))

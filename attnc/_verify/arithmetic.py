@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 TF32 = "tf32"
+E4M3 = "float8_e4m3fn"
 
 
 def _to_tf32(bits: Any) -> Any:
@@ -32,6 +33,9 @@ class NumpyArithmetic:
         if dtype == TF32:
             return _to_tf32(values.astype(np.float32).view(np.int32)).view(np.float32).astype(np.float64)
         return values.astype(numpy_dtype(dtype)).astype(np.float64)
+
+    def reinterpreted(self, values: Any, dtype: str) -> Any:
+        return np.ascontiguousarray(values).view(numpy_dtype(dtype))
 
     def take(self, values: Any, indices: Any) -> Any:
         return values[indices]
@@ -59,6 +63,9 @@ class TorchArithmetic:
         if dtype == TF32:
             return _to_tf32(values.float().view(self.module.int32)).view(self.module.float32).double()
         return values.to(getattr(self.module, dtype)).double()
+
+    def reinterpreted(self, values: Any, dtype: str) -> Any:
+        return values.contiguous().view(getattr(self.module, dtype))
 
     def take(self, values: Any, indices: Any) -> Any:
         # PyTorch indexes FP8 tensors on some devices only, but bytes on all of them.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .arithmetic import TF32, Arithmetic, arithmetic_for, dtype_name
+from .arithmetic import E4M3, TF32, Arithmetic, arithmetic_for, dtype_name
 
 Function = Callable[..., Any]
 
@@ -49,11 +49,12 @@ class _Mathematics:
     def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], dtype: str | None) -> tuple[Any, Any]:
         """Take [heads, tokens, depth] arrays. With a `dtype`, round as that type's baseline does.
 
-        A 16-bit baseline rounds whatever a framework would store. TF32's rounds only the MMAs' operands.
+        A 16-bit baseline rounds whatever a framework would store. TF32's rounds only the MMAs' operands,
+        and FP8's only the weights, as its other operands were e4m3 before they were scaled.
         """
 
         def operand(values: Any) -> Any:
-            return values if dtype is None else self.arithmetic.rounded(values, dtype)
+            return values if dtype in (None, E4M3) else self.arithmetic.rounded(values, str(dtype))
 
         def stored(values: Any) -> Any:
             return values if dtype == TF32 else operand(values)
@@ -70,6 +71,8 @@ class _Mathematics:
         terms, total, lse = self._softmax(scores)
         if self.weights is not None:
             weights = operand(self.weights(scores))
+        elif dtype == E4M3:
+            weights = self.arithmetic.rounded(terms, E4M3) / total
         else:
             weights = operand(terms) / total if dtype == TF32 else operand(terms / total)
         out = weights.reshape(kv_heads, heads // kv_heads * rows, keys) @ operand(v)
@@ -108,12 +111,14 @@ def reference(
     kv_offset: Any = None,
     rows: Sequence[int] | None = None,
     weights: Function | None = None,
+    fp8_mmas: bool = False,
 ) -> Expected:
     """Compute what `attnc.attention` should return for the same NumPy arrays or PyTorch tensors.
 
     `rows` limits the work to those queries of each sequence. `weights` replaces the softmax.
     """
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
+    dtype = E4M3 if fp8_mmas else dtype
     heads, depth = q.shape[-2:]
     mathematics = _Mathematics(
         arithmetic,
