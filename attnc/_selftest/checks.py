@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import attention, merge
+from .. import attention, merge, mla_decode
+from .._targets import target_for
 from .._verify.accuracy import judge
+from .._verify.latent_scenario import LatentScenario
 from .._verify.scenario import Scenario, expected_for, placed
+from ..runtime.frameworks import describe
 from .device_array import DeviceArray, Memory
 
 REPEATS = 3
@@ -18,7 +21,7 @@ MOST_ROWS_CHECKED = 300
 
 @dataclass(frozen=True)
 class Check:
-    scenario: Scenario
+    scenario: Scenario | LatentScenario
     num_splits: int | None = None
     target: str | None = None  # otherwise the GPU's best
     merged: bool = False  # judge the merge of the call's partial results
@@ -32,13 +35,16 @@ class Check:
 
         longest = max(self.scenario.q_lens)
         step = (longest // MOST_ROWS_CHECKED) | 1  # odd, so that the rows fall at every place in a tile
-        expected = expected_for(arguments, rows=range((longest - 1) % step, longest, step))
+        target = target_for(describe("q", on_device["q"]).device, on_device["target"]).name
+        expected = expected_for(arguments, target, rows=range((longest - 1) % step, longest, step))
         verdict = judge(expected, *results[0])
         if verdict.passed and len({b"".join(x.tobytes() for x in result) for result in results}) > 1:
             return False, f"{verdict}, but {REPEATS} equal calls gave different bits"
         return verdict.passed, str(verdict)
 
     def _call(self, arguments: dict[str, Any], memory: Memory) -> Any:
+        if isinstance(self.scenario, LatentScenario):
+            return mla_decode(**arguments, return_lse=True)
         if not self.merged:
             return attention(**arguments, return_lse=True)
         out, partials = attention(**arguments, return_partials=True)
@@ -56,6 +62,10 @@ def _prefill(**fields: Any) -> Check:
 def _serving(q_lens: list[int], num_splits: int | None = None, **fields: Any) -> Check:
     common: dict[str, Any] = {"heads": 8, "kv_heads": 2, "depth": 128, "mask": "causal", "page_size": 16}
     return Check(Scenario(q_lens, [3000, 129, 0, 517], **(common | fields)), num_splits)
+
+
+def _mla(q_lens: list[int], num_splits: int | None = None, **fields: Any) -> Check:
+    return Check(LatentScenario(q_lens, [3000, 129, 0, 517], **{"mask": "causal", **fields}), num_splits)
 
 
 CHECKS = {
@@ -88,4 +98,13 @@ CHECKS = {
     "FP32 decode": _serving([1] * 4, dtype="f32"),
     "merge of partial results": replace(_serving([2] * 4, num_splits=5, sinks=True), merged=True),
     "decode for sm_80": replace(_serving([1] * 4, sinks=True), target="sm_80"),
+    "MLA, 16 heads": _mla([1] * 4),
+    "MLA, 128 heads, unsplit": _mla([2] * 4, num_splits=1, heads=128, sinks=True),
+    "MLA, ragged, pages of 5": _mla([8, 1, 0, 3], heads=48, ragged=True, page_size=5, score="softcap"),
+    "MLA, FP8 with one scale": _mla([1] * 4, cache="fp8", sinks=True),
+    "MLA, FP8 block scales": _mla([2] * 4, cache="fp8_block32", heads=48),
+    "MLA, native FP8": _mla([1] * 4, cache="fp8_native", heads=128),
+    "MLA, native FP8, 16 heads": _mla([2] * 4, cache="fp8_native", sinks=True),
+    "MLA, FP8 token scales": _mla([1] * 4, cache="fp8_token", heads=64),
+    "MLA, 656-byte tokens": _mla([1] * 4, cache="fp8_flashmla", heads=128),
 }

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..dtypes import LONG_NAMES
 from .arithmetic import numpy_dtype
+from .latent import has_fp8_mmas, mla_reference
 from .reference import Expected, reference
 from .variants import MASKS, SCORES, Extents, Twins
 
@@ -131,11 +132,16 @@ def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
     return {name: place(value) for name, value in arguments.items()}
 
 
-def expected_for(arguments: Arguments, **options: Any) -> Expected:
-    """Return the reference's result. Arguments that must not change a result are dropped."""
+def expected_for(arguments: Arguments, target: str = "", **options: Any) -> Expected:
+    """Return the reference's result. Arguments that must not change a result are dropped.
+
+    `target` matters only to MLA, where it decides whether the MMAs are FP8.
+    """
     plain: Arguments = {
         name: value.plain if isinstance(value, Twins) else value
         for name, value in arguments.items()
         if name not in ("num_splits", "batch_invariant", "out", "out_dtype", "workspace")
     }
+    if "kv_cache" in plain:
+        return mla_reference(**plain, **options, fp8_mmas=has_fp8_mmas(plain["cache"], target))
     return reference(**plain, **options)

@@ -6,9 +6,10 @@ import pytest
 import attnc
 from attnc._verify.scenario import placed
 from attnc.runtime.driver import open_gpu
+from attnc.runtime.latent import FORMATS
 from attnc.runtime.plan import TensorMap
 
-from ..support.inputs import dense, sequences
+from ..support.inputs import dense, latent, sequences
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +39,12 @@ SERVING = {
     "decode": lambda: sequences([1, 1], [4300, 17], heads=8, depth=128, page_size=16) | {"num_splits": 3},
     "decode-fp8": lambda: sequences([1, 1], [430, 17], heads=8, depth=128, page_size=16, fp8_scales="head"),
 }
+LATENT = {
+    **{cache: {"cache": cache} for cache in FORMATS},
+    "128-heads": {"heads": 128},
+    "pages-of-5": {"heads": 5, "page_size": 5},
+    "656-bytes-pages-of-1": {"cache": "fp8_flashmla", "page_size": 1},
+}
 
 
 def encoded_maps(gpu, arguments):
@@ -54,9 +61,13 @@ def encoded_maps(gpu, arguments):
         ragged="cu_seqlens_q" in rest,
         mask=rest.pop("mask", None),
     )
+    return maps_in(attnc.compile(spec, target="sm_100a")._rehearse(q, k, v, **rest))
+
+
+def maps_in(launches):
     return [
         data
-        for packed in attnc.compile(spec, target="sm_100a")._rehearse(q, k, v, **rest)
+        for packed in launches
         for parameter, data in zip(packed.launch.parameters, packed.parameters, strict=True)
         if isinstance(parameter, TensorMap)
     ]
@@ -65,6 +76,20 @@ def encoded_maps(gpu, arguments):
 @pytest.mark.parametrize("name", DENSE | SERVING)
 def test_driver_accepts_every_map(gpu, name):
     maps = encoded_maps(gpu, (DENSE | SERVING)[name]())
+    assert maps and all(len(data) == 128 and any(data) for data in maps)
+
+
+@pytest.mark.parametrize("name", LATENT)
+def test_driver_accepts_every_mla_map(gpu, name):
+    rest = placed(latent([430, 17], **LATENT[name]), gpu.put)
+    spec = attnc.MLADecode(
+        heads=rest["q"].shape[-2],
+        page_size=rest["kv_cache"].shape[1],
+        cache=rest.pop("cache"),
+        mask=rest.pop("mask"),
+        sinks=True,
+    )
+    maps = maps_in(attnc.compile(spec, target="sm_100a")._rehearse(**rest))
     assert maps and all(len(data) == 128 and any(data) for data in maps)
 
 

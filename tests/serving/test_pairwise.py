@@ -1,14 +1,11 @@
 """Every value of every option meets every value of every other option in some case."""
 
-import itertools
-import random
-
 import pytest
 
 from attnc._verify.scenario import Scenario
 
-from ..conftest import SEED
 from ..support.inputs import fitted
+from ..support.pairs import all_pairs, covering_cases, name_of, pairs_in
 
 OPTIONS = {
     "queries": ["one", "few", "many"],
@@ -33,41 +30,11 @@ Q_LENS = {"one": [1, 1, 1], "few": [4, 0, 3], "many": [130, 1, 20]}
 SPLITS = {"auto": {}, "three": {"num_splits": 3}, "invariant": {"batch_invariant": True}}
 
 
-def pairs_in(case):
-    return set(itertools.combinations(case.items(), 2))
-
-
-def all_pairs():
-    choices = [[(name, value) for value in values] for name, values in OPTIONS.items()]
-    pairs = [pair for a, b in itertools.combinations(choices, 2) for pair in itertools.product(a, b)]
-    return [pair for pair in pairs if pair not in REFUSED]
-
-
-def covering_cases():
-    """Greedily take, of some random cases that hold one missing pair, the one that holds the most."""
-    generator, missing, cases = random.Random(SEED), all_pairs(), []
-    while missing:
-        wanted = set(missing)
-        candidates = [
-            {name: generator.choice(values) for name, values in OPTIONS.items()} | dict(missing[0])
-            for _ in range(100)
-        ]
-        candidates = [case for case in candidates if not pairs_in(case) & REFUSED]
-        cases.append(max(candidates, key=lambda case: len(pairs_in(case) & wanted)))
-        covered = pairs_in(cases[-1])
-        missing = [pair for pair in missing if pair not in covered]
-    return cases
-
-
-CASES = covering_cases()
-
-
-def name_of(case):
-    return "-".join(name if value is True else f"{name}={value}" for name, value in case.items() if value)
+CASES = covering_cases(OPTIONS, REFUSED)
 
 
 def test_cases_cover_every_pair():
-    assert set().union(*map(pairs_in, CASES)) == set(all_pairs())
+    assert set().union(*map(pairs_in, CASES)) == set(all_pairs(OPTIONS, REFUSED))
 
 
 def check(backend, case):

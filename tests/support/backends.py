@@ -40,15 +40,17 @@ class Backend:
     """Subclasses have `target`, `options`, and `put`, `get` and `empty` for their arrays."""
 
     def call(self, arguments, kernel=None, **options):
-        """Return what attnc returns. `kernel` is a compiled one, in place of `attnc.attention`."""
+        """Return what attnc returns. `kernel` is a compiled one, in place of the one-call form."""
         rest = placed(arguments, self.put)
-        q, k, v = (rest.pop(name) for name in "qkv")
+        latent = "kv_cache" in rest
+        arrays = [rest.pop(name) for name in (("q", "kv_cache") if latent else "qkv")]
         with self.surroundings():
             if kernel is None:
-                return attnc.attention(q, k, v, **rest, **options, **self.options)
-            compiled_in = ("mask", "score", "batch_invariant", "out_dtype")
+                one_call = attnc.mla_decode if latent else attnc.attention
+                return one_call(*arrays, **rest, **options, **self.options)
+            compiled_in = ("mask", "score", "batch_invariant", "out_dtype", "cache")
             return kernel(
-                q, k, v, **{name: rest[name] for name in rest if name not in compiled_in}, **options
+                *arrays, **{name: rest[name] for name in rest if name not in compiled_in}, **options
             )
 
     def surroundings(self):
@@ -62,7 +64,7 @@ class Backend:
         """Like `run`, but into a poisoned output between guards, and compared with float64."""
         __tracebackhide__ = True
         q = arguments["q"]
-        shape = (*q.shape[:-1], arguments["v"].shape[-1])
+        shape = (*q.shape[:-1], 512 if "kv_cache" in arguments else arguments["v"].shape[-1])
         inside = slice(GUARD_ELEMENTS, GUARD_ELEMENTS + math.prod(shape))
         dtype = arguments.get("out_dtype") or ("bf16" if q.itemsize == 1 else None)
         dtype = numpy_dtype(LONG_NAMES[dtype]) if dtype else q.dtype
@@ -75,7 +77,7 @@ class Backend:
         out = memory[inside].reshape(shape)
         assert (np.delete(memory, inside) == GUARD_VALUE).all(), "wrote outside the output"
         assert lse.dtype == np.float32 and lse.shape == (*shape[:-3], shape[-2], shape[-3])
-        assert_right(expected or expected_for(arguments, **reference_options), out, lse)
+        assert_right(expected or expected_for(arguments, self.target, **reference_options), out, lse)
         return out, lse
 
     def merge(self, outs, lses, sinks=None, **options):

@@ -6,6 +6,7 @@ share kernels.
 
 from dataclasses import replace
 
+from attnc._verify.latent_scenario import LatentScenario, packed
 from attnc._verify.scenario import Scenario
 from attnc._verify.variants import MOST_TREE_QUERIES, NEED_A_KEY_PER_QUERY
 
@@ -22,6 +23,15 @@ def sequences(q_lens, kv_lens, **fields):
 
 def decode(kv_lens, q_len=1, **fields):
     return sequences([q_len] * len(kv_lens), kv_lens, **SERVED | fields)
+
+
+def latent(kv_lens, q_len=1, change=None, **fields):
+    """Split MLA decode, with one kernel for each format. `change` edits the FP32 arguments in place."""
+    scenario = LatentScenario([q_len] * len(kv_lens), kv_lens, **{"mask": "causal", "sinks": True} | fields)
+    arguments = scenario.unpacked()
+    if change:
+        change(arguments)
+    return packed(arguments) | {"num_splits": 2}
 
 
 def fitted(scenario):

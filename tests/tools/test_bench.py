@@ -95,3 +95,31 @@ def test_check_accepts_pytorch_and_rejects_a_damaged_last_row(name):
     assert work.problem_with(out) is None
     out[1, -1] += 0.02
     assert "wrong" in work.problem_with(out)
+
+
+def test_best_peer_is_the_fastest_right_one():
+    m4 = result("M4", attnc=Outcome([50e-6]), flashmla=Outcome([40e-6]), flashinfer=Outcome([45e-6]))
+    assert m4.ratio(m4.case.floor) == pytest.approx(0.8)
+    m4.outcomes["flashmla"].wrong = "off by 3"
+    assert m4.ratio(m4.case.floor) == pytest.approx(0.9)
+    assert result("M4", attnc=Outcome([50e-6])).met(m4.case.floor) is None
+
+
+def test_mla_counts_bytes_with_few_heads_and_flops_with_many():
+    m1, m2 = (result(name, attnc=Outcome([1e-3])) for name in ("M1", "M2"))
+    assert m1.rate("attnc") == pytest.approx(128 * 8192 * 1152 / 1e6)
+    assert m2.rate("attnc") == pytest.approx(1000)
+    text = markdown(Run("Some GPU.", 3, CEILINGS, [m1, m2]))
+    assert "MLA decode (GB/s of cache read)" in text and "MLA decode (TFLOPS)" in text
+
+
+@pytest.mark.parametrize("name", ["M3", "M1-fp8", "M1-656"])
+def test_mla_check_rejects_a_damaged_row(name):
+    torch = pytest.importorskip("torch")
+    from attnc._bench.latent import LatentWorkload
+
+    work = LatentWorkload(replace(CASES[name], kv_lens=(192,) * 2), "cpu")
+    out = torch.tensor(work.expected.out).reshape(2, work.case.q_len, -1, 512).bfloat16()
+    assert work.problem_with(out) is None
+    out[1, -1, -1] += 0.2
+    assert "wrong" in work.problem_with(out) and "wrong" in work.problem_with_peer(out)

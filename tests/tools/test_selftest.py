@@ -11,6 +11,7 @@ import pytest
 from attnc._selftest import checks
 from attnc._selftest.device_array import DeviceArray
 from attnc._selftest.run import run_apart
+from attnc._verify.latent_scenario import LatentScenario
 from attnc._verify.scenario import Scenario
 
 SMALL = checks.Check(Scenario([70], [90], sinks=True))
@@ -18,6 +19,9 @@ MERGED = checks.Check(
     Scenario([1, 1], [300, 0], heads=8, kv_heads=2, depth=128, page_size=16, mask="causal", sinks=True),
     num_splits=3,
     merged=True,
+)
+LATENT = checks.Check(
+    LatentScenario([1, 1], [130, 0], cache="fp8_native", mask="causal", sinks=True), num_splits=2
 )
 
 
@@ -47,7 +51,7 @@ def test_permuted_array_is_a_view():
         np.testing.assert_array_equal(seen, values.transpose(2, 0, 1))
 
 
-@pytest.mark.parametrize("check", [SMALL, MERGED], ids=["plain", "merged"])
+@pytest.mark.parametrize("check", [SMALL, MERGED, LATENT], ids=["plain", "merged", "mla"])
 def test_check_passes_a_right_kernel(check):
     passed, line = check.run(HostMemory())
     assert passed, line
