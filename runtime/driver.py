@@ -17,8 +17,8 @@ from .plan import Launch
 # Values of cuda.h's CUtensorMapDataType (unsigned, by width), CUtensorMapSwizzle and CUtensorMapL2promotion.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-# Bit 85 of a Blackwell tensor map, which the driver sets if the sizes look large. TMA then reads anywhere in the
-# 128 KiB after the map's address for rows that are out of bounds, and our maps' sizes say nothing of the
+# Bit 85 of a Blackwell tensor map, which the driver sets if the sizes look large. TMA then reads anywhere in
+# the 128 KiB after the map's address for rows that are out of bounds, and our maps' sizes say nothing of the
 # allocation's. The release notes of driver 595.71.05 give clearing it as the remedy.
 _SPREADS_OUT_OF_BOUNDS_READS = 1 << 21
 _PROMOTE_128_BYTES = 2
