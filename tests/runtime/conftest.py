@@ -45,6 +45,6 @@ def recorder(monkeypatch):
     monkeypatch.setattr(cache, "load_or_compile_merge", recorder.compile)
     monkeypatch.setattr(_merge, "_executor", _merge._executor.__wrapped__)
     monkeypatch.setattr(simulator, "launch", recorder.launch)
-    monkeypatch.setattr(_attention, "_entries", {})
-    monkeypatch.setattr(_attention, "_kernels", {})
+    monkeypatch.setattr(_attention._recall, "_entries", {})
+    monkeypatch.setattr(_attention._recall, "_kernels", {})
     return recorder
