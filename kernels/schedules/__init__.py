@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...compiler.graph import Problem
 from ...compiler.schedule import Schedule
 from ...compiler.targets import Target
 from .blackwell import blackwell, blackwell_latent, blackwell_pair
 from .generic import generic
-from .hopper import hopper, hopper_latent
+from .hopper import hopper, hopper_gather, hopper_latent
 from .needs import Needs
 
 SHORT_ROWS = 64  # queries are short if those of a whole group of heads fit in this many rows
@@ -46,18 +48,23 @@ def choose_entry(
     return False, may_idle and max_kv_len >= max(SPLIT_LONG_FROM, 2 * max_q_len)
 
 
+def _family(needs: Needs, target: Target) -> Callable[[Needs], Schedule]:
+    if needs.is_f32 or target.mma == "mma_sync":
+        return generic
+    if target.mma == "tcgen05":
+        return blackwell_latent if needs.is_latent else blackwell_pair if needs.deepest > 192 else blackwell
+    if needs.is_latent:
+        return hopper_latent
+    has_tiny_boxes = needs.page_size is not None and needs.page_size % 4 != 0
+    is_light = needs.short and needs.deepest <= 256 and not needs.widens
+    return hopper_gather if has_tiny_boxes and is_light else hopper
+
+
 def default_schedule(
     problem: Problem, target: Target, *, short_queries: bool = False, split_keys: bool = False
 ) -> Schedule:
     needs = Needs.of(problem, short_queries)
-    if needs.is_f32 or target.mma == "mma_sync":
-        schedule = generic(needs)
-    elif target.mma == "tcgen05":
-        schedule = (
-            blackwell_latent if needs.is_latent else blackwell_pair if needs.deepest > 192 else blackwell
-        )(needs)
-    else:
-        schedule = (hopper_latent if needs.is_latent else hopper)(needs)
+    schedule = _family(needs, target)(needs)
     # Where some sequences may have few queries, heads share a tile so that the cache is read once.
     group = needs.group
     serves = split_keys or problem.ragged_queries or problem.page_size

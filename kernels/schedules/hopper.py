@@ -22,6 +22,8 @@ def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
     deepest = needs.deepest
     if deepest > 256:
         return (1, 16, 2) if needs.widens else (1, 32, 2) if needs.short else (1, 64, 1)
+    if needs.widens and needs.short and deepest <= 128:
+        return 1, 128, 2
     if needs.widens:
         return (1 if needs.short or deepest > 128 else 2), (64 if deepest <= 128 else 32), 4
     if needs.short:
@@ -45,6 +47,8 @@ def hopper(needs: Needs) -> Schedule:
         query_rows=64 * warpgroups,
         key_rows=key_rows,
         column_tiles=column_tiles,
+        # With one slot a ring, half a tile can be refilled while the other half is read.
+        load_columns=-(-needs.value_depth // 128) * 64 if column_tiles > 1 and slots == 1 else None,
         roles=(
             Role("math", 4 * warpgroups, steps, math),
             *others,
@@ -59,6 +63,20 @@ def hopper(needs: Needs) -> Schedule:
         ),
         take_turns=True,
         rescale_threshold=RESCALE_THRESHOLD,
+    )
+
+
+def hopper_gather(needs: Needs) -> Schedule:
+    """TMA starts about one copy in 18 ns on an H100, too few for the tiniest pages. cp.async keeps up."""
+    schedule = hopper(needs)
+    return schedule.replace(
+        copies="cp_async",
+        roles=(
+            replace(schedule.roles[0], registers=232),
+            Role("load", 2, ("load",), 120),
+            Role("values", 2, ("load.v",), 120),
+            Role("plan", 1, ("plan",), 120),
+        ),
     )
 
 
