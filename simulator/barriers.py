@@ -27,6 +27,8 @@ class MBarrier:
         self.phase = 0
         self.expected = self.pending = self.pending_bytes = 0
         self.incoming: list[Operation] = []
+        # The latest arrival of a tcgen05.commit or a cp.async, at the tick of the phase that counts it.
+        self.last_async_arrival: Access | None = None
         self.initialization: Access | None = None
         self.destroyed_by: Place | None = None
         self._gathered = agents.clock()
@@ -92,6 +94,14 @@ class MBarrier:
         """Give a warp that has seen the last phase complete what that phase's arrivals released."""
         join(clock, self._released)
         self._waiters[access.agent.index] = access
+
+    def unseen_arrival(self, known: Array) -> Place | None:
+        """An asynchronous arrival that may be still to come, for all that the clock row `known` says."""
+        for operation in self.incoming:
+            if operation.kind == "commit":
+                return operation.place
+        last = self.last_async_arrival
+        return last.place if last and known[self.agent.index] < last.tick else None
 
     def state(self) -> str:
         counted = f" and {self.pending_bytes} bytes" if self.pending_bytes else ""

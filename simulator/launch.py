@@ -26,6 +26,7 @@ OMISSIONS = {
     "tcgen05_wait_ld": "tcgen05.wait::ld",
     "wgmma_fence": "wgmma.fence after registers are computed",
     "phase_order": "a wait between one phase of an mbarrier and the next",
+    "producer_tail": "a wait for each asynchronous arrival before the CTA exits",
 }
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 232_448

@@ -289,3 +289,12 @@ def _check_released(cta: Cta) -> None:
                 "the CTA exits while this may still be using its shared memory\n"
                 f"  help: {access.agent.remedy}"
             ).at(access.place)
+    if "producer_tail" in cta.cluster.grid.omissions:
+        return
+    seen = np.maximum.reduce([warp.clock[DONE] for warp in cta.warps])
+    for barrier in cta.shared.barriers.values():
+        if issued := barrier.unseen_arrival(seen):
+            raise Race(
+                f"the CTA exits while this may still arrive on {barrier.name}\n"
+                "  help: wait for that phase before exiting"
+            ).at(issued)

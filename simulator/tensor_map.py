@@ -76,6 +76,11 @@ class TensorMap:
     def empty_box(self) -> Array:
         return np.zeros(self.box[::-1], f"u{self.element_bytes}")
 
+    def address_of(self, corner: Sequence[int]) -> int:
+        """The address of an element, before it wraps."""
+        strides = (self.element_bytes, *self.strides)
+        return self.address + sum(index * stride for index, stride in zip(corner, strides, strict=True))
+
     def window(
         self, memory: Memory, corner: Sequence[int], *, write: bool
     ) -> tuple[Array, tuple[slice, ...]] | None:
@@ -92,9 +97,8 @@ class TensorMap:
         if min(sizes) <= 0:
             return None
         strides = (self.element_bytes, *self.strides)
-        first = self.address + sum(start * stride for start, stride in zip(starts, strides, strict=True))
         span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        first %= 2**64  # addresses wrap, which Triton's ragged descriptors rely on
+        first = self.address_of(starts) % 2**64  # addresses wrap, which Triton's ragged descriptors rely on
         data = memory.bytes_at(first, span + self.element_bytes, write=write)
         view: Array = np.ndarray(sizes[::-1], f"u{self.element_bytes}", data, 0, strides[::-1])
         inside = [

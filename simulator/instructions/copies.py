@@ -169,6 +169,10 @@ def _tensor_load(binder: Binder, space: str) -> Run:
             f"TMA load, swizzle {tensor.swizzle}",
         }
         window = tensor.window(warp.grid.memory, corner, write=False)
+        if window and window[0].shape != tensor.box[::-1]:
+            warp.grid.forms.add(f"TMA load, rank {box.rank}, partly out of bounds")
+        if window and tensor.address_of(corner) >= 2**64:
+            warp.grid.forms.add("TMA load, address wraps at 2^64")
 
         def fetch() -> tuple[Array, None]:
             tile = tensor.empty_box()
@@ -381,6 +385,7 @@ def arrive_after(warp: Warp, stream: Stream, barrier: MBarrier, count: int, rows
     def finish() -> None:
         barrier.incoming.remove(operation)
         barrier.check_usable(clock)
+        barrier.last_async_arrival = Access(barrier.agent, barrier.tick, operation.place)
         barrier.arrive(count, clock)
 
     operation = warp.cluster.issue("commit", warp.place(), finish, stream)

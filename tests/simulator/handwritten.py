@@ -43,13 +43,23 @@ def wait(barrier, parity=0):
     return f"{{ .reg .pred done; again: {test} @!done bra again; }}"
 
 
-def run(body, warps=1, target="sm_100a", ctas=1, out=None, tile=None, swizzle=0, **options):
+def run(
+    body,
+    warps=1,
+    target="sm_100a",
+    ctas=1,
+    out=None,
+    tile=None,
+    swizzle=0,
+    encode=encode_tensor_map,
+    **options,
+):
     """Run `body`, and return the words at `out`. `mine` is a thread's word, `slot` a lane's in `smem`."""
     memory = Memory()
     out = output_array(32 * warps, np.uint32) if out is None else out
     tile = TILE.copy() if tile is None else tile
     address = memory.add(tile, "tile")
-    tensor_map = encode_tensor_map(
+    tensor_map = encode(
         address=address, element_bytes=4, dims=tile.shape[::-1], strides=[128], box=(32, 8), swizzle=swizzle
     )
     launch(

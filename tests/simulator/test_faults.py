@@ -356,6 +356,16 @@ def test_an_omission_passes_its_deleted_line(name, deleted, omission):
     np.testing.assert_array_equal(run(without(body, deleted), omissions=[omission], **options), expected)
 
 
+def test_a_cta_may_not_exit_before_a_commit_arrives():
+    commit = "@first_thread tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [smem];"
+    body = f"@first_thread mbarrier.init.shared.b64 [smem], 1; {commit} st.global.u32 [mine], 1;"
+    for policy in ("early", "late"):
+        np.testing.assert_array_equal(run(body + wait("smem"), policy=policy), 1)
+        np.testing.assert_array_equal(run(body, policy=policy, omissions=["producer_tail"]), 1)
+        with pytest.raises(Race, match="exits while this may still arrive on the mbarrier at shared byte 0"):
+            run(body, policy=policy)
+
+
 def test_phases_that_nobody_waits_for_can_be_passed():
     body = "@first_thread mbarrier.init.shared.b64 [smem], 32;" + "mbarrier.arrive.shared.b64 _, [smem];" * 2
     with pytest.raises(Race, match="any wait for phase 0"):

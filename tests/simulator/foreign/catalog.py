@@ -6,7 +6,7 @@ import numpy as np
 from ml_dtypes import float8_e4m3fn, float8_e5m2
 
 from .gluon_kernels import async_wgmma, gathered_matmul, multicast, pair_matmul, tmem_copy, tmem_round_trip
-from .triton_kernels import attention, matmul, pointer_matmul, scalar_math, tile_copy
+from .triton_kernels import attention, matmul, pointer_matmul, ragged_copy, scalar_math, tile_copy
 
 BUILDERS = {}
 for arch in (90, 100):
@@ -24,6 +24,7 @@ for arch in (90, 100):
         "attention": partial(attention, arch),
         "attention-e4m3": partial(attention, arch, float8_e4m3fn),
         "multicast": partial(multicast, arch),
+        "copy-ragged": partial(ragged_copy, arch),
         "scalar-math": partial(scalar_math, arch),
     }.items():
         BUILDERS[f"sm{arch}-{name}"] = builder

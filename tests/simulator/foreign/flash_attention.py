@@ -21,7 +21,7 @@ from .case import Case, aligned, attention_reference, output_array, random_array
 PYTHON = os.environ.get("ATTNC_FA4_PYTHON", sys.executable)
 VERSION = "4.0.0b36"
 SHARED_BYTES = 232_448
-OMISSIONS = ("tcgen05_fence", "tcgen05_wait_ld")
+OMISSIONS = ("tcgen05_fence", "tcgen05_wait_ld", "producer_tail")
 PREFILL_ROLES = {
     "softmax": range(8),
     "correction": range(8, 12),

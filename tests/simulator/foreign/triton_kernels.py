@@ -1,15 +1,20 @@
 """Triton kernels. Triton picks the layouts, descriptors and barriers."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import triton
 import triton.language as tl
 from ml_dtypes import bfloat16, float8_e4m3fn
 from triton.language.extra import libdevice
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from .case import aligned, attention_reference, output_array, random_array
 from .triton_launcher import Tiled, build
+
+# When Triton specializes warps, its loader exits without waiting for the MMAs' last commits.
+UNDRAINED = {False: (), True: ("producer_tail",)}
 
 
 @triton.jit
@@ -51,7 +56,9 @@ def matmul(arch, dtype=bfloat16, m=128, n=128, step=64, a_major="K", b_major="K"
     }
     left, right = (a if a_major == "K" else a.T), (b.T if b_major == "K" else b)
     expected = left.astype(np.float64) @ right.astype(np.float64)
-    case = build(matmul_kernel, arch, [*tiles, depth], constants, grid=(2, 1, 1))
+    case = build(
+        matmul_kernel, arch, [*tiles, depth], constants, grid=(2, 1, 1), omissions=UNDRAINED[specialize]
+    )
     return case.expecting(c, expected, 2e-3 if dtype == np.float32 else 1e-5)
 
 
@@ -108,6 +115,7 @@ def attention(arch, dtype=bfloat16, m=128, tokens=256, heads=1, depth=64, specia
     out = output_array(q.shape, bfloat16)
     tiles = [Tiled(array, (1, rows, depth)) for array, rows in ((q, m), (k, 64), (v, 64), (out, m))]
     scale, grid = depth**-0.5, (tokens // m, heads, 1)
+    options["omissions"] = UNDRAINED[specialize]
     case = build(attention_kernel, arch, [*tiles, scale], {"SPECIALIZE": specialize}, grid=grid, **options)
     return case.expecting(out, attention_reference(q, k, v, scale, True), 3e-2 if q.itemsize == 1 else 5e-3)
 
@@ -148,6 +156,29 @@ def tile_copy(arch, rank, row_bytes):
     arguments = [Tiled(source, block), Tiled(target, block), plain]
     case = build(tile_copy_kernel, arch, arguments, {"RANK": rank, "SIZE": size})
     return case.expecting(both, np.concatenate([stored.ravel(), loaded.ravel()]), 0)
+
+
+@triton.jit
+def ragged_copy_kernel(source, plain, first, count, SIZE: tl.constexpr):
+    tile = load_ragged(source, first, count, [0, 1, 0])
+    tl.store(plain + tl.arange(0, SIZE), tile.reshape(SIZE))
+
+
+def ragged_copy(arch, first=7, count=11):
+    """Triton's ragged descriptors have rank 5, reach a slice by wrapping at 2^64, and zero rows past it."""
+    source, block = random_array((40, 3, 64), np.float16, 1), (16, 2, 64)
+    as_tensor = SimpleNamespace(
+        shape=source.shape,
+        dtype=tl.float16,
+        stride=lambda axis: source.strides[axis] // source.itemsize,
+        data_ptr=lambda: source.ctypes.data,
+    )
+    ragged = create_ragged_descriptor(as_tensor, block)
+    tiled = Tiled(source, tuple(ragged.block_shape), shape=ragged.shape, strides=ragged.strides)
+    plain, expected = output_array(block, np.float16), np.zeros(block)
+    expected[:count] = source[first : first + count, 1:]
+    case = build(ragged_copy_kernel, arch, [tiled, plain, first, count], {"SIZE": plain.size})
+    return case.expecting(plain, expected, 0)
 
 
 @triton.jit

@@ -40,6 +40,9 @@ class Tiled:
     array: np.ndarray
     block: tuple
     layout: object = None
+    # In elements, where the descriptor's differ from the array's.
+    shape: tuple = None
+    strides: tuple = None
 
 
 def type_of(argument):
@@ -58,16 +61,18 @@ def pack(argument, name, memory, tensor_maps):
     if not isinstance(argument, Tiled):
         return [struct.pack("i" if isinstance(argument, int) else "f", argument)]
     array, described = argument.array, next(tensor_maps)
+    shape = argument.shape or array.shape
+    strides = argument.strides or [stride // array.itemsize for stride in array.strides]
     tensor_map = encode_tensor_map(
         address=memory.add(array, name),
         element_bytes=described["elem_size"],
-        dims=array.shape[::-1],
-        strides=array.strides[-2::-1],
+        dims=shape[::-1],
+        strides=[stride * array.itemsize for stride in strides[-2::-1]],
         box=described["block_size"][::-1],
         swizzle=SWIZZLE_BYTES[described["swizzle"]],
     )
-    sizes = [struct.pack("i", size) for size in array.shape]
-    return [tensor_map, *sizes, *(struct.pack("q", stride // array.itemsize) for stride in array.strides)]
+    sizes = [struct.pack("i", size) for size in shape]
+    return [tensor_map, *sizes, *(struct.pack("q", stride) for stride in strides)]
 
 
 def build(kernel, arch, arguments, constants=None, grid=(1, 1, 1), omissions=(), **options):
