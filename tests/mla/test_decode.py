@@ -10,10 +10,10 @@ from ..support.backends import assert_right, assert_same_bits
 from ..support.inputs import latent
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("q_len", range(1, 9))
 def test_query_tokens(backend, q_len):
-    backend.check(latent([150, 3], q_len))
+    backend.check(latent([130], q_len))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from attnc._verify.scenario import expected_for
 from attnc.runtime.latent import FORMATS
 
 from ..support.backends import assert_same_bits
@@ -19,11 +20,17 @@ def inside_wider_rows(array, before):
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("cache", FORMATS)
 def test_format(backend, cache):
-    arguments = latent([193, 0, 64, 1], 2, cache=cache)
-    out, _ = backend.check(arguments)
+    arguments = latent([193, 1], cache=cache)
+    del arguments["cache"]  # it is read off the arrays
+    backend.check(arguments, expected_for(arguments | {"cache": cache}, backend.target))
 
-    # The format is read off the arrays, whatever their strides. An offset of 1 needs a copy.
-    del arguments["cache"]
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["bf16", "fp8_token", "fp8_flashmla"])
+def test_views(backend, cache):
+    """Rows that start 16 elements in are read in place, and rows that start 1 in are copied."""
+    arguments = latent([70], cache=cache)
+    out, _ = backend.check(arguments)
     if np.ndim(arguments.get("kv_scale")) == 3:
         arguments["kv_scale"] = inside_wider_rows(arguments["kv_scale"], 3)
     for before in (16, 1):

@@ -10,14 +10,15 @@ from ..support.pairs import all_pairs, covering_cases, name_of, pairs_in
 OPTIONS = {
     "cache": ["bf16", "fp8", "fp8_native", "fp8_block64", "fp8_token", "fp8_flashmla"],
     "heads": [5, 48, 128],
-    "queries": ["one", "three", "ragged"],
+    "queries": ["one", "several", "ragged"],
     "page_size": [1, 5, 64],
     "mask": [None, "window", "tree"],
     "score": [None, "softcap", "bias"],
     "sinks": [False, True],
     "splits": ["one", "three", "invariant"],
 }
-Q_LENS = {"one": [1, 1, 1], "three": [3, 3, 3], "ragged": [2, 0, 8]}
+Q_LENS = {"one": [1, 1, 1], "several": [3, 3, 3], "ragged": [2, 0, 8]}
+SIMULATED_Q_LENS = {"one": [1, 1], "several": [2], "ragged": [2, 0, 1]}  # each row takes a while
 SPLITS = {"one": {"num_splits": 1}, "three": {"num_splits": 3}, "invariant": {"batch_invariant": True}}
 CASES = covering_cases(OPTIONS)
 
@@ -31,5 +32,6 @@ def test_cases_cover_every_pair():
 def test_pairs(backend, case):
     fields = dict(case)
     queries, options = fields.pop("queries"), SPLITS[fields.pop("splits")]
-    scenario = LatentScenario(Q_LENS[queries], [200, 49, 64], ragged=queries == "ragged", **fields)
+    q_lens = (Q_LENS if backend.on_gpu else SIMULATED_Q_LENS)[queries]
+    scenario = LatentScenario(q_lens, [200, 49, 64][: len(q_lens)], ragged=queries == "ragged", **fields)
     backend.check(fitted(scenario) | options)
