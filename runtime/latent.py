@@ -111,9 +111,10 @@ class LatentBinding(Binding):
         if form.rotary_at is not None:
             self._name_tiled("k_rope", self._view("k_rope", cache, form.rotary_at, "bf16", ROTARY))
         if form.scales_at is not None:
-            self._name_tiled(
-                "kv_scales", self._view("kv_scales", cache, form.scales_at, "f32", form.token_scales)
-            )
+            scales = self._view("kv_scales", cache, form.scales_at, "f32", form.token_scales)
+            self.layouts["kv_scales"] = scales
+            # An empty pool has no page to clamp an id to, so every id must give the same address.
+            self._name("kv_scales", scales.shape, (0, 0, 0, 0) if cache.is_empty else scales.strides)
 
         self.ragged_keys = False
         self.max_kv_len = self._bind_integers("page_table", self.batch, "max_pages")[1] * page_size
