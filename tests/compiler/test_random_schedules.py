@@ -54,6 +54,8 @@ def test_a_legal_schedule_gives_the_right_result(backend, random_for, draw):
     random = random_for(f"{draw} {backend.target}")
     schedule, depth = draw_schedule(random, backend.target), random.choice((40, 64, 96, 128))
     q_lens, kv_lens = ([awkward_length(random, most) for _ in range(2)] for most in (200, 400))
+    if schedule.split_keys:  # combining takes a CTA for each row, which is slow to simulate
+        q_lens = [1 + length % 40 for length in q_lens]
     scenario = Scenario(q_lens, kv_lens, heads=4, depth=depth, mask=random.choice([None, *MASKS]), seed=draw)
     print(schedule, scenario)
     arguments = fitted(scenario)
