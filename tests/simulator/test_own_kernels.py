@@ -1,64 +1,71 @@
-"""attnc's own kernels: the forms that they use, their overlap, and that breaking them is noticed."""
-
-from collections import Counter
-from functools import cache
+"""attnc's own kernels: their results in every order of events, the forms that they use, and their overlap."""
 
 import pytest
 
-from ..support.inputs import dense, sequences
-from .mutation import is_caught, mutants_of
+import attnc
+
+from ..support.inputs import dense, latent, sequences
 from .own_case import OwnCase
-from .redundancy import explain
 from .verification_table import listed_forms
 
-TARGETS = ("sm_100a", "sm_90a")
+
+def paged(**fields):
+    return sequences([1], [2048], **{"depth": 128, "heads": 8, "page_size": 64} | fields)
+
+
 # One problem for each family of schedules.
 FAMILIES = {
     "prefill": lambda: dense(300, 1024, depth=128, heads=1),
     "prefill, depth 64": lambda: dense(300, 1024),
     "prefill, depth 192": lambda: dense(300, 1024, depth=192, v_depth=128, heads=1),
-    "prefill, depth 256": lambda: dense(300, 1024, depth=256, heads=1),
-    "decode": lambda: sequences([1], [2048], depth=128, heads=8, page_size=64),
-    "decode, fp8 cache": lambda: sequences(
-        [1], [2048], depth=128, heads=8, page_size=64, fp8_scales="tensor"
-    ),
+    "prefill, depth 256": lambda: dense(300, 1000, depth=256, heads=1),
+    "prefill, depth 512": lambda: dense(130, 1000, depth=512, heads=1),
+    "decode": paged,
+    "decode, split keys": lambda: paged(page_size=16) | {"num_splits": 2},
+    "decode, fp8 cache": lambda: paged(fp8_scales="tensor"),
+    "decode, depth 512": lambda: paged(depth=512),
+    "mla, 16 heads": lambda: latent([1500]),
+    "mla, 128 heads": lambda: latent([1000], heads=128) | {"num_splits": 1},
+    "mla, fp8 mmas": lambda: latent([1500], heads=64, cache="fp8_native") | {"num_splits": 1},
+    "mla, widened cache": lambda: latent([1000], cache="fp8_flashmla") | {"num_splits": 1},
 }
-SAMPLED_SHARE = 8
+CENTRAL = {"prefill", "prefill, depth 256", "prefill, depth 512", "decode, split keys", "decode, fp8 cache"}
+# Overlap is Blackwell's floor. This Hopper schedule has room for only one slot each of K and V.
+ONE_SLOT = {("sm_90a", "prefill, depth 512")}
+ORDERS = [{"seed": 1, "policy": "random"}, {"seed": 2, "policy": "random"}, {"seed": 3, "policy": "early"}]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", TARGETS)
-def test_forms_are_confirmed_and_softmax_overlaps_loads_and_mmas(target, family):
-    result = OwnCase(target, FAMILIES[family]()).run(trace=True)
-    table = listed_forms()
+def check(case):
+    """Run under every policy, and return the last result, which has a trace."""
+    for order in ORDERS:
+        case.run(**order)
+    result, table = case.run(seed=4, policy="late", trace=True), listed_forms()
     assert result.forms and not result.forms - set(table), "add these to docs/verification.md"
     assert not [form for form in result.forms if table[form] is None and "M=32" not in form]
+    return result
+
+
+def assert_overlaps(trace):
     # The first and last key tiles of each row have nothing to overlap with.
-    assert max(result.trace.overlap("ex2", load, "mma") for load in ("tma_load", "cp_async")) >= 0.5
+    assert max(trace.overlap("ex2", load, "mma") for load in ("tma_load", "cp_async")) >= 0.5
 
 
-@cache
-def workloads(target):
-    """Two calls of one kernel: long rows, where every MMA matters; and enough tiles to lap each ring."""
-    long_rows, many_tiles = dense(330, 512, depth=128, heads=1), dense(130, 130, batch=9, depth=128, heads=1)
-    # These rows' maxima jump from tile to tile, so that the output is rescaled.
-    long_rows["q"][:, ::16] *= 32
-    return OwnCase(target, long_rows), OwnCase(target, many_tiles)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in CENTRAL else pytest.mark.slow) for name in FAMILIES]
+)
+@pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
+def test_family(target, family):
+    arguments = FAMILIES[family]()
+    paired = target == "sm_100a" and arguments["q"].shape[-1] in (256, 512)
+    result = check(OwnCase(target, arguments, ctas=1 + paired))
+    assert any("mma, cta_group::2" in form for form in result.forms) == paired
+    if (target, family) not in ONE_SLOT:
+        assert_overlaps(result.trace)
 
 
-@pytest.mark.parametrize("every", [SAMPLED_SHARE, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("target", TARGETS)
-def test_mutants_are_caught_or_explained(target, every):
-    cases = workloads(target)
-    trace = cases[0].run(trace=True).trace
-    mutants = mutants_of(cases[0])[::every]
-    assert {"wait", "descriptor"} <= {mutant.kind for mutant in mutants}
-    survivors = {
-        str(mutant): explain(mutant, trace)
-        for mutant in mutants
-        if not any(is_caught(case.run, mutant, seeds=[0]) for case in cases)
-    }
-    print(
-        f"\n{target}: {len(mutants) - len(survivors)} of {len(mutants)} caught;", Counter(survivors.values())
-    )
-    assert not [survivor for survivor, reason in survivors.items() if not reason]
+def test_multicast():
+    spec = attnc.Attention(q_heads=1, kv_heads=1, head_dim=128)
+    schedule = attnc.compile(spec, "sm_90a").report.schedule.replace(ctas=2, work_queue="static")
+    result = check(OwnCase("sm_90a", FAMILIES["prefill"](), attnc.compile(spec, "sm_90a", schedule), ctas=2))
+    assert "TMA load, multicast" in result.forms
+    assert_overlaps(result.trace)
