@@ -88,8 +88,13 @@ class _KernelBase:
         return_partials: Any = False,
         out: Any = None,
         workspace: Any = None,
+        cache_lens: Any = None,
     ) -> tuple[dict[str, Any], Numbers]:
         """Separate a call's arrays, under the launch plan's names, from its numbers."""
+        if cache_lens is not None:
+            if kv_lens is not None:
+                raise ArgumentError("kv_lens and cache_lens were both given; drop one of them")
+            kv_lens = cache_lens
         arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
         if cu_seqlens_k is None and cu_seqlens_q is not None and _is_self_attention(q, k):
             cu_seqlens_k = cu_seqlens_q
@@ -120,6 +125,7 @@ class _KernelBase:
             bool(return_lse),
             bool(return_partials),
             self._add_tables(tables, arrays) if self._sources or tables is not None else (),
+            cache_lens is not None,
         )
         return arrays, numbers
 
@@ -167,6 +173,7 @@ class Kernel(_KernelBase):
         cu_seqlens_k: Any = None,
         q_lens: Any = None,
         kv_lens: Any = None,
+        cache_lens: Any = None,
         page_table: Any = None,
         q_scale: Any = None,
         k_scale: Any = None,
@@ -185,6 +192,7 @@ class Kernel(_KernelBase):
         arrays, numbers = self._sort(
             q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table, q_scale, k_scale,
             v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
+            cache_lens,
         )  # fmt: skip
         return self._executor.run(arrays, numbers, stream, self._inspect)
 

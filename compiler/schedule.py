@@ -18,8 +18,8 @@ _ARRAYS = ("q", "k", "v", "k_rope")
 _STEP_NAME = re.compile(rf"({'|'.join(_STEPS)}|(load|widen)(\.({'|'.join(_ARRAYS)}))?)(\.#?\d+)*")
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
-# Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16 and e4m3 at 448.
-MAX_RESCALE_THRESHOLD, MAX_FP8_RESCALE_THRESHOLD = 15.0, 8.0
+# Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
+MAX_RESCALE_THRESHOLD = 15.0
 
 
 def _refuse(field: str, value: object, remedy: str) -> NoReturn:
@@ -137,12 +137,15 @@ class Schedule:
             _refuse("aliases", self.aliases, "pairs of step names")
         _check_steps("aliases", sum(self.aliases, ()))
         for field, most in (
-            ("rescale_threshold", MAX_FP8_RESCALE_THRESHOLD if self.fp8_mma else MAX_RESCALE_THRESHOLD),
+            ("rescale_threshold", MAX_RESCALE_THRESHOLD),
             ("polynomial_share", 1.0),
         ):
             value = getattr(self, field)
             if not isinstance(value, int | float) or not 0 <= value <= most:
                 _refuse(field, value, f"a number from 0 to {most}")
+        if self.fp8_mma and self.rescale_threshold:
+            # A row's largest weight would no longer be exactly 1, and e4m3 would round it by up to 6%.
+            _refuse("rescale_threshold", self.rescale_threshold, "0 with fp8_mma")
         _check_choice("take_turns", self.take_turns, False, True)
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
         _check_choice("work_queue", self.work_queue, "dynamic", "static")

@@ -55,6 +55,7 @@ class Numbers(NamedTuple):
     return_lse: bool = False
     return_partials: bool = False
     table_sizes: tuple[tuple[str, int], ...] = ()  # each is looked up as a 0-d table
+    adds_new_keys: bool = False  # the array "kv_lens" was given as cache_lens
 
 
 class Binding(Call):
@@ -191,6 +192,7 @@ class Binding(Call):
             batch=self.batch,
             scale=self.scale,
             num_splits=numbers.num_splits,
+            adds_new_keys=int(numbers.adds_new_keys),
             has_q_offset=int(numbers.q_offset is not None or "q_offsets" in self.given),
         )
 

@@ -14,9 +14,11 @@ comparisons, `a if c else b`, `min`, `max` and `cdiv`. A call binds these names:
   - `cu_seqlens_q`, `cu_seqlens_k`: i32 [batch + 1]. `page_table`: i32 [batch, max_pages].
   - Every array that the program looks up, under the name in its `lookup` node. Never empty.
 - `batch`, `scale`, `sm_count`, `l2_bytes`, `num_splits` (0 to let the kernel choose).
+- `adds_new_keys`: 1 if `kv_lens` leaves out one key for each of the sequence's queries, else 0.
 - `q_offset` and `kv_offset`, used where `q_offsets` or `kv_offsets` is absent; `has_q_offset` is 0 or 1.
-- `partial_out`, `partial_max`, `partial_sum`: the addresses of contiguous f32 arrays for each split's results,
-  [batch or 1, tokens, heads, num_splits] (`partial_out`: and depth), or all 0. They need `num_splits` above 0.
+- `partial_out`, `partial_max`, `partial_sum`: the addresses of contiguous f32 arrays for each split's
+  results, [batch or 1, tokens, heads, num_splits] (`partial_out`: and depth), or all 0. They need
+  `num_splits` above 0.
 - For a merge: `parts`, [parts, batch or 1, tokens, heads, depth], and `part_lses`, f32
   [parts, batch or 1, heads, tokens], both with any strides; `out`, `lse` and `sinks` as above.
 - `workspace`: the address of `workspace_bytes` bytes of any content, aligned to 256.

@@ -59,6 +59,10 @@ def _offsets(call: Binding, read: Read, name: str, default: Any, lengths: Any) -
 def read_sequences(call: Binding, read: Read) -> Sequences:
     q_len = _lengths(call, read, "q", "cu_seqlens_q", "q_lens", call.max_q_len)
     kv_len = _lengths(call, read, "k", "cu_seqlens_k", "kv_lens", call.max_kv_len)
+    if call.numbers.adds_new_keys:
+        remedy = f"with the new tokens, that is more than the {call.max_kv_len} that the cache holds"
+        _refuse_first("cache_lens", kv_len, kv_len + q_len > call.max_kv_len, remedy)
+        kv_len = kv_len + q_len
     if call.signature.page_size is not None:
         pages, pool = read("page_table"), call.given["k"].shape[0]
         used = np.arange(pages.shape[1]) * call.signature.page_size < kv_len[:, None]

@@ -97,5 +97,5 @@ def blackwell_latent(needs: Needs) -> Schedule:
             Ring(("narrow",), 2 if needs.is_plain_fp8 else 1),
             Ring(("scores",), 2, space="tmem"),
         ),
-        rescale_threshold=RESCALE_THRESHOLD,
+        rescale_threshold=0.0 if needs.is_plain_fp8 else RESCALE_THRESHOLD,
     )

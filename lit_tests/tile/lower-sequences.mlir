@@ -19,12 +19,15 @@ func.func @dense(%batch: i32) -> (i32, i32) {
   return %start, %length : i32, i32
 }
 
-// Unless the call says otherwise, the last query lines up with the last key.
+// Unless the call says otherwise, the last query lines up with the last key. The keys may leave out the new ones.
 // CHECK-LABEL: @aligned
-// CHECK:       %[[KEYS:[^ ]+]] = scf.if
-// CHECK:       array = "kv_lens"
 // CHECK:       %[[QUERIES:[^ ]+]] = scf.if
 // CHECK:       array = "q_lens"
+// CHECK:       %[[ADDS:[^ ]+]] = "tile.argument"() {formula = "adds_new_keys"}
+// CHECK:       %[[NEW:[^ ]+]] = arith.muli %[[QUERIES]], %[[ADDS]]
+// CHECK:       %[[KEYS:[^ ]+]] = scf.if
+// CHECK:       array = "kv_lens"
+// CHECK:       arith.addi %{{[^ ,)]+}}, %[[NEW]]
 // CHECK:       %[[ALIGNED:[^ ]+]] = arith.subi %[[KEYS]], %[[QUERIES]]
 // CHECK:       %[[GIVEN:[^ ]+]] = "tile.argument"() {formula = "q_offset"}
 // CHECK:       %[[DEFAULT:[^ ]+]] = arith.select %{{[^ ,)]+}}, %[[GIVEN]], %[[ALIGNED]]

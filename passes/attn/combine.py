@@ -1,4 +1,4 @@
-"""Combining normalized results over disjoint sets of keys. A CTA takes a row, and a thread a column."""
+"""Combining normalized results over disjoint sets of keys. A CTA takes one row at a time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import reduce
 
 from ...dialects import tile
 from ...dialects.control import for_loop, only_if
-from ...dialects.layout import WARP_LANES, ceil_div
+from ...dialects.layout import WARP_LANES, ceil_div, round_up
 from ...dialects.types import f32, i32
 from ...dialects.values import Val, broadcast, constant, select
 from ...dialects.warp import special_register
@@ -21,15 +21,20 @@ from .program import Program, Values, translate
 from .work_item import Rows, Sequence
 
 PARTS_AT_ONCE = 8  # their loads are in flight together
-MOST_CTAS_PER_HEAD = 64
+MOST_WARPS = 4
+CTAS_PER_SM = 16  # as many as are resident at once
 
 
 def warps_for(depth: int) -> int:
-    return ceil_div(depth, WARP_LANES)
+    return min(ceil_div(depth, WARP_LANES), MOST_WARPS)
+
+
+def _padded(depth: int) -> int:
+    return round_up(depth, warps_for(depth) * WARP_LANES)
 
 
 def column_numbers(depth: int) -> Val:
-    return tile.iota(1, warps_for(depth) * WARP_LANES)
+    return tile.iota(1, _padded(depth))
 
 
 def combine_parts(
@@ -48,7 +53,7 @@ def combine_parts(
         terms = (row * weight for row, weight in zip(rows, weights, strict=True))
         return [joint.peak, joint.total, reduce(Val.__add__, terms, mixed * parts[0].share_of(joint.peak))]
 
-    initial = [-math.inf, 0.0, broadcast(0.0, (1, warps_for(depth) * WARP_LANES))]
+    initial = [-math.inf, 0.0, broadcast(0.0, (1, _padded(depth)))]
     peak, total, mixed = for_loop(0, count, initial, add, step=PARTS_AT_ONCE)
     return Statistics(peak, total), mixed
 
@@ -56,28 +61,23 @@ def combine_parts(
 def emit_combine(kernel: Kernel, program: Program) -> None:
     """Add the function that finishes the rows of each sequence whose keys were split."""
     heads, group = kernel.problem.q_heads, kernel.problem.q_heads // kernel.problem.kv_heads
-    ctas_per_head = f"min({MOST_CTAS_PER_HEAD}, cdiv(q_size0 * q_size1, batch))"
-    with new_function(
-        "combine", [f"batch * {heads} * {ctas_per_head}"], warps_for(program.depth), overlaps=True
-    ):
-        block, stride = special_register("ctaid.x"), tile.argument(ctas_per_head)
-        head, batch = block % heads, block // heads // stride
-        sequence = Sequence(kernel.problem, batch)
-        splits, first_row = (tile.lookup(SPLIT_PLAN, "i32", i32(), [batch, field]) for field in (0, 1))
+    ctas = f"min(cdiv({CTAS_PER_SM} * sm_count, batch), cdiv(q_size0 * q_size1, batch) * {heads})"
+    with new_function("combine", [f"batch * {ctas}"], warps_for(program.depth), overlaps=True):
+        block, per_sequence = special_register("ctaid.x"), tile.argument(ctas)
+        sequence = Sequence(kernel.problem, block // per_sequence)
+        splits, first_row = (
+            tile.lookup(SPLIT_PLAN, "i32", i32(), [sequence.batch, field]) for field in (0, 1)
+        )
 
-        def finish_row(token: Val) -> list[Val]:
-            rows = Rows(token, head, True)
+        def finish_row(row: Val) -> list[Val]:
+            rows = Rows(row // heads, row % heads, True)
             values: Values = {}
-            translate(program.before_keys, values, sequence.indices(rows, head // group))
-            _finish_row(
-                Destination(program, values, sequence, rows),
-                splits,
-                first_row + (token * heads + head) * splits,
-            )
+            translate(program.before_keys, values, sequence.indices(rows, rows.head // group))
+            _finish_row(Destination(program, values, sequence, rows), splits, first_row + row * splits)
             return []
 
         with only_if(~is_whole(splits)):
-            for_loop(block // heads % stride, sequence["q_rows"], [], finish_row, step=stride)
+            for_loop(block % per_sequence, sequence["q_rows"] * heads, [], finish_row, step=per_sequence)
 
 
 def _finish_row(destination: Destination, splits: Val, first_row: Val) -> None:

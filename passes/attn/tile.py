@@ -187,9 +187,14 @@ class _Tiler:
             zip(self.columns, state[len(statistics) :], strict=True), part * len(self.columns)
         )
         for number, (columns, output) in numbered:
-            if self.softmax:
+            if self.softmax:  # in tensor memory a rescale is dear, so it is always worth a test
                 with in_step(f"rescale.{number}"):
-                    output = tile.Rescale.emit(output.type, output, correction, rarely=self.softmax.is_lazy)
+                    output = tile.Rescale.emit(
+                        output.type,
+                        output,
+                        correction,
+                        rarely=self.softmax.is_lazy or self.kernel.mma == "tcgen05",
+                    )
             mixed = self._value_columns(columns)
             with in_step(f"accumulate.{number}"):
                 sums.append(tile.Dot.emit(output.type, narrow, mixed, output, ctas=self.mma_ctas))

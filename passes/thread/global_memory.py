@@ -66,7 +66,7 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
         return thread.once(("lookup", array, *place), lambda: load(place))
 
     def shared_out(register: int) -> Element:
-        """Each lane reads one in 32 of its warp's columns, and those that hold a column take it from there."""
+        """Each lane reads one in 32 of its warp's columns, and passes it to those that hold it."""
         column = indices[0].places[register][1]
         own = thread.once(
             (lookup.op, "lane"), lambda: lift(coordinates(indices[0].layout.lanes, thread.cta.lane)[1])

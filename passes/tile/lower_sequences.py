@@ -53,7 +53,10 @@ class _Reader:
         side, quantity = field.split("_")
         if quantity == "len":
             rows = self.read(f"{side}_rows")
-            return self._optional(f"{side}_lens", rows, lambda length: length.clamp(0, rows))
+            new = self.read("q_len") * tile.argument("adds_new_keys") if side == "kv" else 0
+            return self._optional(
+                f"{side}_lens", rows, lambda length: (length.clamp(0, rows) + new).min(rows)
+            )
         offsets, capacity = (
             ("cu_seqlens_q", "q_size1") if side == "q" else ("cu_seqlens_k", key_capacity(self.problem))
         )

@@ -104,3 +104,22 @@ def test_bad_lengths(backend, name, values):
     else:
         with pytest.raises(attnc.Error, match=name):
             backend.call(bad)
+
+
+@layouts
+def test_lengths_without_the_new_tokens(backend, ragged):
+    q_lens, kv_lens = np.array([3, 0, 2], np.int32), np.array([131, 40, 2], np.int32)
+    arguments = sequences(list(q_lens), list(kv_lens), mask="causal", page_size=16, ragged=ragged)
+    expected = expected_for(arguments)
+    del arguments["kv_lens"]
+    backend.check({**arguments, "cache_lens": kv_lens - q_lens}, expected)
+
+
+def test_lengths_without_the_new_tokens_are_checked():
+    arguments = sequences([3], [32], page_size=16)
+    with pytest.raises(attnc.Error, match="kv_lens and cache_lens were both given"):
+        attnc.attention(**arguments, cache_lens=[29], target="sm_90a")
+    held = arguments["page_table"].shape[1] * 16
+    del arguments["kv_lens"]
+    with pytest.raises(attnc.Error, match=rf"cache_lens\[0\] is {held - 2}; with the new tokens"):
+        attnc.attention(**arguments, cache_lens=[held - 2], target="sm_90a")
