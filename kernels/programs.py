@@ -16,8 +16,9 @@ def softmax_attention(q: Operand, k: Operand, v: Operand, at: Position) -> Value
 def latent_attention(q: Operand, k: Operand, k_rope: Operand | None, at: Position) -> Value:
     """A key is 512 latent values, which are its value too, then 64 rotary ones.
 
-    The rotary values are an array of their own where they are stored in another type.
+    The rotary values are an array of their own where they are stored in another type. Their term comes first
+    because terms are loaded in order, and their slot is the first to be free.
     """
-    products = q @ k.T if k_rope is None else q[:, :512] @ k.T + q[:, 512:] @ k_rope.T
-    scores = at.score(products * at.scale)
-    return softmax(where(at.visible, scores, -inf), sink=at.sink) @ k[:, :512]
+    latent, rotary = k[:, :512], k[:, 512:] if k_rope is None else k_rope
+    scores = at.score((q[:, 512:] @ rotary.T + q[:, :512] @ latent.T) * at.scale)
+    return softmax(where(at.visible, scores, -inf), sink=at.sink) @ latent

@@ -8,9 +8,11 @@ from ...compiler.schedule import Ring, Role, Schedule
 from .needs import RESCALE_THRESHOLD, Needs, loaders, widener
 
 
-def _cache_ring(needs: Needs) -> Ring:
+def _cache_rings(needs: Needs) -> tuple[Ring, ...]:
     """K and V share a ring, unless two roles load them."""
-    return Ring(("load.k", "load.v"), 2) if needs.page_size else Ring(("load.k", "load.v"), 4, shared=True)
+    if needs.page_size:
+        return Ring(("load.k",), 2, shared=True), Ring(("load.v",), 2, shared=True)
+    return (Ring(("load.k", "load.v"), 4, shared=True),)
 
 
 def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
@@ -25,10 +27,10 @@ def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
             *loaders(needs, 80),
         )
     return (
-        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 192) for i in (0, 1)),
+        *(Role(f"softmax{i}", 4, tuple(f"{step}.{i}" for step in softmax), 200) for i in (0, 1)),
         Role("correction", 4, ("rescale", "finish"), 72),
-        Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 56),
-        *loaders(needs, 56),
+        Role("mma", 1, ("accumulate.0", "scores.0", "accumulate.1", "scores.1"), 40),
+        *loaders(needs, 40),
     )
 
 
@@ -42,7 +44,7 @@ def blackwell(needs: Needs) -> Schedule:
         roles=_blackwell_roles(needs, row_tiles),
         lagging=("accumulate",) if row_tiles == 2 else ("load.v", "widen.v", "accumulate"),
         rings=(
-            _cache_ring(needs),
+            *_cache_rings(needs),
             Ring(("widen.k", "widen.v"), 3, shared=True),
             Ring(("scores", "narrow"), 2 // row_tiles, space="tmem"),
         ),
@@ -65,7 +67,7 @@ def blackwell_pair(needs: Needs) -> Schedule:
         roles=_blackwell_roles(needs, row_tiles=1),
         lagging=("load.v", "widen.v", "accumulate"),
         rings=(
-            _cache_ring(needs),
+            *_cache_rings(needs),
             Ring(("widen.k", "widen.v"), 4, shared=True),
             Ring(("scores",), 2, space="tmem"),
             weights,
@@ -78,13 +80,14 @@ def blackwell_pair(needs: Needs) -> Schedule:
 
 
 def blackwell_latent(needs: Needs) -> Schedule:
-    """Weight-stationary MMAs of 64 rows, or of 32 for few heads or to leave room for widening.
+    """Weight-stationary MMAs of 64 rows, or of 32 for few heads and for FP8.
 
-    The cache tile comes in three pieces, so that the first is refilled while the last is still being read.
+    Widening needs the room, and no foreign kernel confirms FP8 MMAs of 64 rows. The cache tile comes in
+    three pieces, so that the first is refilled while the last is still being read.
     """
     widens = needs.widens and not needs.is_plain_fp8
     return Schedule(
-        query_rows=32 if widens or needs.group <= 16 else 64,
+        query_rows=32 if needs.widens or needs.group <= 16 else 64,
         key_rows=64,
         column_tiles=2,
         load_columns=256,

@@ -10,7 +10,7 @@ from .needs import RESCALE_THRESHOLD, SOFTMAX, Needs, loaders, widener
 # Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
 HOPPER_REGISTERS = {
     (1, False): (None, None, None),
-    (2, False): (232, None, 40),
+    (2, False): (224, None, 56),
     (3, False): (160, None, 32),
     (1, True): (232, 128, 72),
     (2, True): (200, 64, 48),
@@ -41,6 +41,8 @@ def hopper(needs: Needs) -> Schedule:
     warpgroups, key_rows, slots = _hopper_tiles(needs)
     column_tiles = 2 if needs.value_depth > 256 else 1
     math, widen, load = HOPPER_REGISTERS[warpgroups * column_tiles, needs.widens]
+    if warpgroups == 2 and needs.value_depth > 192:  # the output alone takes 128 registers
+        math, load = 232, 40
     steps = ("scores", "rescale", "accumulate", *SOFTMAX, "finish")
     others = [Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), math)] if column_tiles > 1 else []
     return Schedule(

@@ -30,6 +30,7 @@ def lower_block(thread: Thread, block: ir.Block) -> None:
                 # whole loop for divergent: no uniform registers, and a guard on every shuffle.
                 reconverge()
             _lower(thread, op)
+            slots.finish_tmem_loads(thread)
     thread.deferred.clear()
 
 

@@ -19,6 +19,7 @@ from ...dialects.layout import (
     in_shared_memory,
     in_tensor_memory,
 )
+from ...dialects.traversal import users
 from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
 from ...dialects.values import Val, constant, lift
 from ..pipe.allocate_smem import BARRIER_BYTES
@@ -144,6 +145,12 @@ def _registers_per_copy(slot: ir.Value, fragment: Fragment, streamed: bool) -> i
     return min(count & -count, TMEM_STREAMED_COLUMNS if streamed else TMEM_COPY_COLUMNS)
 
 
+def finish_tmem_loads(thread: Thread) -> None:
+    if thread.is_loading_tmem:
+        nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
+        thread.is_loading_tmem = False
+
+
 @lowers(pipe.Read)
 def _read(thread: Thread, read: pipe.Read) -> None:
     slot, first = read.slot, read.values[0]
@@ -163,7 +170,10 @@ def _read(thread: Thread, read: pipe.Read) -> None:
     def from_tensor_memory(registers: range) -> list[Element]:
         shape = nvvm.Tcgen05LdStShape.SHAPE_32X32B
         loaded = [nvvm.tcgen05_ld(words, shape, _tensor_address(thread, slot, at)) for at in registers]
-        nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
+        # Uses of the registers wait by themselves. Only what overwrites the columns needs wait::ld.
+        thread.is_loading_tmem = True
+        if not read.streamed or any(map(pipe.Write.match, users(slot))):
+            finish_tmem_loads(thread)
         return from_words(pin([word for vector in loaded for word in words_of(vector)]), element)
 
     def streamed(register: int) -> Element:

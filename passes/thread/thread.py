@@ -124,6 +124,7 @@ class Thread:
         self.values: dict[ir.Value, Any] = {}  # a scalar, a Fragment, or a slot's index
         self.deferred: list[ir.Value] = []  # tiles of data that may not have been computed yet
         self._data: set[ir.Value] = set()  # tiles that are not just functions of position
+        self.is_loading_tmem = False
         self._memo: dict[Hashable, Any] = {}
 
     def __getitem__(self, value: ir.Value) -> Val:
