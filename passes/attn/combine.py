@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from ...dialects import tile
 from ...dialects.control import for_loop, only_if
@@ -20,7 +20,7 @@ from .outputs import Destination
 from .program import Program, Values, translate
 from .work_item import Rows, Sequence
 
-PARTS_AT_ONCE = 8  # their loads are in flight together
+MANY_PARTS, FEW_PARTS = 16, 4  # read at once, so that their loads are in flight together
 MOST_WARPS = 4
 CTAS_PER_SM = 16  # as many as are resident at once
 
@@ -42,9 +42,9 @@ def combine_parts(
 ) -> tuple[Statistics, Val]:
     """Return the joint statistics, and the parts' sum with each weighted by its share of that total."""
 
-    def add(first: Val, peak: Val, total: Val, mixed: Val) -> list[Val]:
+    def add(at_once: int, first: Val, peak: Val, total: Val, mixed: Val) -> list[Val]:
         parts, rows = [Statistics(peak, total)], []
-        for number in (first + ahead for ahead in range(PARTS_AT_ONCE)):
+        for number in (first + ahead for ahead in range(at_once)):
             statistics, row = read(number.min(count - 1))
             peak = select(number < count, statistics.peak, -math.inf)
             parts.append(Statistics(peak, statistics.total))
@@ -54,15 +54,19 @@ def combine_parts(
         return [joint.peak, joint.total, reduce(Val.__add__, terms, mixed * parts[0].share_of(joint.peak))]
 
     initial = [-math.inf, 0.0, broadcast(0.0, (1, _padded(depth)))]
-    peak, total, mixed = for_loop(0, count, initial, add, step=PARTS_AT_ONCE)
+    bulk = (count + FEW_PARTS) // MANY_PARTS * MANY_PARTS
+    state = for_loop(0, bulk, initial, partial(add, MANY_PARTS), step=MANY_PARTS)
+    peak, total, mixed = for_loop(bulk, count, state, partial(add, FEW_PARTS), step=FEW_PARTS)
     return Statistics(peak, total), mixed
 
 
 def emit_combine(kernel: Kernel, program: Program) -> None:
     """Add the function that finishes the rows of each sequence whose keys were split."""
     heads, group = kernel.problem.q_heads, kernel.problem.q_heads // kernel.problem.kv_heads
+    # Budgets take all of an SM's registers. Early CTAs would then crowd onto the first SMs to finish.
+    has_room = not any(role.get("registers") for role in kernel.schedule.get("roles", []))
     ctas = f"min(cdiv({CTAS_PER_SM} * sm_count, batch), cdiv(q_size0 * q_size1, batch) * {heads})"
-    with new_function("combine", [f"batch * {ctas}"], warps_for(program.depth), overlaps=True):
+    with new_function("combine", [f"batch * {ctas}"], warps_for(program.depth), overlaps=has_room):
         block, per_sequence = special_register("ctaid.x"), tile.argument(ctas)
         sequence = Sequence(kernel.problem, block // per_sequence)
         splits, first_row = (

@@ -74,11 +74,12 @@ def test_a_whole_tile_has_each_element_once_and_its_rows_stay_in_their_threads(r
 
 
 @pytest.mark.parametrize("columns", [32, 96, 128])
-def test_folded_rows_put_the_second_half_of_the_columns_in_threads_64_on(columns):
-    tile = layout.folded_rows((64, columns), 4)
-    assert holders(tile) == dict.fromkeys(elements((64, columns)), 1)
+@pytest.mark.parametrize("rows", [64, 32])
+def test_folded_rows_put_further_columns_in_the_spare_threads(rows, columns):
+    tile = layout.folded_rows(rows)((rows, columns), 4)
+    assert holders(tile) == dict.fromkeys(elements((rows, columns)), 1)
     firsts = [coordinates(tile.lanes + tile.warps, thread) for thread in range(128)]
-    assert firsts == [(thread % 64, thread // 64 * columns // 2) for thread in range(128)]
+    assert firsts == [(thread % rows, thread // rows * columns * rows // 128) for thread in range(128)]
 
 
 @pytest.mark.parametrize("draw", DRAWS)
