@@ -38,7 +38,7 @@ def import_merge(problem: MergeProblem, target: Target) -> ir.Module:
             place = [part, batch, token, head, column_numbers(problem.depth)]
             return Statistics(lse, constant(1.0)), tile.lookup("parts", problem.dtype, f32(), place)
 
-        statistics, mixed = combine_parts(tile.argument("parts_size0"), read, problem.depth)
+        statistics, mixed = combine_parts(tile.argument("parts_size0"), read, problem.depth, target.mma)
         multiplier, lse = statistics.finish(
             tile.lookup("sinks", "f32", f32(), [head]) if problem.sinks else None
         )

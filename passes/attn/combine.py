@@ -20,7 +20,8 @@ from .outputs import Destination
 from .program import Program, Values, translate
 from .work_item import Rows, Sequence
 
-MANY_PARTS, FEW_PARTS = 16, 4  # read at once, so that their loads are in flight together
+# Parts are read several at once, so that their loads are in flight together. For sm_100a, ptxas spills 16.
+MANY_PARTS, FEW_PARTS = {"wgmma": 16, "tcgen05": 8, "mma_sync": 16}, 4
 MOST_WARPS = 4
 CTAS_PER_SM = 16  # as many as are resident at once
 
@@ -38,7 +39,7 @@ def column_numbers(depth: int) -> Val:
 
 
 def combine_parts(
-    count: Val, read: Callable[[Val], tuple[Statistics, Val]], depth: int
+    count: Val, read: Callable[[Val], tuple[Statistics, Val]], depth: int, target_mma: str
 ) -> tuple[Statistics, Val]:
     """Return the joint statistics, and the parts' sum with each weighted by its share of that total."""
 
@@ -54,8 +55,9 @@ def combine_parts(
         return [joint.peak, joint.total, reduce(Val.__add__, terms, mixed * parts[0].share_of(joint.peak))]
 
     initial = [-math.inf, 0.0, broadcast(0.0, (1, _padded(depth)))]
-    bulk = (count + FEW_PARTS) // MANY_PARTS * MANY_PARTS
-    state = for_loop(0, bulk, initial, partial(add, MANY_PARTS), step=MANY_PARTS)
+    many = MANY_PARTS[target_mma]
+    bulk = (count + many // 4) // many * many
+    state = for_loop(0, bulk, initial, partial(add, many), step=many)
     peak, total, mixed = for_loop(bulk, count, state, partial(add, FEW_PARTS), step=FEW_PARTS)
     return Statistics(peak, total), mixed
 
@@ -77,14 +79,19 @@ def emit_combine(kernel: Kernel, program: Program) -> None:
             rows = Rows(row // heads, row % heads, True)
             values: Values = {}
             translate(program.before_keys, values, sequence.indices(rows, rows.head // group))
-            _finish_row(Destination(program, values, sequence, rows), splits, first_row + row * splits)
+            _finish_row(
+                Destination(program, values, sequence, rows),
+                splits,
+                first_row + row * splits,
+                kernel.target.mma,
+            )
             return []
 
         with only_if(~is_whole(splits)):
             for_loop(block % per_sequence, sequence["q_rows"] * heads, [], finish_row, step=per_sequence)
 
 
-def _finish_row(destination: Destination, splits: Val, first_row: Val) -> None:
+def _finish_row(destination: Destination, splits: Val, first_row: Val, target_mma: str) -> None:
     program = destination.program
 
     def read(split: Val) -> tuple[Statistics, Val]:
@@ -96,7 +103,9 @@ def _finish_row(destination: Destination, splits: Val, first_row: Val) -> None:
             )
         return statistics, tile.lookup(PARTIAL_OUT, "f32", f32(), [row, column_numbers(program.depth)])
 
-    statistics, mixed = combine_parts(select(destination.is_query, splits, 0), read, program.depth)
+    statistics, mixed = combine_parts(
+        select(destination.is_query, splits, 0), read, program.depth, target_mma
+    )
     if program.softmax:
         multiplier, lse = statistics.finish(destination.sink)
         destination.store_lse(lse)
