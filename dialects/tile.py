@@ -38,7 +38,7 @@ class Scratch(Op):
     stored = attribute()
     sizes = attribute()
     may_be_given = attribute(False)  # the call may bring an array of this name, which is used instead
-    zeroed_if = attribute(None)  # a formula: whether this call needs the array cleared first
+    needed_if = attribute(None)  # a formula: other calls leave the array out
 
 
 @dialect.op("work")
@@ -60,6 +60,11 @@ class Work(Op):
 
     def verify(self) -> None:
         self.require(len(self.body.arguments) in (3, 6), "the body takes 3 arguments, or 6 if keys are split")
+
+
+@dialect.op("await_launch")
+class AwaitLaunch(Op):
+    """Wait for the previous function's end and its writes. One that `overlaps` starts without them."""
 
 
 @dialect.op("claim")

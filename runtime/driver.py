@@ -224,7 +224,7 @@ class Gpu:
 
     def launcher(self, function: Any, packed: PackedLaunch) -> Callable[[int], None]:
         """Return a function, for one thread at a time, that launches `packed`, as it then is, on a stream."""
-        plan, attributes = packed.launch, _attributes(packed.launch.cluster, packed.launch.overlaps)
+        plan, attributes = packed.launch, _attributes(packed.launch.cluster, packed.overlaps)
         config = _LaunchConfig(
             packed.grid, (plan.threads, 1, 1), plan.shared_bytes, 0, attributes, len(attributes)
         )

@@ -209,8 +209,8 @@ static attnc_status pack_launch(const attnc_NAME_kernel *kernel, struct evaluati
     return ATTNC_OK;
 }
 
-static int queue_launch(const attnc_NAME_kernel *kernel, const struct launch *launch, void *function,
-                        const unsigned *grid, void **parameters, struct CUstream_st *stream) {
+static int queue_launch(const attnc_NAME_kernel *kernel, const struct launch *launch, int previous_ran,
+                        void *function, const unsigned *grid, void **parameters, struct CUstream_st *stream) {
     struct launch_attribute attributes[2];
     struct launch_config config = {{grid[0], grid[1], grid[2]},
                                    {(unsigned)launch->threads, 1, 1},
@@ -221,7 +221,7 @@ static int queue_launch(const attnc_NAME_kernel *kernel, const struct launch *la
     if (launch->cluster > 1)
         attributes[config.attribute_count++] =
             (struct launch_attribute){LAUNCH_CLUSTER, {{(unsigned)launch->cluster, 1, 1}}};
-    if (launch->overlaps)
+    if (launch->overlaps && previous_ran)
         attributes[config.attribute_count++] = (struct launch_attribute){LAUNCH_OVERLAPS, {{1}}};
     return kernel->driver.launch(&config, function, parameters, NULL);
 }
@@ -253,10 +253,11 @@ static attnc_status run(const attnc_NAME_kernel *kernel, struct prepared *p, uin
                   b->error));
     for (int i = 0; i < entry->launch_count; i++) {
         void *function = kernel->functions[p->entry][i];
+        int previous_ran = i > 0 && packed.parameters[i - 1];
         if (!packed.parameters[i]) continue;
         TRY(check(driver,
-                  queue_launch(kernel, &entry->launches[i], function, packed.grids[i], packed.parameters[i],
-                               stream),
+                  queue_launch(kernel, &entry->launches[i], previous_ran, function, packed.grids[i],
+                               packed.parameters[i], stream),
                   "launching", b->error));
     }
     return ATTNC_OK;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
@@ -45,10 +46,11 @@ class Followers(NamedTuple):
 class PackedLaunch:
     """One launch with its parameters' bytes."""
 
-    __slots__ = ("_data", "_packer", "_pointers", "grid", "launch", "pointers")
+    __slots__ = ("_data", "_packer", "_pointers", "grid", "launch", "overlaps", "pointers")
 
     def __init__(self, packer: _LaunchPacker, grid: tuple[int, int, int], data: bytes) -> None:
         self.launch, self.grid, self._packer = packer.launch, grid, packer
+        self.overlaps = False  # the Packer knows whether the previous launch runs
         room = array("B", bytes(len(data) + TENSOR_MAP_BYTES))
         skipped = -room.buffer_info()[0] % TENSOR_MAP_BYTES  # the driver writes maps only where aligned
         self._data = memoryview(room)[skipped : skipped + len(data)]
@@ -150,4 +152,8 @@ class Packer:
 
     def pack(self, names: Names, encode: Encoder) -> list[PackedLaunch]:
         """Return the launches that have work to do, in stream order."""
-        return [packed for launch in self._launches if (packed := launch.pack(names, encode))]
+        packed = [launch.pack(names, encode) for launch in self._launches]
+        for earlier, later in pairwise(packed):
+            if earlier and later:
+                later.overlaps = later.launch.overlaps
+        return [launch for launch in packed if launch]

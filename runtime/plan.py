@@ -59,7 +59,9 @@ class Launch:
     parameters: tuple[Scalar | TensorMap, ...]
     roles: dict[str, tuple[int, ...]]  # each role's first warp, and one past its last
     cluster: int = 1  # CTAs along x
-    overlaps: bool = False  # may start before the previous launch ends; it waits for that by itself
+    # May start before the plan's previous launch ends, and waits for that by itself. Ignored if that one is
+    # skipped: it would then overlap whatever writes its inputs.
+    overlaps: bool = False
 
 
 @dataclass(frozen=True)

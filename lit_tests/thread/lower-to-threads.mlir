@@ -179,25 +179,35 @@ module attributes {
 
 // -----
 
-// Scratch arrays that must start at zero come first. A function that overlaps waits for the one before.
-// CHECK:       workspace_bytes = "0 + cdiv((1 * 4 if (1) else 0), 256) * 256 + cdiv(max(1, batch) * 2, 256) * 256"
+// A function that overlaps waits for the one before where it says so, and one thread waits before it ends.
+// CHECK:       workspace_bytes = "0 + cdiv(max(1, batch) * 2, 256) * 256 + cdiv((1 * 4 if (1) else 0), 256) * 256"
 // CHECK-LABEL: llvm.func @first
 // CHECK:       nvvm.griddepcontrol launch_dependents
-// CHECK:       llvm.atomicrmw add
 // CHECK-LABEL: llvm.func @second
+// CHECK-NOT:   nvvm.griddepcontrol
+// CHECK:       llvm.store
 // CHECK:       nvvm.griddepcontrol wait
+// CHECK:       llvm.atomicrmw add
+// CHECK:       nvvm.read.ptx.sreg.ctaid.x
+// CHECK:       scf.if
+// CHECK-NEXT:  nvvm.griddepcontrol wait
 module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
   "tile.scratch"() {array = "results", stored = "f16", sizes = ["batch"]} : () -> ()
-  "tile.scratch"() {array = "counter", stored = "i32", sizes = ["1"], zeroed_if = "1"} : () -> ()
+  "tile.scratch"() {array = "counter", stored = "i32", sizes = ["1"], needed_if = "1"} : () -> ()
   func.func @first() {
     "pipe.role"() ({
-      %x = "tile.claim"() {array = "counter"} : () -> i32
       gpu.yield
     }) {name = "all", first_warp = 0, warps = 1} : () -> ()
     return
   }
   func.func @second() attributes {overlaps = true} {
     "pipe.role"() ({
+      %zero = arith.constant 0 : i32
+      %one = arith.constant 1.0 : f16
+      %true = arith.constant true
+      "tile.store"(%one, %true, %zero) {array = "results"} : (f16, i1, i32) -> ()
+      "tile.await_launch"() : () -> ()
+      %x = "tile.claim"() {array = "counter"} : () -> i32
       gpu.yield
     }) {name = "all", first_warp = 0, warps = 1} : () -> ()
     return

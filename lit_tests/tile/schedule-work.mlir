@@ -29,16 +29,20 @@ module attributes {attn.schedule = {work_queue = "static", tile_order = "by_head
 
 // -----
 
-// A dynamic queue claims items from a counter. Heavy first, query tiles count down.
-// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}zeroed_if = "(batch * cdiv(q_size1, 64) * 4 > sm_count // 1)"
+// A dynamic queue claims items from a counter, once that is cleared. Heavy first, query tiles count down.
+// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}needed_if = [[WAVES:".1 if .batch . cdiv.q_size1, 64. . 4 > sm_count // 1. else 0."]]
+// CHECK:       @clear_claimed() attributes {grid = {{.}}[[WAVES]]{{.}}}
+// CHECK:       "tile.store"(%c0_i32{{.*}}array = "claimed"
 // CHECK-LABEL: @dynamic
+// CHECK-SAME:  overlaps = true
 // CHECK:       "tile.argument"() {formula = "l2_bytes // {{[0-9]+}}"}
 // CHECK:       %[[LAST:[^ ]+]] = arith.subi %[[TILES:[^ ,:)]+]], %c1_i32
 // CHECK:       %[[ROW:[^ ]+]] = arith.remui %{{[^ ,)]+}}, %[[TILES]]
 // CHECK:       %[[BLOCK:[^ ]+]] = arith.subi %[[LAST]], %[[ROW]]
 // CHECK:       "tile.store"(%[[BLOCK]],
 // CHECK:       %[[CTAS:[^ ]+]] = nvvm.read.ptx.sreg.nctaid.x
-// CHECK:       %[[CLAIMED:[^ ]+]] = "tile.claim"() {array = "claimed"}
+// CHECK:       "tile.await_launch"
+// CHECK-NEXT:  %[[CLAIMED:[^ ]+]] = "tile.claim"() {array = "claimed"}
 // CHECK-NEXT:  arith.addi %[[CLAIMED]], %[[CTAS]]
 module attributes {
   attn.schedule = {work_queue = "dynamic", tile_order = "heavy_first"},
@@ -94,13 +98,13 @@ module attributes {attn.problem = {ragged_queries = true}} {
 
 // -----
 
-// The number of splits that the body sees is recorded for the function that combines them.
-// CHECK:       "tile.scratch"() {array = "split_plan", sizes = ["batch", "2"]
+// The number of splits follows from the lengths, unless the call gives it.
 // CHECK-LABEL: @splits
 // CHECK-SAME:  num_splits
-// CHECK:       "tile.store"(%[[SPLITS:[^ ,:)]+]], {{.*}}array = "split_plan"
-// CHECK:       "tile.store"({{.*}}array = "split_plan"
-// CHECK:       "tile.store"(%[[SPLITS]], {{.*}}array = "seen"
+// CHECK:       "tile.sequence"{{.*}}field = "kv_len"
+// CHECK:       } do {
+// CHECK:       "tile.argument"() {formula = "num_splits"}
+// CHECK:       "tile.store"({{.*}}array = "seen"
 module attributes {attn.problem = {q_heads = 4}} {
   func.func @splits(%valid: i1) {
     "tile.work"() ({

@@ -15,7 +15,6 @@ from ..registry import Kernel
 from .work import key_capacity
 
 PARTIAL_OUT, PARTIAL_MAX, PARTIAL_SUM = "partial_out", "partial_max", "partial_sum"
-SPLIT_PLAN = "split_plan"  # for each sequence: its splits, and its first row in the partial arrays
 
 SMALLEST_SPLIT = 128
 # More items than CTAs even out skewed lengths, but only long items are worth their start and their partials.

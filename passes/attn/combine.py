@@ -14,9 +14,10 @@ from functools import partial
 from ...dialects import tile, warp
 from ...dialects.control import for_loop, while_loop
 from ...dialects.layout import WARP_LANES, ceil_div
-from ...dialects.types import f32, i32
+from ...dialects.types import f32
 from ...dialects.values import Val, broadcast, constant, select
-from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SPLIT_PLAN, is_whole
+from ..analysis.item_numbers import ItemNumbers, one_a_lane
+from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole
 from ..registry import Kernel
 from ..rewrite import new_function
 from .online_softmax import Statistics
@@ -78,29 +79,33 @@ def combine_parts(
     return Statistics(peak, total), mixed
 
 
-def emit_combine(kernel: Kernel, program: Program) -> None:
+def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
     """Add the function that finishes the rows of each sequence whose keys were split.
 
     The batch's rows are dealt round to the CTAs, so all share the work even if few sequences were split.
+    Each works out the splits for itself while the attention runs, and leaves at once if it has no rows.
     """
     heads, blocks = kernel.problem.q_heads, ColumnBlocks(program.depth)
-    # Budgets take all of an SM's registers. Early CTAs would then crowd onto the first SMs to finish.
-    has_room = not any(role.get("registers") for role in kernel.schedule.get("roles", []))
     ctas = f"min(cdiv({CTAS_PER_SM} * sm_count, {blocks.count}), q_size0 * q_size1 * {heads})"
-    with new_function("combine", [ctas, str(blocks.count)], blocks.warps, overlaps=has_room):
-        for_loop(0, tile.argument("batch"), [], partial(_finish_sequences, kernel, program), step=WARP_LANES)
+    with new_function("combine", [ctas, str(blocks.count)], blocks.warps, overlaps=True):
+        finish = partial(_finish_sequences, kernel, program, ItemNumbers(kernel, work))
+        for_loop(0, tile.argument("batch"), [0], finish, step=WARP_LANES)
 
 
-def _finish_sequences(kernel: Kernel, program: Program, first: Val) -> list[Val]:
+def _finish_sequences(
+    kernel: Kernel, program: Program, numbers: ItemNumbers, first: Val, first_partial: Val
+) -> list[Val]:
     """Each lane finds out whether one sequence has rows for this CTA."""
     heads, group = kernel.problem.q_heads, kernel.problem.q_heads // kernel.problem.kv_heads
     cta, ctas, block = map(warp.special_register, ("ctaid.x", "nctaid.x", "ctaid.y"))
-    batch, sequences = first + warp.lane_id(), tile.argument("batch")
-    own = Sequence(kernel.problem, batch.min(sequences - 1))
-    plan = [tile.lookup(SPLIT_PLAN, "i32", i32(), [own.batch, field], in_range=True) for field in (0, 1)]
+    batch, exists = one_a_lane(first)
+    own = Sequence(kernel.problem, batch)
+    partials = select(exists, numbers.counts(batch)[1], 0)
+    partial_ends = first_partial + warp.running_total(partials)
+    plan = [numbers.splits(batch), partial_ends - partials]
     earlier_rows = (own["q_start"] + own.q_batch * tile.argument("q_size1")) % ctas * heads
     own_start = (cta + ctas - earlier_rows % ctas) % ctas
-    has_rows = (batch < sequences) & (own_start < own["q_rows"] * heads) & ~is_whole(plan[0])
+    has_rows = exists & (own_start < own["q_rows"] * heads) & ~is_whole(plan[0])
 
     def finish_sequence(pending: Val) -> list[Val]:
         lane = warp.first_lane(pending)
@@ -118,7 +123,7 @@ def _finish_sequences(kernel: Kernel, program: Program, first: Val) -> list[Val]
         return [pending & (pending - 1)]
 
     while_loop([warp.ballot(has_rows)], lambda pending: pending.ne(0), finish_sequence)
-    return []
+    return [warp.from_lane(partial_ends, WARP_LANES - 1)]
 
 
 def _finish_row(destination: Destination, splits: Val, first_row: Val, block: Val) -> None:
@@ -133,6 +138,7 @@ def _finish_row(destination: Destination, splits: Val, first_row: Val, block: Va
         return Statistics(read(PARTIAL_MAX, split), read(PARTIAL_SUM, split))
 
     count, columns = select(destination.is_query, splits, 0), blocks.columns(block)
+    tile.AwaitLaunch.build()
     statistics, mixed = combine_parts(
         count,
         statistics_of,

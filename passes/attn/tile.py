@@ -49,7 +49,7 @@ def tile_program(kernel: Kernel) -> None:
                 with before(function):
                     _declare_partials(SplitPolicy(kernel, work), program)
                 with after(function):
-                    emit_combine(kernel, program)
+                    emit_combine(kernel, program, work)
             for op in reversed(originals):
                 op.erase()
     erase_dead_code(kernel.module.operation)

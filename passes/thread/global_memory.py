@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import llvm, nvvm
 
 from ...dialects import tile, warp
 from ...dialects.control import if_else, only_if
@@ -24,6 +24,12 @@ REGISTERS_PER_BRANCH = 16  # one streamed piece of tensor memory
 @lowers(tile.Argument)
 def _argument(thread: Thread, argument: tile.Argument) -> None:
     thread.values[argument.value] = thread.cta.parameters.number(argument.formula, argument.value.type).ssa
+
+
+@lowers(tile.AwaitLaunch)
+def _await_launch(thread: Thread, _: tile.AwaitLaunch) -> None:
+    if not thread.cta.is_before_hopper:  # where launches never overlap
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
 
 
 @lowers(tile.Claim)

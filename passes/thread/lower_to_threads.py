@@ -48,7 +48,7 @@ def lower_to_threads(kernel: Kernel) -> None:
             alignment=SWIZZLE_PERIOD,
         )
         launches = [_lower_function(kernel, function, workspace) for function in kernel.functions]
-    plan = {"workspace_bytes": workspace.size, "zeroed_bytes": workspace.zeroed, "launches": launches}
+    plan = {"workspace_bytes": workspace.size, "zeroed_bytes": "0", "launches": launches}
     set_attribute(kernel.module.operation, PLAN_ATTRIBUTE, plan)
     for op in originals:
         op.erase()
@@ -108,9 +108,7 @@ def _emit_body(
     cta = Cta(
         parameters, channels_of(function), kernel.target, ctas, smem, None, own_warp, thread_id % WARP_LANES
     )
-    if _overlaps(kernel, function):
-        nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
-    elif any(
+    if any(
         _overlaps(kernel, later) for later in kernel.functions[kernel.functions.index(function) + 1 :][:1]
     ):
         nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
@@ -130,6 +128,9 @@ def _emit_body(
             nvvm.tcgen05_dealloc(tensor_pointer(cta, 0), constant(columns).ssa, group=cta_group(ctas))
     elif ctas > 1:
         _sync_all(cta)  # no CTA may leave while another can still arrive at its barriers
+    if _overlaps(kernel, function):  # later launches wait only for this one, so it must be the last to end
+        with only_if((thread_id | warp.special_register("ctaid.x") | warp.special_register("ctaid.y")).eq(0)):
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
     create("llvm.return")
     with ir.InsertionPoint(last_of_setup):
         for tensor_map in parameters.tensor_maps():

@@ -35,12 +35,12 @@ def _product(formulas: Sequence[str]) -> str:
 
 
 class Workspace:
-    """Scratch arrays laid end to end, those that must start at zero first."""
+    """Scratch arrays laid end to end."""
 
     def __init__(self, arrays: list[tile.Scratch]) -> None:
         self._names: dict[str, str] = {}
-        self.size = self.zeroed = "0"
-        for array in sorted(arrays, key=lambda array: array.zeroed_if is None):
+        self.size = "0"
+        for array in arrays:
             sizes = [size if size.isdigit() else f"max(1, {size})" for size in array.sizes]
             given = array.array if array.may_be_given else "0"
             self._names[tile.GIVEN + array.array] = given
@@ -49,9 +49,8 @@ class Workspace:
                 self._names[f"{array.array}_size{axis}"] = size
                 self._names[f"{array.array}_stride{axis}"] = _product(sizes[axis + 1 :])
             length = " * ".join([*sizes, str(element_bytes(scalar(array.stored)))])
-            if array.zeroed_if is not None:
-                self.zeroed = f"max({self.zeroed}, {self.size} + {length} if ({array.zeroed_if}) else 0)"
-                length = f"({length} if ({array.zeroed_if}) else 0)"  # only such calls use it
+            if array.needed_if is not None:
+                length = f"({length} if ({array.needed_if}) else 0)"
             self.size += f" + cdiv({length}, {WORKSPACE_ALIGNMENT}) * {WORKSPACE_ALIGNMENT}"
 
     def holds(self, array: str) -> bool:

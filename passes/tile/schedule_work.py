@@ -4,6 +4,7 @@ Items are numbered by sequence. Within one, "heavy_first" takes as many KV heads
 their last query tiles first: under a causal mask those are the longest, so short ones fill the last gaps.
 
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
+         With a dynamic queue, a function before it clears the counter.
 """
 
 from __future__ import annotations
@@ -17,11 +18,10 @@ from ...dialects.creation import before, in_step
 from ...dialects.traversal import ops_in
 from ...dialects.types import i32
 from ...dialects.values import Val, constant, select
-from ..analysis.splits import SPLIT_PLAN
+from ..analysis.item_numbers import Cursor, ItemNumbers
 from ..analysis.steps import PLAN
 from ..registry import Kernel, register_pass
-from ..rewrite import erase_dead_code
-from .item_numbers import Cursor, ItemNumbers
+from ..rewrite import erase_dead_code, new_function
 
 # L2 has two partitions that each keep a copy, and Q and the output pass through it too.
 L2_SHARE = 3
@@ -50,13 +50,17 @@ class _Scheduler:
         set_attribute(function, "grid", [f"{clusters} * {work.ctas}"])
         if work.ctas > 1:
             set_attribute(function, "cluster", work.ctas)
-        with before(function):
-            if self.dynamic:
-                tile.Scratch.build(
-                    array=COUNTER, stored="i32", sizes=["1"], zeroed_if=self.numbers.several_waves
-                )
-            if work.is_split:
-                tile.Scratch.build(array=SPLIT_PLAN, stored="i32", sizes=["batch", "2"])
+        self._needs_counter = f"(1 if {self.numbers.several_waves} else 0)"
+        if self.dynamic:
+            set_attribute(function, "overlaps", True)
+            with before(function):
+                self._declare_counter()
+
+    def _declare_counter(self) -> None:
+        """The work would have to wait for a memset. It can start beside a kernel, and wait at a claim."""
+        tile.Scratch.build(array=COUNTER, stored="i32", sizes=["1"], needed_if=self._needs_counter)
+        with new_function(f"clear_{COUNTER}", [self._needs_counter], warps=1):
+            tile.store(COUNTER, constant(0), True, [0])
 
     def has_item(self, _item: Val, *cursor: Val) -> Val:
         with in_step(PLAN):
@@ -79,9 +83,6 @@ class _Scheduler:
         if not self.work.is_split:
             return [batch, *self._order(batch, number)]
         splits = self.numbers.splits(batch)
-        is_first = number.eq(0) & tile.cta_rank().eq(0) if self.work.ctas > 1 else number.eq(0)
-        for field, value in enumerate((splits, cursor.first_partial)):
-            tile.store(SPLIT_PLAN, value, is_first, [batch, field])
         # Heads vary faster than splits, so CTAs that run together read the same pages.
         units = self.numbers.query_tiles(batch) * self.work.head_blocks
         return [
@@ -97,8 +98,12 @@ class _Scheduler:
         dealt = item + (clusters - item % clusters) * 2 - 1
         if not self.dynamic:
             return dealt
-        claims = tile.argument(f"1 if {self.numbers.several_waves} else 0").ne(0)
-        return if_else(claims, lambda: [tile.Claim.emit(i32(), array=COUNTER) + clusters], [dealt])[0]
+
+        def claim() -> list[Val]:
+            tile.AwaitLaunch.build()
+            return [tile.Claim.emit(i32(), array=COUNTER) + clusters]
+
+        return if_else(tile.argument(self._needs_counter).ne(0), claim, [dealt])[0]
 
     def _order(self, batch: Val, number: Val) -> list[Val]:
         """Return the head block and query tile of a sequence's item."""

@@ -40,7 +40,7 @@ EVERY_NAME = (
 def probe(parameters=EVERY_NAME, shared_bytes=100_000):
     launches = (
         Launch("sometimes", ("batch % 2", "2", "3"), 32, 0, (), {}),
-        Launch("probe", ("4 * min(sm_count, batch)",), 384, shared_bytes, tuple(parameters), {}, 4),
+        Launch("probe", ("4 * min(sm_count, batch)",), 384, shared_bytes, tuple(parameters), {}, 4, True),
         Launch("last", ("1", "q_size0"), 64, 16, (Scalar("pointer", "out"),), {}, overlaps=True),
     )
     return Plan("256 * (batch % 3) * (2 if lse else 1)", "8 * (batch % 3) if out else 0", launches)

@@ -149,10 +149,16 @@ def test_cuda_python_stream_is_accepted(build, driver):
     assert driver.launches[0].stream == 48
 
 
+@pytest.mark.parametrize("earlier", [[], ["0"], ["1", "0"]])
+def test_a_launch_overlaps_only_the_one_just_before_it_in_the_plan(build, driver, earlier):
+    build(overlaps=True, earlier=earlier)(*qkv())
+    assert not driver.launches[-1].overlaps
+
+
 @pytest.mark.parametrize("capturing", [False, True])
 @pytest.mark.parametrize(("cluster", "overlaps"), [(2, False), (1, True), (2, True), (1, False)])
 def test_launch_attributes(build, driver, cluster, overlaps, capturing):
-    kernel, driver.capturing = build(cluster=cluster, overlaps=overlaps), capturing
+    kernel, driver.capturing = build(cluster=cluster, overlaps=overlaps, earlier=["1"]), capturing
     for stream in (7, 0, 7):
         kernel(*qkv(), stream=stream)
         launch = driver.launches[-1]

@@ -9,8 +9,10 @@ from ...dialects.control import for_loop, while_loop
 from ...dialects.layout import WARP_LANES
 from ...dialects.types import f32
 from ...dialects.values import Val, constant, select
-from ..analysis.splits import SplitPolicy, is_whole, partial_tokens
 from ..registry import Kernel
+from .splits import SplitPolicy, is_whole, partial_tokens
+
+LENGTHS_PER_SECTOR = 8
 
 
 class Cursor(NamedTuple):
@@ -22,7 +24,10 @@ class Cursor(NamedTuple):
 
 
 class ItemNumbers:
-    """Building one may emit code, which must run before any item."""
+    """Building one may emit code, which must run before any item.
+
+    Every CTA of every function works out the same numbers, so none has to wait for another.
+    """
 
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
         self._work, self._ragged = work, kernel.problem.get("ragged_queries", False)
@@ -45,11 +50,14 @@ class ItemNumbers:
 
     def _total_and_longest(self) -> tuple[Val, Val]:
         def add(first: Val, total: Val, longest: Val) -> list[Val]:
-            batch, exists = _one_a_lane(first)
+            batch, exists = one_a_lane(first)
             keys = tile.sequence(batch, "kv_len").to(f32())
             return [total + select(exists, self.query_tiles(batch).to(f32()) * keys, 0.0), longest.max(keys)]
 
-        total, longest = for_loop(0, tile.argument("batch"), [0.0, 0.0], add, step=WARP_LANES)
+        # One length from each sector brings many into the cache at once. The loop would miss on each trip.
+        sampled = (warp.lane_id() * LENGTHS_PER_SECTOR).min(tile.argument("batch") - 1)
+        initial = [0.0, tile.sequence(sampled, "kv_len").to(f32())]
+        total, longest = for_loop(0, tile.argument("batch"), initial, add, step=WARP_LANES)
         total, longest = warp.across_lanes(Val.__add__, total), warp.across_lanes(Val.max, longest)
         # Through a shuffle from one lane, ptxas knows that these are uniform.
         return warp.from_lane(total, 0) * self._work.head_blocks, warp.from_lane(longest, 0)
@@ -63,8 +71,8 @@ class ItemNumbers:
 
         def skip(first: Val, first_item: Val, first_partial: Val, _: Val) -> list[Val]:
             """Only the device knows how many items a sequence has. Add up 32 sequences at a time."""
-            batch, exists = _one_a_lane(first)
-            items, partials = (select(exists, count, 0) for count in self._counts(batch))
+            batch, exists = one_a_lane(first)
+            items, partials = (select(exists, count, 0) for count in self.counts(batch))
             item_ends = first_item + warp.running_total(items)
             partial_ends = (
                 first_partial + warp.running_total(partials) if self._work.is_split else first_partial
@@ -82,7 +90,7 @@ class ItemNumbers:
 
         return Cursor(*while_loop([*cursor, True], lambda *state: state[-1], skip)[:3])
 
-    def _counts(self, batch: Val) -> tuple[Val, Val]:
+    def counts(self, batch: Val) -> tuple[Val, Val]:
         """Return a sequence's items, and its rows of partial results."""
         items = self.query_tiles(batch) * self._work.head_blocks
         if not self._work.is_split:
@@ -96,6 +104,6 @@ def _facts(batch: Val) -> dict[str, Val]:
     return {field: tile.sequence(batch, field) for field in ("q_rows", "q_len", "kv_len")}
 
 
-def _one_a_lane(first: Val) -> tuple[Val, Val]:
+def one_a_lane(first: Val) -> tuple[Val, Val]:
     batch, sequences = first + warp.lane_id(), tile.argument("batch")
     return batch.min(sequences - 1), batch < sequences
