@@ -104,7 +104,7 @@ def depends_on(value: ir.Value, source: ir.Value) -> bool:
 
 @contextmanager
 def new_function(name: str, grid: Sequence[str], warps: int, overlaps: bool = False) -> Iterator[None]:
-    """Add a function that has one role, and insert into that. One that `overlaps` needs a tile.await_launch."""
+    """Add a function that has one role, and insert into that. If it `overlaps`, it is launched early."""
     attributes = {
         "sym_name": name,
         "function_type": ir.FunctionType.get([], []),
