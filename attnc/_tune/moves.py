@@ -109,7 +109,7 @@ def _holds_keys(ring: Ring) -> bool:
     return any(step.startswith(("load.k", "load.v", "widen.k", "widen.v")) for step in ring.steps)
 
 
-def _steps_in_use(ring: Ring, schedule: Schedule) -> tuple[str, ...]:
+def steps_in_use(ring: Ring, schedule: Schedule) -> tuple[str, ...]:
     """A default names rings for steps that only some programs have."""
     kinds = {_kind(step) for role in schedule.roles for step in role.steps}
     return tuple(step for step in ring.steps if _kind(step) in kinds)
@@ -118,7 +118,7 @@ def _steps_in_use(ring: Ring, schedule: Schedule) -> tuple[str, ...]:
 def _with_depths(schedule: Schedule, chosen: Callable[[Ring], bool], times: float) -> tuple[Ring, ...]:
     return tuple(
         replace(ring, depth=min(max(int(ring.depth * times), 1), MAX_RING_DEPTH))
-        if chosen(ring) and _steps_in_use(ring, schedule)[:1] == ring.steps[:1]
+        if chosen(ring) and steps_in_use(ring, schedule)[:1] == ring.steps[:1]
         else ring
         for ring in schedule.rings
     )
@@ -207,7 +207,7 @@ def _row_tiles(schedule: Schedule, job: Job) -> Iterator[Change]:
 
 
 def _rings(schedule: Schedule, job: Job) -> Iterator[Change]:
-    used = {ring: steps for ring in schedule.rings if (steps := _steps_in_use(ring, schedule))}
+    used = {ring: steps for ring in schedule.rings if (steps := steps_in_use(ring, schedule))}
     of_keys = [ring for ring, steps in used.items() if _holds_keys(replace(ring, steps=steps))]
     changes: list[tuple[Ring, Fields]] = [
         *((ring, {"depth": ring.depth + step}) for step in (1, -1) for ring in used),

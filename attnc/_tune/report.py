@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from ..compiler.schedule import Role, Schedule
+from .moves import steps_in_use
 from .record import Record
 from .search import Search
 
@@ -45,7 +46,9 @@ def describe(schedule: Schedule, default: Schedule) -> str:
             parts += [_role_change(role, before.get(role.name)) for role in new if role not in old]
         elif name == "rings":
             changed = [ring for ring in new if ring not in old]
-            parts += [f"{ring.steps[0]} in {ring.depth}{' shared' * ring.shared} slots" for ring in changed]
+            for ring in changed:
+                step = (steps_in_use(ring, schedule) or ring.steps)[0]
+                parts.append(f"{step} in {ring.depth}{' shared' * ring.shared} slots")
         elif new != old:
             parts.append(f"{name}={new!r}")
     return ", ".join(parts) or ("the default" if schedule == default else "fewer roles or rings")

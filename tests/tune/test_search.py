@@ -181,3 +181,9 @@ def test_a_worker_starts_again_after_a_failure(method, argument, words):
         assert worker.call("process", seconds=60) != first
         with pytest.raises(ProcessLookupError):
             os.kill(first, 0)
+
+
+def test_a_ring_is_named_by_a_step_that_the_schedule_has():
+    default = attnc.Schedule(64, 64, (attnc.Schedule.Role("math", 4, ("narrow",)),))
+    deeper = default.replace(rings=(attnc.Schedule.Ring(("widen.k", "narrow"), 3),))
+    assert describe(deeper, default) == "narrow in 3 slots"
