@@ -222,7 +222,7 @@ module attributes {
 !rows = tensor<?x64xf16>
 !out = tensor<?x64xf32>
 
-// Split keys go through scratch arrays to a second function.
+// Split keys go through scratch arrays to a second function, which waits before it reads them.
 // CHECK:       "tile.scratch"() {array = "partial_out"
 // CHECK:       "tile.scratch"() {array = "partial_max"
 // CHECK:       "tile.scratch"() {array = "partial_sum"
@@ -230,7 +230,9 @@ module attributes {
 // CHECK:       ^bb0({{.*}}%arg5: i32):
 // CHECK-DAG:   "tile.store"({{.*}}array = "partial_out"
 // CHECK-DAG:   "tile.store"({{.*}}array = "partial_max"
-// CHECK:       func.func
+// CHECK:       func.func @combine() attributes {{.*}}overlaps = true
+// CHECK-NOT:   array = "partial_
+// CHECK:       "tile.await_launch"
 // CHECK:       array = "partial_out"
 // CHECK:       "tile.store"({{.*}}array = "out"
 module attributes {

@@ -131,6 +131,23 @@ def test_graph_replays_with_new_lengths_and_pages(gpu, options):
     assert_replays(gpu, *(split_decode(kv_lens, seed) | options for seed, kv_lens in enumerate(lengths)))
 
 
+def test_overlapping_launches_see_nothing_of_the_call_before(gpu):
+    """Each call has the same workspace, with the last one's counter and partial results still in it."""
+    random, longest = np.random.default_rng(0), np.array([20_000, 9000, *[100] * 148], np.int32)
+    arguments = sequences([1] * len(longest), longest, heads=8, kv_heads=2, depth=128, page_size=16)
+    lengths = [random.integers(longest // 2, longest, dtype=np.int32) for _ in range(6)]
+    on_device, all_lengths = placed(arguments, gpu.put), gpu.put(np.stack(lengths))
+    gpu.call(on_device)
+    graph, outs = gpu.torch.cuda.CUDAGraph(), []
+    with gpu.torch.cuda.graph(graph):
+        for row in all_lengths:
+            gpu.torch.add(row, 0, out=on_device["kv_lens"])
+            outs.append(gpu.call(on_device))
+    graph.replay()
+    for kv_lens, out in zip(lengths, outs):
+        assert_right(expected_for({**arguments, "kv_lens": kv_lens}), gpu.get(out))
+
+
 def test_graph_replays_with_new_ragged_offsets(gpu):
     lengths = ([500, 20, 80], [1, 599, 0])
     assert_replays(gpu, *(sequences(each, each, mask="causal", ragged=True) for each in lengths))

@@ -49,6 +49,11 @@ def test_split_sequences_past_the_first_32(backend, ragged):
     backend.check(decode([1] * 32 + [0, 2, 1500, 5], kv_heads=1, ragged=ragged))
 
 
+def test_partial_rows_are_counted_past_the_first_32_sequences(backend):
+    """With batch invariance both long sequences are split, however few SMs there are."""
+    backend.check({**decode([1100] + [1] * 32 + [1200], kv_heads=1), "batch_invariant": True})
+
+
 def test_dense_cache_with_no_visible_key(backend):
     arguments = {**dense(1, 400, batch=2, mask="causal"), "q_offset": np.array([-1, 350], np.int32)}
     _, lse = backend.check({**arguments, "num_splits": 3})
