@@ -103,13 +103,16 @@ def depends_on(value: ir.Value, source: ir.Value) -> bool:
 
 
 @contextmanager
-def new_function(name: str, grid: Sequence[str], warps: int, overlaps: bool = False) -> Iterator[None]:
+def new_function(
+    name: str, grid: Sequence[str], warps: int, overlaps: bool = False, ctas_per_sm: int | None = None
+) -> Iterator[None]:
     """Add a function that has one role, and insert into that. If it `overlaps`, it is launched early."""
     attributes = {
         "sym_name": name,
         "function_type": ir.FunctionType.get([], []),
         "grid": grid,
         "overlaps": overlaps or None,
+        "ctas_per_sm": ctas_per_sm,
     }
     with in_step(None):
         function = create("func.func", attributes=attributes, regions=1)

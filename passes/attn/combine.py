@@ -27,7 +27,7 @@ from .work_item import Rows, Sequence
 
 MANY_PARTS, FEW_PARTS = WARP_LANES, 4
 MOST_WARPS = 4
-CTAS_PER_SM = 5  # as many as the registers hold
+CTAS_PER_SM = 5  # ptxas is told to fit this many, or the grid would take a second wave
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
     """
     heads, blocks = kernel.problem.q_heads, ColumnBlocks(program.depth)
     ctas = f"min(cdiv({CTAS_PER_SM} * sm_count, {blocks.count}), q_size0 * q_size1 * {heads})"
-    with new_function("combine", [ctas, str(blocks.count)], blocks.warps, overlaps=True):
+    with new_function(
+        "combine", [ctas, str(blocks.count)], blocks.warps, overlaps=True, ctas_per_sm=CTAS_PER_SM
+    ):
         finish = partial(_finish_sequences, kernel, program, ItemNumbers(kernel, work))
         for_loop(0, tile.argument("batch"), [0], finish, step=WARP_LANES)
 

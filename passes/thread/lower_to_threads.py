@@ -62,7 +62,8 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
         "gpu.kernel": ir.UnitAttr.get(),
         "nvvm.kernel": ir.UnitAttr.get(),
         "nvvm.reqntid": ir.DenseI32ArrayAttr.get([warps * WARP_LANES, 1, 1]),
-        "nvvm.minctasm": ir.IntegerAttr.get(i32(), 1),  # or ptxas spills to fit more CTAs
+        # With none given, ptxas spills to fit more CTAs.
+        "nvvm.minctasm": ir.IntegerAttr.get(i32(), get_attribute(function, "ctas_per_sm", 1)),
     }
     if ctas := get_attribute(function, "cluster"):
         attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([ctas, 1, 1])

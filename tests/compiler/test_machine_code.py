@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from attnc._explain import loops, sass
+from attnc.compiler.ptxas import assemble
+from attnc.passes.attn.combine import CTAS_PER_SM
 
 from ..simulator.own_case import OwnCase
 from ..support.inputs import latent
@@ -64,6 +66,14 @@ def test_mla_on_blackwell_without_spills_or_warnings(name, split):
 @pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
 def test_no_variable_is_in_local_memory(target, name, split):
     assert sass.local_accesses(sass.code_of(script.compiled_entry(name, target, split).cubin)) == 0
+
+
+@pytest.mark.parametrize(("name", "split"), entries(["D1", "D6", "MLA-bf16-128"], splits=[True]))
+@pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
+def test_the_combine_takes_one_wave(target, name, split):
+    entry = script.compiled_entry(name, target, split)
+    allocated = -(-assemble(entry.ptx, target).registers["combine"] // 8) * 8
+    assert allocated * entry.plan.launches[-1].threads * CTAS_PER_SM <= 65_536
 
 
 @pytest.mark.parametrize(("name", "split"), entries([*DISTINCT, *script.LATENT]))
