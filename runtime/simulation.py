@@ -57,6 +57,7 @@ class Simulation:
         memory = simulator.Memory()
         for name, (address, size, writable) in regions.items():
             memory.map(name, address, size, writable=writable)
+        result = None
         for packed in launches:
             launch = packed.launch
             with _as_attnc_errors():
@@ -71,6 +72,7 @@ class Simulation:
                     cluster=(launch.cluster, 1, 1),
                     seed=self.seed,
                     roles={role: range(*warps) for role, warps in launch.roles.items()},
+                    overlaps=result if packed.overlaps else None,
                     **{"progress": True, **self.options},
                 )
             if self.results is not None:

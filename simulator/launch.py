@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from tqdm import tqdm
@@ -20,6 +20,7 @@ from .program import Program, load_program
 from .ptx import type_bits
 from .scheduler import Policy, Scheduler
 from .trace import Trace
+from .traffic import Traffic
 
 OMISSIONS = {
     "tcgen05_fence": "tcgen05.fence::before_thread_sync and ::after_thread_sync",
@@ -45,6 +46,7 @@ class Result:
     forms: frozenset[str]
     # Instructions executed, counted once for each warp.
     instructions: int
+    _traffic: Traffic | None = field(default=None, repr=False, compare=False)
 
 
 def launch(
@@ -64,6 +66,7 @@ def launch(
     policy: Policy | None = None,
     registers: int | None = None,
     omissions: Collection[str] = (),
+    overlaps: Result | None = None,
 ) -> Result:
     """Run `entry` to completion, or raise a `SimulationError` at the first fault.
 
@@ -77,6 +80,7 @@ def launch(
         The default is "late" with a trace, which then shows all the overlap that the kernel allows.
     registers: per thread at launch, as ptxas reports. The default is `.maxnreg`, or else the most that fit.
     omissions: keys of `OMISSIONS`, for foreign code that leaves out something the ISA asks for.
+    overlaps: the previous launch's result, if this one may start before that ends (a dependent launch).
     """
     program = load_program(ptx, entry)
     policy = policy or ("late" if trace else "random")
@@ -103,6 +107,7 @@ def launch(
         omissions=frozenset(omissions),
         trace=Trace() if trace else None,
         variable_addresses=_map_variables(program, memory),
+        traffic=Traffic(entry, overlaps._traffic if overlaps else None),
     )
     chance = random.Random(seed)
     counts = [range(size // each) for size, each in zip(grid, cluster, strict=True)]
@@ -129,7 +134,8 @@ def launch(
         for index in indices:
             Scheduler(Cluster(state, index), chance, policy).run(heartbeat)
             bar.update()
-    return Result(state.trace or Trace(), frozenset(state.forms), state.instructions)
+    state.traffic.check_ended_last()
+    return Result(state.trace or Trace(), frozenset(state.forms), state.instructions, state.traffic)
 
 
 def _dim3(sizes: Sequence[int]) -> Dim3:

@@ -21,6 +21,7 @@ from .shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_BASE, SharedMemory
 from .special_registers import special_register
 from .tensor_memory import TensorMemory
 from .trace import Trace
+from .traffic import Traffic
 from .warpgroup import Warpgroup, WgmmaRegisters
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Grid:
     omissions: frozenset[str]
     trace: Trace | None
     variable_addresses: dict[str, int]
+    traffic: Traffic
     forms: set[str] = field(default_factory=set)
     instructions: int = 0
 
@@ -60,6 +62,7 @@ class Cluster:
         size = math.prod(grid.cluster)
         warps = -(-math.prod(grid.block) // WARP_SIZE)
         self.agents = Agents(size * (warps * _STREAMS_PER_WARP + _SPARE_AGENTS_PER_CTA))
+        self.overlapped_launch = self.agents.new("execute griddepcontrol.wait")
         self.in_flight: list[Operation] = []
         self.rendezvous: Rendezvous | None = None
         # Loop iterations since anything happened that another warp could see.
@@ -216,6 +219,10 @@ class Warp:
             raise Uninitialized(
                 f"uninitialized data {use}\n  {undefined.origin(marks, self.grid.program.statements)}"
             )
+
+    def touch_global(self, starts: Array, nbytes: int, *, write: bool) -> None:
+        waited = bool(self.clock[DONE, self.cluster.overlapped_launch.index])
+        self.grid.traffic.record(starts, nbytes, write=write, waited=waited)
 
     def shared_at(self, address: int, *, remote: bool) -> tuple[Cta, int]:
         """The CTA and the offset that a shared address refers to."""

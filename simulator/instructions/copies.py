@@ -17,6 +17,7 @@ from ..operations import Stream, Wait, wait_for
 from ..ordering import DONE, PROXY, Access
 from ..shared_memory import CHUNK, OFFSET_MASK, Cells, cells_at, tile_cells
 from ..tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map
+from ..traffic import rows_of
 from .load_store import check_aligned, skip_cache_hints
 from .mbarrier import SharedAddress, barrier_operand
 from .registry import instruction, no_effect
@@ -55,6 +56,7 @@ class _Box:
                 raise OutOfBounds("the tensor map extends past the kernel's parameters")
         else:
             encoded = warp.grid.memory.bytes_at(address, TENSOR_MAP_BYTES, write=False)
+            warp.touch_global(*rows_of(encoded), write=False)
         tensor = decode_tensor_map(encoded.tobytes())
         if len(tensor.dims) != self.rank:
             raise IllegalInstruction(f"the tensor map has rank {len(tensor.dims)}, not {self.rank}")
@@ -158,6 +160,14 @@ def tensor_copy(binder: Binder) -> Run:
     return _tensor_store(binder) if into == "global" else _tensor_load(binder, into)
 
 
+def _window(
+    warp: Warp, tensor: TensorMap, corner: tuple[int, ...], *, write: bool
+) -> tuple[Array, tuple[slice, ...]] | None:
+    if window := tensor.window(warp.grid.memory, corner, write=write):
+        warp.touch_global(*rows_of(window[0]), write=write)
+    return window
+
+
 def _tensor_load(binder: Binder, space: str) -> Run:
     delivery = _Delivery(binder, space, 3)
     box = _Box(binder, binder.statement.operands[1])
@@ -168,7 +178,7 @@ def _tensor_load(binder: Binder, space: str) -> Run:
             f"TMA load, rank {box.rank}",
             f"TMA load, swizzle {tensor.swizzle}",
         }
-        window = tensor.window(warp.grid.memory, corner, write=False)
+        window = _window(warp, tensor, corner, write=False)
         if window and window[0].shape != tensor.box[::-1]:
             warp.grid.forms.add(f"TMA load, rank {box.rank}, partly out of bounds")
         if window and tensor.address_of(corner) >= 2**64:
@@ -195,7 +205,7 @@ def _tensor_store(binder: Binder) -> Run:
         warp.grid.forms |= {f"TMA store, rank {box.rank}", f"TMA store, swizzle {tensor.swizzle}"}
         if min(corner) < 0:
             raise IllegalInstruction(f"a TMA store cannot start at the negative coordinates {corner}")
-        window = tensor.window(warp.grid.memory, corner, write=True)
+        window = _window(warp, tensor, corner, write=True)
 
         def deposit(data: Array, marks: Array | None) -> None:
             if window is None:
@@ -236,9 +246,9 @@ def bulk_copy(binder: Binder) -> Run:
     def global_rows(warp: Warp, lane: int) -> Array:
         start = address.at(warp, lane)
         check_aligned(np.array([start], np.uint64), CHUNK, "global")
-        return warp.grid.memory.bytes_at(start, size.at(warp, lane), write=into == "global").reshape(
-            -1, CHUNK
-        )
+        data = warp.grid.memory.bytes_at(start, size.at(warp, lane), write=into == "global")
+        warp.touch_global(*rows_of(data), write=into == "global")
+        return data.reshape(-1, CHUNK)
 
     if into == "global":
         binder.qualifiers.need("bulk_group")
@@ -343,6 +353,7 @@ def thread_copy(binder: Binder) -> Run:
         sources, data = source.array(warp, lanes), np.zeros((lanes.count, width), np.uint8)
         for size in set(sizes.tolist()) - {0}:
             check_aligned(sources[sizes == size], width, "global")
+            warp.touch_global(sources[sizes == size], size, write=False)
             data[sizes == size, :size] = warp.grid.memory.gather(sources[sizes == size], size)
         cells = own_shared_cells(warp, target.array(warp, lanes), width)
         shared, stream = warp.cta.shared, _copy_stream(warp)

@@ -136,6 +136,7 @@ def _read(warp: Warp, target: _Target, width: int, strong: bool) -> tuple[Array,
         return data, undefined.read_by(marks, warp.statement)
     check_aligned(target.addresses, width, target.space)
     if target.space == "global":
+        warp.touch_global(target.addresses, width, write=False)
         return warp.grid.memory.gather(target.addresses, width), None
     if target.space == "param":
         return warp.grid.parameters[_byte_index(target, width, len(warp.grid.parameters))], None
@@ -156,6 +157,7 @@ def _write(warp: Warp, target: _Target, data: Array, marks: Array | None, strong
     check_aligned(target.addresses, width, target.space)
     if target.space == "global":
         warp.require_defined(marks, "is stored to global memory")
+        warp.touch_global(target.addresses, width, write=True)
         warp.grid.memory.scatter(target.addresses, data)
         warp.cluster.idle_iterations = 0
     elif target.space == "local":

@@ -147,7 +147,16 @@ def memory_fence(binder: Binder) -> Run:
     return no_effect
 
 
-@instruction("griddepcontrol.wait", "griddepcontrol.launch_dependents", "nanosleep.u32")
+@instruction("griddepcontrol.wait")
+def await_launch(binder: Binder) -> Run:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.clock[DONE, warp.cluster.overlapped_launch.index] = 1
+        warp.grid.traffic.has_waited = True
+
+    return run
+
+
+@instruction("griddepcontrol.launch_dependents", "nanosleep.u32")
 def hint(binder: Binder) -> Run:
     return no_effect
 

@@ -52,6 +52,7 @@ def run(
     tile=None,
     swizzle=0,
     encode=encode_tensor_map,
+    results=None,
     **options,
 ):
     """Run `body`, and return the words at `out`. `mine` is a thread's word, `slot` a lane's in `smem`."""
@@ -62,7 +63,7 @@ def run(
     tensor_map = encode(
         address=address, element_bytes=4, dims=tile.shape[::-1], strides=[128], box=(32, 8), swizzle=swizzle
     )
-    launch(
+    result = launch(
         TEMPLATE.format(target=target, body=body),
         "kernel",
         grid=(ctas, 1, 1),
@@ -72,6 +73,8 @@ def run(
         shared_bytes=SHARED_BYTES,
         **options,
     )
+    if results is not None:
+        results.append(result)
     return out
 
 
