@@ -39,7 +39,9 @@ class Verdict:
 
     def __str__(self) -> str:
         lse = "" if self.lse_error is None else f", LSE error {self.lse_error:.1e}"
-        return "; ".join(self.problems) or f"error {self.error:.1e} of {self.allowed:.1e} allowed{lse}"
+        return (
+            "; ".join(self.problems) or f"error {self.error:.1e} of {self.allowed:.1e} + 1 ULP allowed{lse}"
+        )
 
 
 def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:

@@ -110,6 +110,7 @@ def test_accepts_the_rounded_reference(arrays):
     expected = reference(*arrays, mask=causal)
     verdict = judge(expected, *perfect(expected, arrays[0]))
     assert verdict.passed and 0 < verdict.error < verdict.allowed < 0.05
+    assert f"of {verdict.allowed:.1e} + 1 ULP allowed" in str(verdict)
 
 
 @pytest.mark.parametrize(
