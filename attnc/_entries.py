@@ -19,7 +19,6 @@ from .compiler.lang.tracing import Trace
 from .compiler.schedule import Schedule
 from .compiler.targets import Target
 from .errors import ArgumentError
-from .kernels import schedules
 from .kernels.schedules.entries import Variant, entry_rules
 from .runtime import latent
 from .runtime.arguments import Binding, Numbers, Signature, TableType
@@ -160,9 +159,7 @@ class Entries(EntrySet):
         schedule = (
             self._schedule
             or tuned.find(problem, self._target, variant.name)
-            or schedules.default_schedule(
-                problem, self._target, short_queries=variant.short_queries, split_keys=variant.split_keys
-            )
+            or tuned.default_for(problem, self._target, variant.name)
         )
         return problem, self._target, schedule
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..compiler.schedule import MAX_RING_DEPTH, MAX_WARPS, Ring, Role, Schedule
 from ..errors import ArgumentError
-from ..kernels.schedules.entries import whole_group
+from ..kernels.schedules.entries import Variant, whole_group
 from ..kernels.schedules.needs import Needs
 from .job import Job
 from .store import default_for
@@ -282,7 +282,7 @@ def _other_defaults(schedule: Schedule, job: Job) -> Iterator[Change]:
     """The defaults of related problems have roles that no single change reaches."""
     if schedule != job.default:
         return
-    length = "long" if "short" in job.entry.split("+") else "short"
+    length = "long" if Variant.named(job.entry).short_queries else "short"
     others = {f"the default for {length} queries": default_for(job.problem, job.target, length)}
     if job.problem.page_size:
         for size in (1, 128):

@@ -60,9 +60,10 @@ def find(problem: Problem, target: Target, entry_name: str) -> Schedule | None:
 
 def default_for(problem: Problem, target: Target, entry_name: str) -> Schedule:
     from ..kernels.schedules import default_schedule
+    from ..kernels.schedules.entries import Variant
 
-    flags = entry_name.split("+")
-    return default_schedule(problem, target, short_queries="short" in flags, split_keys="split" in flags)
+    entry = Variant.named(entry_name)
+    return default_schedule(problem, target, short_queries=entry.short_queries, split_keys=entry.split_keys)
 
 
 def latest(

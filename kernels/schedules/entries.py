@@ -36,6 +36,11 @@ class Variant(NamedTuple):
         }
         return "+".join(["short" if self.short_queries else "long", *(name for name in flags if flags[name])])
 
+    @classmethod
+    def named(cls, name: str) -> Variant:
+        flags = name.split("+")
+        return cls("short" in flags, "split" in flags, "any_scale" not in flags, "ragged_keys" in flags)
+
 
 def whole_group(group: int) -> int:
     return min(1 << (group - 1).bit_length(), SHORT_ROWS)

@@ -1,5 +1,6 @@
 """Which calls find a stored schedule, and that no file in the store can break one."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from attnc._tune import identity, record, store
 from attnc._tune.record import Record
 from attnc.compiler import cache
 from attnc.compiler.targets import TARGETS
+from attnc.kernels.schedules.entries import Variant
 from attnc.lang import tanh
 
 from .jobs import job
@@ -229,3 +231,8 @@ def test_format_1_opens_whole_and_is_found(name):
 def test_format_1_still_compiles(name):
     tuned, found = old_record(name)
     assert cache.load_or_compile(tuned.problem, tuned.target, found.schedule).cubin
+
+
+def test_an_entrys_name_holds_all_its_flags():
+    variants = [Variant(*flags) for flags in itertools.product((False, True), repeat=len(Variant._fields))]
+    assert [Variant.named(variant.name) for variant in variants] == variants
