@@ -10,6 +10,7 @@ from ._kernel import Kernel
 from ._recall import Form, Recall
 from ._spec import Attention, checked_out_dtype, trace_spec
 from ._targets import target_for
+from ._untraced import untraced
 from .errors import ArgumentError
 from .runtime.arrays import Layout
 from .runtime.frameworks import describe, outline
@@ -17,6 +18,7 @@ from .runtime.frameworks import describe, outline
 _recall = Recall(Attention, trace_spec, Entries, Kernel)
 
 
+@untraced
 def attention(
     q: Any,
     k: Any,

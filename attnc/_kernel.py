@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from ._entries import Entries, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
+from ._untraced import untraced
 from .compiler import cache
 from .compiler.compiled import Compiled, Report
 from .compiler.lang.tracing import Trace
@@ -174,6 +175,7 @@ class _KernelBase(Generic[_Entries]):
 class Kernel(_KernelBase[_Entries]):
     """One attention for one target. `attnc.compile` makes it."""
 
+    @untraced
     def __call__(
         self,
         q: Any,
@@ -220,6 +222,7 @@ class Kernel(_KernelBase[_Entries]):
 class MLAKernel(_KernelBase[_Entries]):
     """One MLA decode for one target. `attnc.compile` makes it."""
 
+    @untraced
     def __call__(
         self,
         q: Any,

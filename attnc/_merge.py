@@ -10,6 +10,7 @@ from ._entries import compiling
 from ._kernel import listed
 from ._spec import DEPTH_MULTIPLE, LARGEST_DEPTH, checked_out_dtype
 from ._targets import target_for
+from ._untraced import untraced
 from .compiler import cache
 from .compiler.graph import MergeProblem
 from .compiler.targets import Target
@@ -22,6 +23,7 @@ from .runtime.frameworks import FRAMEWORKS, describe, stream_handle
 from .runtime.merging import MergeBinding, merge_label
 
 
+@untraced
 def merge(
     outs: Any,
     lses: Any,

@@ -10,6 +10,7 @@ from ._kernel import MLAKernel, listed
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._recall import Form, Recall
 from ._targets import target_for
+from ._untraced import untraced
 from .errors import ArgumentError
 from .runtime.arrays import Layout
 from .runtime.frameworks import describe, outline
@@ -18,6 +19,7 @@ from .runtime.latent import BYTE_DTYPES, FORMATS
 _recall = Recall(MLADecode, trace_mla, LatentEntries, MLAKernel)
 
 
+@untraced
 def mla_decode(
     q: Any,
     kv_cache: Any,

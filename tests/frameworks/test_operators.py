@@ -8,11 +8,13 @@ torch = pytest.importorskip("torch")
 
 import attnc
 import attnc.torch
+from attnc._targets import target_for
 from attnc._verify.reference import reference
+from attnc.runtime.frameworks import describe
 from attnc.torch._packing import pack
 
 from ..support.backends import assert_right
-from .common import HEADS, compiled, integers, normal, qkv, quick, thorough
+from .common import DEPTH, HEADS, KV_HEADS, compiled, integers, normal, qkv, quick, thorough
 
 CAUSAL = attnc.masks.causal()
 
@@ -113,6 +115,40 @@ def test_mla_decode_in_a_full_graph(device):
     inputs = latent(device)
     result = compiled(decode, device)(attnc.torch.mla_decode, *inputs)
     torch.testing.assert_close(result, decode(attnc.mla_decode, *inputs), rtol=0, atol=0)
+
+
+def plain_call(name, device):
+    """Return a call that is no operator, as a function of one tensor, and that tensor."""
+    q, k, v = qkv(device)
+    if name == "attention":
+        return lambda q: attnc.attention(q, k, v, mask=lambda b, h, i, j: j <= i), q
+    if name == "merge":
+        lses = normal(2, 2, HEADS, 20, device=device, dtype=torch.float32)
+        return lambda outs: attnc.merge(outs, lses)[0], torch.stack([q, -q])
+    if name == "kernel":
+        spec = attnc.Attention(q_heads=HEADS, kv_heads=KV_HEADS, head_dim=DEPTH, mask=CAUSAL)
+        kernel = attnc.compile(spec, target_for(describe("q", q).device, None).name)
+        return lambda q: kernel(q, k, v), q
+    q, *paged = latent(device)
+    if name == "mla_decode":
+        return lambda q: attnc.mla_decode(q, *paged, scale=0.07), q
+    spec = attnc.MLADecode(heads=16, max_q_len=2)
+    mla_kernel = attnc.compile(spec, target_for(describe("q", q).device, None).name)
+    return lambda q: mla_kernel(q, *paged, scale=0.07), q
+
+
+@quick
+@pytest.mark.parametrize("name", ["attention", "merge", "kernel", "mla_decode", "mla_kernel"])
+def test_a_plain_call_is_a_graph_break(device, name):
+    call, tensor = plain_call(name, device)
+
+    def around(tensor):
+        return -call(tensor * 2)
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"use attnc\.torch"):
+        torch.compile(around, fullgraph=True, backend="eager")(tensor)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(around, backend="aot_eager")(tensor), around(tensor))
 
 
 @thorough
