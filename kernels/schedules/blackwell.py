@@ -49,7 +49,9 @@ def blackwell(needs: Needs) -> Schedule:
     """The tensor cores work on one tile of scores while another's softmax runs. P lies over S."""
     row_tiles = 1 if needs.short or needs.widens else 2
     # With 64 keys a tile, shared memory is the estimated limit. In a pair, a CTA reads half of K and V.
-    ctas = 2 if row_tiles == 2 and needs.deepest > 128 and not needs.page_size else 1
+    # Each half of V is padded to 64 columns, so TMEM holds two outputs only to depth 128.
+    pairs = row_tiles == 2 and needs.value_depth <= 128 < needs.depth and not needs.page_size
+    ctas = 2 if pairs else 1
     return Schedule(
         query_rows=128,
         key_rows=64 if needs.deepest > 128 else 128,

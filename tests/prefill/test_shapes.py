@@ -74,7 +74,9 @@ def test_depth_192_with_values_of_128(backend):
 
 @pytest.mark.memcheck
 @pytest.mark.sample(1, divided=True)
-@pytest.mark.parametrize(("depth", "v_depth"), [(64, 128), (128, 64), (40, 192), (96, 8), (72, 88)])
+@pytest.mark.parametrize(
+    ("depth", "v_depth"), [(64, 128), (128, 64), (40, 192), (96, 8), (72, 88), (192, 40)]
+)
 def test_values_of_another_depth(backend, depth, v_depth):
     backend.check(dense(140, 270, depth=depth, v_depth=v_depth))
 
