@@ -9,38 +9,42 @@ from mlir import ir
 from ..dialects import tile
 from ..dialects.attributes import set_attribute
 from ..dialects.creation import inside
+from ..dialects.layout import WARP_LANES, ceil_div
 from ..dialects.types import f32, scalar
 from ..dialects.values import Val, constant
 from ..dialects.warp import special_register
-from ..passes.attn.combine import ColumnBlocks, combine_parts
+from ..passes.attn.combine_parts import Rounds, combine_parts
 from ..passes.attn.online_softmax import Statistics
 from ..passes.rewrite import new_function
 from .graph import MergeProblem
 from .targets import Target
 
 MERGE_FUNCTION = "merge"
+MOST_WARPS = 4
 
 
 def import_merge(problem: MergeProblem, target: Target) -> ir.Module:
     module = ir.Module.create()
     set_attribute(module.operation, "attn.target", dataclasses.asdict(target))
-    blocks = ColumnBlocks(problem.depth)
-    grid = ["out_size0 * out_size1 * out_size2", str(blocks.count)]
-    with inside(module.body), new_function(MERGE_FUNCTION, grid, blocks.warps):
+    warps = min(ceil_div(problem.depth, WARP_LANES), MOST_WARPS)
+    width = warps * WARP_LANES  # a thread has one column of one row
+    grid = ["out_size0 * out_size1 * out_size2", str(ceil_div(problem.depth, width))]
+    with inside(module.body), new_function(MERGE_FUNCTION, grid, warps):
         row, block = special_register("ctaid.x"), special_register("ctaid.y")
         tokens, heads = tile.argument("out_size1"), tile.argument("out_size2")
         batch, token, head = row // heads // tokens, row // heads % tokens, row % heads
-        columns = blocks.columns(block)
+        columns = tile.iota(width, 1) + block * width
 
         def statistics_of(part: Val) -> Statistics:
             return Statistics(
                 tile.lookup("part_lses", "f32", f32(), [part, batch, head, token]), constant(1.0)
             )
 
-        def row_of(part: Val) -> Val:
-            return tile.lookup("parts", problem.dtype, f32(), [part, batch, token, head, columns])
+        def read(part: Val, vector: Val) -> Val:
+            return tile.lookup("parts", problem.dtype, f32(), [part, batch, token, head, vector])
 
-        statistics, mixed = combine_parts(tile.argument("parts_size0"), statistics_of, row_of, blocks.width)
+        parts = tile.argument("parts_size0")
+        statistics, (mixed,) = combine_parts(parts, statistics_of, read, [columns], Rounds())
         multiplier, lse = statistics.finish(
             tile.lookup("sinks", "f32", f32(), [head]) if problem.sinks else None
         )

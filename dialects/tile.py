@@ -303,7 +303,8 @@ def lookup(array: str, stored: str, element: ir.Type, indices: list[Any], in_ran
 
 
 def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: Any) -> None:
-    rows = (value.shape[0], 1)
+    rows = (max(value.shape[0], lift(valid).shape[0]), 1)
+    value = broadcast(value, rows) if value.shape[0] < rows[0] else value
     Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **columns)
 
 

@@ -1,154 +1,154 @@
-"""Combining normalized results over disjoint sets of keys.
+"""The function that finishes the rows of each sequence whose keys were split.
 
-The time goes in waiting for memory, so the work is spread thin: a thread has one column of one row, and
-reads many parts at once.
+A task is one strip of one row's columns, and a warp does it. The tasks of the whole batch are dealt round to
+the warps, so all share the work even if few sequences were split. Each warp works out the splits for itself
+while the attention runs, and leaves at once if it has no task.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from ...dialects import tile, warp
-from ...dialects.control import for_loop, while_loop
+from ...dialects.control import for_loop, only_if, while_loop
 from ...dialects.layout import WARP_LANES, ceil_div
 from ...dialects.types import f32
-from ...dialects.values import Val, broadcast, constant, select
+from ...dialects.values import Val, advance, constant, select
 from ..analysis.item_numbers import ItemNumbers, one_a_lane
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole
 from ..registry import Kernel
 from ..rewrite import new_function
+from .combine_parts import Rounds, combine_parts
 from .online_softmax import Statistics
 from .outputs import Destination
 from .program import Program, Values, translate
 from .work_item import Rows, Sequence
 
-MANY_PARTS, FEW_PARTS = WARP_LANES, 4
-MOST_WARPS = 4
+WARPS = 4
 CTAS_PER_SM = 5  # ptxas is told to fit this many, or the grid would take a second wave
+WIDE_VECTORS, WIDE_ROUNDS, WIDE_MOST_SPLITS = 4, Rounds(8, 2), 16
 
 
 @dataclass(frozen=True)
-class ColumnBlocks:
-    """How a row's columns are dealt to CTAs."""
+class Strips:
+    """How a row is cut into tasks. A thread has one column of each of a strip's vectors."""
 
     depth: int
-
-    @property
-    def warps(self) -> int:
-        return min(ceil_div(self.depth, WARP_LANES), MOST_WARPS)
+    vectors: int
+    rounds: Rounds
 
     @property
     def width(self) -> int:
-        return self.warps * WARP_LANES
+        return self.vectors * WARP_LANES
 
     @property
     def count(self) -> int:
         return ceil_div(self.depth, self.width)
 
-    def columns(self, block: Val) -> Val:
-        """A vector with one column for each thread. Some may be past the last."""
-        return tile.iota(self.width, 1) + block * self.width
+    def columns(self, strip: Val) -> list[Val]:
+        """Some may be past the last."""
+        first = strip * self.width + tile.iota(WARPS * WARP_LANES, 1) % WARP_LANES
+        return [advance(first, vector * WARP_LANES) for vector in range(self.vectors)]
 
-
-def combine_parts(
-    count: Val, statistics_of: Callable[[Val], Statistics], row_of: Callable[[Val], Val], width: int
-) -> tuple[Statistics, Val]:
-    """Return the joint statistics, and the parts' sum with each weighted by its share of that total."""
-
-    def add(at_once: int, first: Val, peak: Val, total: Val, mixed: Val) -> list[Val]:
-        """Each lane weighs one part."""
-        lane = warp.lane_id()
-        own = statistics_of((first + lane).min(count - 1))
-        rows = [row_of((first + ahead).min(count - 1)) for ahead in range(at_once)]
-        own = Statistics(select(lane < (count - first).min(at_once), own.peak, -math.inf), own.total)
-        top = peak.max(warp.across_lanes(Val.max, own.peak))
-        weight, kept = own.total * own.share_of(top), Statistics(peak, total).share_of(top)
-        has_keys = warp.ballot(own.peak.ne(-math.inf))  # an empty part's row may hold anything
-        mixed *= kept
-        for ahead, row in enumerate(rows):
-            mixed += select(((has_keys >> ahead) & 1).ne(0), row, 0.0) * warp.from_lane(weight, ahead)
-        return [top, total * kept + warp.across_lanes(Val.__add__, weight), mixed]
-
-    initial = [-math.inf, 0.0, broadcast(0.0, (width, 1))]
-    bulk = (count + (MANY_PARTS - FEW_PARTS - 1)) // MANY_PARTS * MANY_PARTS
-    state = for_loop(0, bulk, initial, partial(add, MANY_PARTS), step=MANY_PARTS)
-    peak, total, mixed = for_loop(bulk, count, state, partial(add, FEW_PARTS), step=FEW_PARTS)
-    return Statistics(peak, total), mixed
+    def confine(self, columns: Val) -> Val:
+        return columns.min(self.depth - 1) if self.depth % self.width else columns
 
 
 def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
-    """Add the function that finishes the rows of each sequence whose keys were split.
+    combine = _Combine(kernel, program)
+    tasks = f"q_size0 * q_size1 * {kernel.problem.q_heads * combine.thin.count}"
+    ctas = f"min({CTAS_PER_SM} * sm_count, cdiv({tasks}, {WARPS}))"
+    with new_function("combine", [ctas], WARPS, overlaps=True, ctas_per_sm=CTAS_PER_SM):
+        finish = partial(combine.finish_sequences, ItemNumbers(kernel, work))
+        for_loop(0, tile.argument("batch"), [0, 0], finish, step=WARP_LANES)
 
-    The batch's rows are dealt round to the CTAs, so all share the work even if few sequences were split.
-    Each works out the splits for itself while the attention runs, and leaves at once if it has no rows.
+
+class _Combine:
+    """Either way a thread has 32 reads in flight.
+
+    Thin strips spread a few rows of many splits over the GPU. Wide ones make fewer tasks of many rows.
     """
-    heads, blocks = kernel.problem.q_heads, ColumnBlocks(program.depth)
-    ctas = f"min(cdiv({CTAS_PER_SM} * sm_count, {blocks.count}), q_size0 * q_size1 * {heads})"
-    with new_function(
-        "combine", [ctas, str(blocks.count)], blocks.warps, overlaps=True, ctas_per_sm=CTAS_PER_SM
-    ):
-        finish = partial(_finish_sequences, kernel, program, ItemNumbers(kernel, work))
-        for_loop(0, tile.argument("batch"), [0], finish, step=WARP_LANES)
 
+    def __init__(self, kernel: Kernel, program: Program) -> None:
+        self.problem, self.program, depth = kernel.problem, program, program.depth
+        self.thin = Strips(depth, 1, Rounds())
+        self.wide = Strips(depth, min(WIDE_VECTORS, self.thin.count), WIDE_ROUNDS)
 
-def _finish_sequences(
-    kernel: Kernel, program: Program, numbers: ItemNumbers, first: Val, first_partial: Val
-) -> list[Val]:
-    """Each lane finds out whether one sequence has rows for this CTA."""
-    heads, group = kernel.problem.q_heads, kernel.problem.q_heads // kernel.problem.kv_heads
-    cta, ctas, block = map(warp.special_register, ("ctaid.x", "nctaid.x", "ctaid.y"))
-    batch, exists = one_a_lane(first)
-    own = Sequence(kernel.problem, batch)
-    partials = select(exists, numbers.counts(batch)[1], 0)
-    partial_ends = first_partial + warp.running_total(partials)
-    plan = [numbers.splits(batch), partial_ends - partials]
-    earlier_rows = (own["q_start"] + own.q_batch * tile.argument("q_size1")) % ctas * heads
-    own_start = (cta + ctas - earlier_rows % ctas) % ctas
-    has_rows = exists & (own_start < own["q_rows"] * heads) & ~is_whole(plan[0])
+    def _is_wide(self, sequence: Sequence, splits: Val) -> Val:
+        """The strips decide a sum's order, so for batch invariance only the sequence itself may count."""
+        return splits <= (sequence["q_len"] * self.problem.q_heads // WIDE_VECTORS).min(WIDE_MOST_SPLITS)
 
-    def finish_sequence(pending: Val) -> list[Val]:
-        lane = warp.first_lane(pending)
-        sequence = Sequence(kernel.problem, first + lane)
-        splits, first_row, start = (warp.from_lane(value, lane) for value in (*plan, own_start))
+    def _tasks(self, sequence: Sequence, strips_per_row: Val | int) -> Val:
+        return sequence["q_rows"] * self.problem.q_heads * strips_per_row
 
-        def finish_row(row: Val) -> list[Val]:
+    def finish_sequences(
+        self, numbers: ItemNumbers, first: Val, first_partial: Val, first_task: Val
+    ) -> list[Val]:
+        """Each lane finds out whether one sequence has tasks for this warp."""
+        thread, cta, ctas = map(warp.special_register, ("tid.x", "ctaid.x", "nctaid.x"))
+        own_warp, warps = cta * WARPS + warp.from_lane(thread // WARP_LANES, 0), ctas * WARPS
+        batch, exists = one_a_lane(first)
+        own, splits = Sequence(self.problem, batch), numbers.splits(batch)
+        strips_per_row = select(self._is_wide(own, splits), self.wide.count, self.thin.count)
+        tasks = select(exists & ~is_whole(splits), self._tasks(own, strips_per_row), 0)
+        partials = select(exists, numbers.counts(batch)[1], 0)
+        partial_ends = first_partial + warp.running_total(partials)
+        task_ends = first_task + warp.running_total(tasks)
+        start = (own_warp + warps - (task_ends - tasks) % warps) % warps
+        plan = (splits, partial_ends - partials, start)
+
+        def finish_pending(pending: Val) -> list[Val]:
+            lane = warp.first_lane(pending)
+            sequence = Sequence(self.problem, first + lane)
+            self._finish_sequence(sequence, *(warp.from_lane(value, lane) for value in plan), step=warps)
+            return [pending & (pending - 1)]
+
+        while_loop([warp.ballot(start < tasks)], lambda pending: pending.ne(0), finish_pending)
+        return [warp.from_lane(ends, WARP_LANES - 1) for ends in (partial_ends, task_ends)]
+
+    def _finish_sequence(
+        self, sequence: Sequence, splits: Val, first_row: Val, start: Val, step: Val
+    ) -> None:
+        program, heads = self.program, self.problem.q_heads
+
+        def do_task(strips: Strips, task: Val) -> list[Val]:
+            row = task // strips.count
             rows = Rows(row // heads, row % heads, True)
+            kv_head = rows.head // (heads // self.problem.kv_heads)
             values: Values = {}
-            translate(program.before_keys, values, sequence.indices(rows, rows.head // group))
-            _finish_row(Destination(program, values, sequence, rows), splits, first_row + row * splits, block)
+            translate(program.before_keys, values, sequence.indices(rows, kv_head))
+            destination = Destination(program, values, sequence, rows)
+            _finish_strip(destination, splits, first_row + row * splits, strips, task % strips.count)
             return []
 
-        for_loop(start, sequence["q_rows"] * heads, [], finish_row, step=ctas)
-        return [pending & (pending - 1)]
+        is_wide = self._is_wide(sequence, splits)
+        for strips, is_chosen in ((self.thin, ~is_wide), (self.wide, is_wide)):
+            with only_if(is_chosen):
+                for_loop(start, self._tasks(sequence, strips.count), [], partial(do_task, strips), step=step)
 
-    while_loop([warp.ballot(has_rows)], lambda pending: pending.ne(0), finish_sequence)
-    return [warp.from_lane(partial_ends, WARP_LANES - 1)]
 
-
-def _finish_row(destination: Destination, splits: Val, first_row: Val, block: Val) -> None:
-    program, blocks = destination.program, ColumnBlocks(destination.program.depth)
-
+def _finish_strip(destination: Destination, splits: Val, first_row: Val, strips: Strips, strip: Val) -> None:
     def read(array: str, split: Val, *column: Val) -> Val:
         return tile.lookup(array, "f32", f32(), [first_row + split, *column], in_range=True)
 
     def statistics_of(split: Val) -> Statistics:
-        if not program.softmax:  # the splits just add up
+        if not destination.program.softmax:  # the splits just add up
             return Statistics(constant(0.0), constant(1.0))
         return Statistics(read(PARTIAL_MAX, split), read(PARTIAL_SUM, split))
 
-    count, columns = select(destination.is_query, splits, 0), blocks.columns(block)
+    count, columns = select(destination.is_query, splits, 0), strips.columns(strip)
     tile.AwaitLaunch.build()
-    statistics, mixed = combine_parts(
+    statistics, sums = combine_parts(
         count,
         statistics_of,
-        lambda split: read(PARTIAL_OUT, split, columns.min(blocks.depth - 1)),
-        blocks.width,
+        partial(read, PARTIAL_OUT),
+        [strips.confine(vector) for vector in columns],
+        strips.rounds,
     )
-    if program.softmax:
+    if destination.program.softmax:
         multiplier, lse = statistics.finish(destination.sink)
-        destination.store_lse(lse, block.eq(0))
-        mixed *= multiplier
-    destination.store_elements(mixed, columns)
+        destination.store_lse(lse, columns[0].eq(0))
+        sums = [each * multiplier for each in sums]
+    for mixed, vector in zip(sums, columns, strict=True):
+        destination.store_elements(mixed, vector)
