@@ -13,7 +13,7 @@ from ..dialects.layout import WARP_LANES, ceil_div
 from ..dialects.types import f32, scalar
 from ..dialects.values import Val, constant
 from ..dialects.warp import special_register
-from ..passes.attn.combine_parts import Rounds, combine_parts
+from ..passes.attn.combine_parts import combine_parts
 from ..passes.attn.online_softmax import Statistics
 from ..passes.rewrite import new_function
 from .graph import MergeProblem
@@ -44,7 +44,7 @@ def import_merge(problem: MergeProblem, target: Target) -> ir.Module:
             return tile.lookup("parts", problem.dtype, f32(), [part, batch, token, head, vector])
 
         parts = tile.argument("parts_size0")
-        statistics, (mixed,) = combine_parts(parts, statistics_of, read, [columns], Rounds())
+        statistics, (mixed,) = combine_parts(parts, statistics_of, read, [columns])
         multiplier, lse = statistics.finish(
             tile.lookup("sinks", "f32", f32(), [head]) if problem.sinks else None
         )

@@ -98,6 +98,7 @@ class Schedule:
     ctas: int = 1
     split_keys: bool = False
     split_tiles: int = 1
+    share_gap: int | None = None
     fp8_mma: bool = False
     mma: str | None = None  # None: the target's own
     copies: str = "tma"
@@ -126,6 +127,8 @@ class Schedule:
             _check_count("box_rows", self.box_rows, 256, unit=8)
         _check_choice("split_keys", self.split_keys, False, True)
         _check_count("split_tiles", self.split_tiles, 1024)
+        if self.share_gap is not None:
+            _check_count("share_gap", self.share_gap, 64, least=0)
         _check_choice("fp8_mma", self.fp8_mma, False, True)
         _check_choice("mma", self.mma, None, "mma_sync")
         _check_choice("copies", self.copies, "tma", "cp_async")

@@ -45,7 +45,8 @@ class Scratch(Op):
 class Work(Op):
     """Run the body once for each (batch, head block, query tile), in any order and in parallel.
 
-    With three more arguments, it runs once for each split of the keys: (split, splits, first partial row).
+    With six more arguments, it runs once for each split of the keys: (split, splits, first partial row,
+    start, end, parts). If the keys are cut into `parts`, the split has those from `start` to before `end`.
     """
 
     head_blocks = attribute()
@@ -59,7 +60,7 @@ class Work(Op):
         return len(self.body.arguments) > 3
 
     def verify(self) -> None:
-        self.require(len(self.body.arguments) in (3, 6), "the body takes 3 arguments, or 6 if keys are split")
+        self.require(len(self.body.arguments) in (3, 9), "the body takes 3 arguments, or 9 if keys are split")
 
 
 @dialect.op("await_launch")
@@ -303,8 +304,7 @@ def lookup(array: str, stored: str, element: ir.Type, indices: list[Any], in_ran
 
 
 def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: Any) -> None:
-    rows = (max(value.shape[0], lift(valid).shape[0]), 1)
-    value = broadcast(value, rows) if value.shape[0] < rows[0] else value
+    rows = (value.shape[0], 1)
     Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **columns)
 
 

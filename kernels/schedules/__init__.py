@@ -36,8 +36,10 @@ def default_schedule(
     group = needs.group
     packs = split_keys or problem.ragged_queries or problem.page_size or needs.reads_arrays
     packed_heads = whole_group(group) if short_queries else min(group & -group, 16) if packs else 1
+    shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
     return schedule.replace(
         packed_heads=min(packed_heads, schedule.query_rows),
+        share_gap=(3 if needs.is_latent else 1) if shares else None,
         split_keys=split_keys,
         last_keys_first=needs.scores_by_position,
     )

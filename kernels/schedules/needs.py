@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...compiler.graph import KEYS, QUERIES, Problem, in_order
 from ...compiler.schedule import Role
+from .mask_reach import sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
 _SPECIAL_FUNCTIONS = {"exp", "exp2", "log", "log2", "pow", "tanh", "sqrt", "rsqrt", "sin", "cos"}
@@ -23,6 +24,7 @@ class Needs:
     is_plain_fp8: bool  # every operand is e4m3, with no scales of its own
     keys_are_values: bool
     reads_arrays: bool  # at each key, which takes registers in the planner and in the softmax
+    sees_old_keys: bool  # no mask hides keys long before the query, so a sequence costs as its length
     scores_by_position: bool  # as under ALiBi, which makes the last keys' scores the highest
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
 
@@ -44,6 +46,7 @@ class Needs:
             ),
             keys_are_values=bool(keys & values),
             reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes),
+            sees_old_keys=sees_old_keys(nodes),
             scores_by_function=any(
                 node.op in _SPECIAL_FUNCTIONS and node.shape == (QUERIES, KEYS) for node in nodes
             ),

@@ -227,7 +227,7 @@ module attributes {
 // CHECK:       "tile.scratch"() {array = "partial_max"
 // CHECK:       "tile.scratch"() {array = "partial_sum"
 // CHECK-LABEL: @split
-// CHECK:       ^bb0({{.*}}%arg5: i32):
+// CHECK:       ^bb0({{.*}}%arg8: i32):
 // CHECK-DAG:   "tile.store"({{.*}}array = "partial_out"
 // CHECK-DAG:   "tile.store"({{.*}}array = "partial_max"
 // CHECK:       func.func @combine() attributes {{.*}}overlaps = true

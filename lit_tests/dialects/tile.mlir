@@ -1,7 +1,7 @@
 // RUN: not attnc-opt %s --split-input-file 2>&1 | FileCheck %s
 // What the tile ops' verifiers reject.
 
-// CHECK:       error: tile.work: the body takes 3 arguments, or 6 if keys are split
+// CHECK:       error: tile.work: the body takes 3 arguments, or 9 if keys are split
 func.func @four_arguments() {
   "tile.work"() ({
   ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32):

@@ -108,8 +108,29 @@ module attributes {attn.problem = {ragged_queries = true}} {
 module attributes {attn.problem = {q_heads = 4}} {
   func.func @splits(%valid: i1) {
     "tile.work"() ({
-    ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32):
+    ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
+         %start: i32, %end: i32, %parts: i32):
       "tile.store"(%splits, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    return
+  }
+}
+
+// -----
+
+// With a `share_gap`, the lengths decide whether CTAs take equal shares. The host says only that they may.
+// CHECK-LABEL: @shares
+// CHECK:       "tile.argument"() {formula = "1 if (num_splits == 0 and batch > 1
+// CHECK:       scf.if
+// CHECK:       } do {
+// CHECK:       "tile.store"({{.*}}array = "seen"
+module attributes {attn.problem = {q_heads = 4}, attn.schedule = {key_rows = 64, share_gap = 1}} {
+  func.func @shares(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
+         %start: i32, %end: i32, %parts: i32):
+      "tile.store"(%start, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
       gpu.yield
     }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
     return

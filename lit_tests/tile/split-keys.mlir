@@ -1,24 +1,25 @@
 // RUN: attnc-opt %s --split-keys | FileCheck %s
-// The first `tiles % splits` splits take one tile more.
+// A split has the parts from `start` to `end`. The first `tiles % parts` parts have one tile more.
 
 // CHECK-LABEL: @split
-// CHECK:       ^bb0(%{{[^ ,)]+}}: i32, %{{[^ ,)]+}}: i32, %{{[^ ,)]+}}: i32, %[[SPLIT:[^ ,:)]+]]: i32, %[[SPLITS:[^ ,:)]+]]: i32,
+// CHECK:       ^bb0({{.*}}, %[[START:[^ ,:)]+]]: i32, %[[END:[^ ,:)]+]]: i32, %[[PARTS:[^ ,:)]+]]: i32):
 // CHECK:       %[[TILES:[^ ]+]] = arith.subi %arg1, %arg0 {step = "plan"}
-// CHECK:       %[[SHARE:[^ ]+]] = arith.divui %[[TILES]], %[[SPLITS]]
-// CHECK:       %[[LONGER:[^ ]+]] = arith.remui %[[TILES]], %[[SPLITS]]
-// CHECK:       %[[EVEN:[^ ]+]] = arith.muli %[[SPLIT]], %[[SHARE]]
-// CHECK:       %[[EXTRA:[^ ]+]] = arith.minsi %[[SPLIT]], %[[LONGER]]
+// CHECK:       %[[EACH:[^ ]+]] = arith.divui %[[TILES]], %[[PARTS]]
+// CHECK:       %[[LONGER:[^ ]+]] = arith.remui %[[TILES]], %[[PARTS]]
+// CHECK:       %[[EVEN:[^ ]+]] = arith.muli %[[START]], %[[EACH]]
+// CHECK:       %[[EXTRA:[^ ]+]] = arith.minsi %[[START]], %[[LONGER]]
 // CHECK:       %[[SKIPPED:[^ ]+]] = arith.addi %[[EVEN]], %[[EXTRA]]
 // CHECK:       %[[LOWER:[^ ]+]] = arith.addi %[[SKIPPED]], %arg0
-// CHECK:       %[[IS_LONGER:[^ ]+]] = arith.cmpi slt, %[[SPLIT]], %[[LONGER]]
-// CHECK:       %[[ONE:[^ ]+]] = arith.extui %[[IS_LONGER]]
-// CHECK:       %[[COUNT:[^ ]+]] = arith.addi %[[SHARE]], %[[ONE]]
-// CHECK:       %[[UPPER:[^ ]+]] = arith.addi %[[LOWER]], %[[COUNT]]
+// CHECK:       %[[END_EVEN:[^ ]+]] = arith.muli %[[END]], %[[EACH]]
+// CHECK:       %[[END_EXTRA:[^ ]+]] = arith.minsi %[[END]], %[[LONGER]]
+// CHECK:       %[[COVERED:[^ ]+]] = arith.addi %[[END_EVEN]], %[[END_EXTRA]]
+// CHECK:       %[[UPPER:[^ ]+]] = arith.addi %[[COVERED]], %arg0
 // CHECK:       scf.for %{{[^ ,)]+}} = %[[LOWER]] to %[[UPPER]]
 func.func @split(%lower: i32, %upper: i32) {
   %c1 = arith.constant 1 : i32
   "tile.work"() ({
-  ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32):
+  ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
+       %start: i32, %end: i32, %parts: i32):
     scf.for %i = %lower to %upper step %c1 : i32 {
     } {tile.key_loop = {rows = 64, masked = true}}
     gpu.yield

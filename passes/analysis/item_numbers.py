@@ -1,16 +1,22 @@
-"""Which sequence a work item's number belongs to."""
+"""Which sequence a work item's number belongs to, and which of its keys.
+
+Where a call's keys go in equal shares (shares.py), an item's number is a place on their line.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...dialects import tile, warp
-from ...dialects.control import for_loop, while_loop
+from ...dialects.control import for_loop, if_else, while_loop
 from ...dialects.layout import WARP_LANES
 from ...dialects.types import f32
 from ...dialects.values import Val, constant, select
 from ..registry import Kernel
-from .splits import SplitPolicy, is_whole, partial_tokens
+from .shares import SharePolicy, Shares
+from .splits import Division, Piece, SplitPolicy, is_whole, partial_tokens
+from .work import own_cluster
 
 LENGTHS_PER_SECTOR = 8
 
@@ -21,6 +27,13 @@ class Cursor(NamedTuple):
     batch: Val
     first_item: Val
     first_partial: Val
+
+
+class _Totals(NamedTuple):
+    keys: Val  # that the items of one head block would read
+    longest: Val
+    line: Val  # this and the next are of the lane's own sequences
+    has_equal_queries: Val
 
 
 class ItemNumbers:
@@ -35,32 +48,95 @@ class ItemNumbers:
         self.most_items = f"batch * {self._per_sequence}"
         if self._ragged:
             self.most_items = f"min(q_size1, q_size1 // {work.tokens} + batch) * {work.head_blocks}"
-        self.several_waves = f"({self.most_items} > sm_count // {work.ctas})"
+        self.needs_queue = f"({self.most_items} > sm_count // {work.ctas})"
+        self._shares: Shares | None = None
         if work.is_split:
             self._policy = SplitPolicy(kernel, work)
-            self.several_waves = self._policy.takes_several_waves(self.most_items)
-            self._division = self._policy.divide(self.most_items, *self._total_and_longest())
+            self.needs_queue = self._policy.takes_several_waves(self.most_items)
+            self._divide(SharePolicy.of(kernel, work, self._policy))
             self.most_items += f" * {self._policy.most_splits}"
+
+    def _divide(self, sharing: SharePolicy | None) -> None:
+        totals = self._add_up(sharing)
+        self._division = self._policy.divide(
+            self.most_items, totals.keys * self._work.head_blocks, totals.longest
+        )
+        if not sharing:
+            return
+        by_queue = [*self._division, constant(0)]
+
+        def consider() -> list[Val]:
+            line = warp.from_lane(warp.across_lanes(Val.__add__, totals.line), 0)
+            suits = ~warp.any_lane(~totals.has_equal_queries) & ~sharing.leaves_to_queue(totals.longest)
+            waves, share = sharing.divide(line, totals.longest)
+            return [select(suits, *pair) for pair in zip([*waves, share], by_queue, strict=True)]
+
+        *division, share = if_else(
+            tile.argument(f"1 if {sharing.is_possible} else 0").ne(0), consider, by_queue
+        )
+        self._division, self._shares = Division(*division), Shares(sharing, share)
+        if not self._ragged:
+            self.needs_queue = (
+                f"({self.needs_queue} and ({sharing.has_many_waves} or not {sharing.is_possible}))"
+            )
+
+    def _add_up(self, sharing: SharePolicy | None) -> _Totals:
+        def add(first: Val, keys: Val, longest: Val, line: Val, has_equal_queries: Val) -> list[Val]:
+            batch, exists = one_a_lane(first)
+            length = tile.sequence(batch, "kv_len").to(f32())
+            keys += select(exists, self.query_tiles(batch).to(f32()) * length, 0.0)
+            if sharing:
+                line += select(exists, sharing.length(batch), 0)
+                has_equal_queries &= tile.sequence(batch, "q_rows").eq(tile.argument(sharing.tokens))
+            return [keys, longest.max(length), line, has_equal_queries]
+
+        # One length from each sector brings many into the cache at once. The loop would miss on each trip.
+        sampled = (warp.lane_id() * LENGTHS_PER_SECTOR).min(tile.argument("batch") - 1)
+        initial = [0.0, tile.sequence(sampled, "kv_len").to(f32()), 0, True]
+        keys, longest, line, equal = for_loop(0, tile.argument("batch"), initial, add, step=WARP_LANES)
+        keys, longest = warp.across_lanes(Val.__add__, keys), warp.across_lanes(Val.max, longest)
+        # Through a shuffle from one lane, ptxas knows that these are uniform.
+        return _Totals(warp.from_lane(keys, 0), warp.from_lane(longest, 0), line, equal)
+
+    def _in_shares(
+        self, compute: Callable[[Shares], Sequence[Val]], otherwise: Sequence[Val]
+    ) -> Sequence[Val]:
+        shares = self._shares
+        return if_else(shares.are_used, lambda: compute(shares), otherwise) if shares else otherwise
 
     def query_tiles(self, batch: Val) -> Val:
         return tile.sequence(batch, "q_rows").ceil_div(self._work.tokens)
 
-    def splits(self, batch: Val) -> Val:
-        return self._policy.splits(batch, _facts(batch), self._division)
+    def first_item(self) -> Val:
+        return self._in_shares(lambda shares: [shares.start], [own_cluster(self._work)])[0]
 
-    def _total_and_longest(self) -> tuple[Val, Val]:
-        def add(first: Val, total: Val, longest: Val) -> list[Val]:
-            batch, exists = one_a_lane(first)
-            keys = tile.sequence(batch, "kv_len").to(f32())
-            return [total + select(exists, self.query_tiles(batch).to(f32()) * keys, 0.0), longest.max(keys)]
+    def is_own(self, cursor: Cursor) -> Val:
+        """Whether the item that `cursor` was moved to exists, and is for this cluster."""
+        exists = cursor.batch < tile.argument("batch")
+        return self._in_shares(lambda shares: [exists & (cursor.first_item < shares.end)], [exists])[0]
 
-        # One length from each sector brings many into the cache at once. The loop would miss on each trip.
-        sampled = (warp.lane_id() * LENGTHS_PER_SECTOR).min(tile.argument("batch") - 1)
-        initial = [0.0, tile.sequence(sampled, "kv_len").to(f32())]
-        total, longest = for_loop(0, tile.argument("batch"), initial, add, step=WARP_LANES)
-        total, longest = warp.across_lanes(Val.__add__, total), warp.across_lanes(Val.max, longest)
-        # Through a shuffle from one lane, ptxas knows that these are uniform.
-        return warp.from_lane(total, 0) * self._work.head_blocks, warp.from_lane(longest, 0)
+    def next_item(self, cursor: Cursor, in_turn: Val) -> Val:
+        """`in_turn` is the one that the work queue gives."""
+        return self._in_shares(lambda shares: [cursor.first_item + shares.length(cursor.batch)], [in_turn])[0]
+
+    def piece(self, item: Val, cursor: Cursor) -> tuple[Val, Piece]:
+        """Return which of its sequence's items, unsplit, `item` is part of, and which part."""
+        number, splits = item - cursor.first_item, self._splits(cursor.batch)
+        # Heads vary faster than splits, so CTAs that run together read the same pages.
+        unsplit = self.query_tiles(cursor.batch) * self._work.head_blocks
+        split = number // unsplit
+        member, *piece = self._in_shares(
+            lambda shares: [shares.member, *shares.piece(cursor.batch, cursor.first_item)],
+            [number % unsplit, *Piece(split, splits, cursor.first_partial, split, split + 1, splits)],
+        )
+        return member, Piece(*piece)
+
+    def partials(self, cursor: Cursor) -> Sequence[Val]:
+        """Return a sequence's splits, and the first row of their results."""
+        return self._in_shares(
+            lambda shares: shares.partials(cursor.batch, cursor.first_item),
+            [self._splits(cursor.batch), cursor.first_partial],
+        )
 
     def locate(self, item: Val, cursor: Cursor) -> Cursor:
         """Move `cursor` on to the sequence of `item`, or past the last."""
@@ -70,17 +146,11 @@ class ItemNumbers:
             return Cursor(batch, batch * per_sequence, cursor.first_partial)
 
         def skip(first: Val, first_item: Val, first_partial: Val, _: Val) -> list[Val]:
-            """Only the device knows how many items a sequence has. Add up 32 sequences at a time."""
-            batch, exists = one_a_lane(first)
-            items, partials = (select(exists, count, 0) for count in self.counts(batch))
-            item_ends = first_item + warp.running_total(items)
-            partial_ends = (
-                first_partial + warp.running_total(partials) if self._work.is_split else first_partial
-            )
-            passed = warp.ballot(item_ends <= item).apply("math.ctpop")
+            ends = self.span(Cursor(first, first_item, first_partial))[1]
+            passed = warp.ballot(ends.first_item <= item).apply("math.ctpop")
             starts = [
-                select(passed > 0, warp.from_lane(ends, passed - 1), old)
-                for ends, old in ((item_ends, first_item), (partial_ends, first_partial))
+                select(passed > 0, warp.from_lane(end, passed - 1), old)
+                for end, old in ((ends.first_item, first_item), (ends.first_partial, first_partial))
             ]
             return [
                 first + passed,
@@ -90,14 +160,28 @@ class ItemNumbers:
 
         return Cursor(*while_loop([*cursor, True], lambda *state: state[-1], skip)[:3])
 
-    def counts(self, batch: Val) -> tuple[Val, Val]:
+    def span(self, first: Cursor) -> tuple[Cursor, Cursor]:
+        """Add up a warp's worth of sequences from `first`. Return where each lane's starts, and ends."""
+        batch, exists = one_a_lane(first.batch)
+        items, partials = (select(exists, count, 0) for count in self._counts(batch))
+        item_ends, partial_ends = first.first_item + warp.running_total(items), first.first_partial
+        if self._work.is_split:
+            partial_ends += warp.running_total(partials)
+        starts = Cursor(batch, item_ends - items, partial_ends - partials)
+        return starts, Cursor(batch + 1, item_ends, partial_ends)
+
+    def _splits(self, batch: Val) -> Val:
+        return self._policy.splits(batch, _facts(batch), self._division)
+
+    def _counts(self, batch: Val) -> Sequence[Val]:
         """Return a sequence's items, and its rows of partial results."""
         items = self.query_tiles(batch) * self._work.head_blocks
         if not self._work.is_split:
             return items, constant(0)
-        splits = self.splits(batch)
+        splits = self._splits(batch)
         rows = partial_tokens(_facts(batch)) * self._policy.q_heads * splits
-        return items * splits, select(is_whole(splits), 0, rows)
+        in_waves = [items * splits, select(is_whole(splits), 0, rows)]
+        return self._in_shares(lambda shares: [shares.length(batch), constant(0)], in_waves)
 
 
 def _facts(batch: Val) -> dict[str, Val]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...dialects import tile
 from ...dialects.types import f32, i32
-from ...dialects.values import Val, select
+from ...dialects.values import Val, constant, select
 from ..registry import Kernel
 from .work import key_capacity
 
@@ -47,6 +47,17 @@ class Division(NamedTuple):
     is_even: Val
     unsplit_sequences: Val
     even_splits: Val
+
+
+class Piece(NamedTuple):
+    """One split of an item, as tile.work takes it. It has the parts `start` to `end` of so many `parts`."""
+
+    split: Val
+    splits: Val
+    first_partial: Val
+    start: Val
+    end: Val
+    parts: Val
 
 
 class SplitPolicy:
@@ -90,15 +101,26 @@ class SplitPolicy:
             formula = f"{waves} if {is_full} else {formula}"
         return formula
 
+    def _in_whole_waves(self, items: str) -> tuple[str, str]:
+        """Formulas: the sequences that fit in whole waves, and their items. Each must have as many."""
+        each = f"max(1, {items} // batch)"
+        sequences = f"({items} // {self.clusters} * {self.clusters} // {each})"
+        return sequences, f"{sequences} * {each}"
+
+    def divide_evenly(self, items: str) -> Division:
+        """Take the sequences for equal, and split only those of the last wave."""
+        sequences, unsplit = self._in_whole_waves(items)
+        splits = f"{self.clusters} // max(1, {items} - {unsplit})"
+        return Division(constant(0.0), constant(True), tile.argument(sequences), tile.argument(splits))
+
     def divide(self, items: str, total_keys: Val, longest: Val) -> Division:
         """`total_keys` is what all the unsplit `items` would read, and `longest` the most that one would."""
-        each = f"max(1, {items} // batch)"
         # The host does not know which of a ragged batch's sequences have which items.
-        sequences = "0" if self._ragged else f"({items} // {self.clusters} * {self.clusters} // {each})"
-        rest = f"max(1, {items} - {sequences} * {each})"
+        sequences, unsplit = ("0", "0") if self._ragged else self._in_whole_waves(items)
+        rest = f"max(1, {items} - {unsplit})"
         clusters, count, rest_count, rest_waves = (
             tile.argument(formula).to(f32())
-            for formula in (self.clusters, items, rest, self._waves_for_rest(f"{sequences} * {each}", rest))
+            for formula in (self.clusters, items, rest, self._waves_for_rest(unsplit, rest))
         )
         waves = (total_keys / (clusters * KEYS_PER_EXTRA_WAVE)).apply("math.floor").clamp(1, MOST_WAVES)
         return Division(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from ...dialects import tile
+from ...dialects import tile, warp
 from ...dialects.control import ForLoop
 from ...dialects.creation import before, in_step
 from ...dialects.diagnostics import error_at
@@ -39,6 +39,10 @@ def planning(loop: ForLoop) -> Iterator[None]:
 def _belongs_to_load(op: ir.Operation) -> bool:
     feeds_loads = op.name == "arith.constant" and all(map(tile.Load.match, users(op.result)))
     return bool(feeds_loads or tile.Load.match(op) or any(map(tile.Load.defining, op.operands)))
+
+
+def own_cluster(work: tile.Work) -> Val:
+    return warp.special_register("ctaid.x") // work.ctas
 
 
 def key_capacity(problem: Settings) -> str:

@@ -14,12 +14,12 @@ from ...dialects import tile, warp
 from ...dialects.control import for_loop, only_if, while_loop
 from ...dialects.layout import WARP_LANES, ceil_div
 from ...dialects.types import f32
-from ...dialects.values import Val, advance, constant, select
-from ..analysis.item_numbers import ItemNumbers, one_a_lane
+from ...dialects.values import Val, advance, broadcast, constant, select
+from ..analysis.item_numbers import Cursor, ItemNumbers, one_a_lane
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole
 from ..registry import Kernel
 from ..rewrite import new_function
-from .combine_parts import Rounds, combine_parts
+from .combine_parts import READS_AT_ONCE, combine_parts
 from .online_softmax import Statistics
 from .outputs import Destination
 from .program import Program, Values, translate
@@ -27,7 +27,9 @@ from .work_item import Rows, Sequence
 
 WARPS = 4
 CTAS_PER_SM = 5  # ptxas is told to fit this many, or the grid would take a second wave
-WIDE_VECTORS, WIDE_ROUNDS, WIDE_MOST_SPLITS = 4, Rounds(8, 2), 16
+STRIP_VECTORS = (1, 4, 16)
+MOST_ROUNDS = 2  # of reads, in any but the thinnest strips
+LEAST_ROWS_PER_SPLIT = 4  # likewise
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,6 @@ class Strips:
 
     depth: int
     vectors: int
-    rounds: Rounds
 
     @property
     def width(self) -> int:
@@ -47,8 +48,8 @@ class Strips:
         return ceil_div(self.depth, self.width)
 
     def columns(self, strip: Val) -> list[Val]:
-        """Some may be past the last."""
-        first = strip * self.width + tile.iota(WARPS * WARP_LANES, 1) % WARP_LANES
+        """This lane's. Some may be past the last."""
+        first = strip * self.width + warp.lane_id()
         return [advance(first, vector * WARP_LANES) for vector in range(self.vectors)]
 
     def confine(self, columns: Val) -> Val:
@@ -57,58 +58,60 @@ class Strips:
 
 def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
     combine = _Combine(kernel, program)
-    tasks = f"q_size0 * q_size1 * {kernel.problem.q_heads * combine.thin.count}"
+    tasks = f"q_size0 * q_size1 * {kernel.problem.q_heads * combine.forms[0].count}"
     ctas = f"min({CTAS_PER_SM} * sm_count, cdiv({tasks}, {WARPS}))"
     with new_function("combine", [ctas], WARPS, overlaps=True, ctas_per_sm=CTAS_PER_SM):
         finish = partial(combine.finish_sequences, ItemNumbers(kernel, work))
-        for_loop(0, tile.argument("batch"), [0, 0], finish, step=WARP_LANES)
+        for_loop(0, tile.argument("batch"), [0, 0, 0], finish, step=WARP_LANES)
 
 
 class _Combine:
-    """Either way a thread has 32 reads in flight.
-
-    Thin strips spread a few rows of many splits over the GPU. Wide ones make fewer tasks of many rows.
-    """
+    """Thin strips spread a few rows of many splits over the GPU. Wide ones make few tasks of many rows."""
 
     def __init__(self, kernel: Kernel, program: Program) -> None:
         self.problem, self.program, depth = kernel.problem, program, program.depth
-        self.thin = Strips(depth, 1, Rounds())
-        self.wide = Strips(depth, min(WIDE_VECTORS, self.thin.count), WIDE_ROUNDS)
+        vectors = {min(count, ceil_div(depth, WARP_LANES)) for count in STRIP_VECTORS}
+        self.forms = [Strips(depth, count) for count in sorted(vectors)]
 
-    def _is_wide(self, sequence: Sequence, splits: Val) -> Val:
+    def _strips_per_row(self, sequence: Sequence, splits: Val) -> Val:
         """The strips decide a sum's order, so for batch invariance only the sequence itself may count."""
-        return splits <= (sequence["q_len"] * self.problem.q_heads // WIDE_VECTORS).min(WIDE_MOST_SPLITS)
+        has_many_rows = splits <= sequence["q_len"] * self.problem.q_heads // LEAST_ROWS_PER_SPLIT
+        count = constant(self.forms[0].count)
+        for form in self.forms[1:]:
+            suits = has_many_rows & (splits <= READS_AT_ONCE // form.vectors * MOST_ROUNDS)
+            count = select(suits, form.count, count)
+        return count
 
     def _tasks(self, sequence: Sequence, strips_per_row: Val | int) -> Val:
         return sequence["q_rows"] * self.problem.q_heads * strips_per_row
 
     def finish_sequences(
-        self, numbers: ItemNumbers, first: Val, first_partial: Val, first_task: Val
+        self, numbers: ItemNumbers, first: Val, first_item: Val, first_partial: Val, first_task: Val
     ) -> list[Val]:
         """Each lane finds out whether one sequence has tasks for this warp."""
         thread, cta, ctas = map(warp.special_register, ("tid.x", "ctaid.x", "nctaid.x"))
         own_warp, warps = cta * WARPS + warp.from_lane(thread // WARP_LANES, 0), ctas * WARPS
-        batch, exists = one_a_lane(first)
-        own, splits = Sequence(self.problem, batch), numbers.splits(batch)
-        strips_per_row = select(self._is_wide(own, splits), self.wide.count, self.thin.count)
-        tasks = select(exists & ~is_whole(splits), self._tasks(own, strips_per_row), 0)
-        partials = select(exists, numbers.counts(batch)[1], 0)
-        partial_ends = first_partial + warp.running_total(partials)
+        cursor, ends = numbers.span(Cursor(first, first_item, first_partial))
+        own, (splits, first_row) = Sequence(self.problem, cursor.batch), numbers.partials(cursor)
+        is_split = one_a_lane(first)[1] & ~is_whole(splits)
+        tasks = select(is_split, self._tasks(own, self._strips_per_row(own, splits)), 0)
         task_ends = first_task + warp.running_total(tasks)
         start = (own_warp + warps - (task_ends - tasks) % warps) % warps
-        plan = (splits, partial_ends - partials, start)
+        plan = (splits, first_row, start)
 
         def finish_pending(pending: Val) -> list[Val]:
             lane = warp.first_lane(pending)
             sequence = Sequence(self.problem, first + lane)
-            self._finish_sequence(sequence, *(warp.from_lane(value, lane) for value in plan), step=warps)
+            self._finish_sequence(sequence, warps, *(warp.from_lane(value, lane) for value in plan))
             return [pending & (pending - 1)]
 
         while_loop([warp.ballot(start < tasks)], lambda pending: pending.ne(0), finish_pending)
-        return [warp.from_lane(ends, WARP_LANES - 1) for ends in (partial_ends, task_ends)]
+        return [
+            warp.from_lane(end, WARP_LANES - 1) for end in (ends.first_item, ends.first_partial, task_ends)
+        ]
 
     def _finish_sequence(
-        self, sequence: Sequence, splits: Val, first_row: Val, start: Val, step: Val
+        self, sequence: Sequence, step: Val, splits: Val, first_row: Val, start: Val
     ) -> None:
         program, heads = self.program, self.problem.q_heads
 
@@ -122,9 +125,9 @@ class _Combine:
             _finish_strip(destination, splits, first_row + row * splits, strips, task % strips.count)
             return []
 
-        is_wide = self._is_wide(sequence, splits)
-        for strips, is_chosen in ((self.thin, ~is_wide), (self.wide, is_wide)):
-            with only_if(is_chosen):
+        chosen = self._strips_per_row(sequence, splits)
+        for strips in self.forms:
+            with only_if(chosen.eq(strips.count)):
                 for_loop(start, self._tasks(sequence, strips.count), [], partial(do_task, strips), step=step)
 
 
@@ -143,12 +146,16 @@ def _finish_strip(destination: Destination, splits: Val, first_row: Val, strips:
         count,
         statistics_of,
         partial(read, PARTIAL_OUT),
-        [strips.confine(vector) for vector in columns],
-        strips.rounds,
+        [strips.confine(column) for column in columns],
     )
     if destination.program.softmax:
         multiplier, lse = statistics.finish(destination.sink)
-        destination.store_lse(lse, columns[0].eq(0))
+        destination.store_lse(_in_each_thread(lse), columns[0].eq(0))
         sums = [each * multiplier for each in sums]
-    for mixed, vector in zip(sums, columns, strict=True):
-        destination.store_elements(mixed, vector)
+    for mixed, column in zip(sums, columns, strict=True):
+        destination.store_elements(_in_each_thread(mixed), column)
+
+
+def _in_each_thread(value: Val) -> Val:
+    """A scalar would be stored by only one thread of the CTA."""
+    return broadcast(value, (WARPS * WARP_LANES, 1))

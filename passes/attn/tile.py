@@ -95,7 +95,7 @@ class _Tiler:
             ctas=tiling.ctas,
         )
         body = work.op.regions[0].blocks.append(
-            *[i32()] * (6 if self.kernel.schedule.get("split_keys") else 3)
+            *[i32()] * (9 if self.kernel.schedule.get("split_keys") else 3)
         )
         with inside(body):
             self.item = WorkItem(self.kernel, list(body.arguments))

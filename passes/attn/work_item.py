@@ -100,7 +100,7 @@ class Sequence:
 class WorkItem:
     def __init__(self, kernel: Kernel, arguments: list[ir.Value]) -> None:
         tiling = self.tiling = Tiling.of(kernel)
-        batch, head_block, query_tile, *self.split = map(Val, arguments)
+        batch, head_block, query_tile, *self.split = map(Val, arguments[:6])
         with in_step(PLAN):
             self.sequence = Sequence(kernel.problem, batch)
         self.kv_head = head_block // tiling.blocks_per_group

@@ -33,7 +33,7 @@ def schedule_work(kernel: Kernel) -> None:
     for work in kernel.find(tile.Work):
         with before(work.op), in_step(PLAN):
             scheduler = _Scheduler(kernel, work)
-            item = warp.special_register("ctaid.x") // work.ctas
+            item = scheduler.numbers.first_item()
             start = [item, *scheduler.numbers.locate(item, Cursor(constant(0), constant(0), constant(0)))]
             with in_step(None):
                 while_loop(start, scheduler.has_item, scheduler.run_item)
@@ -50,7 +50,7 @@ class _Scheduler:
         set_attribute(function, "grid", [f"{clusters} * {work.ctas}"])
         if work.ctas > 1:
             set_attribute(function, "cluster", work.ctas)
-        self._needs_counter = f"(1 if {self.numbers.several_waves} else 0)"
+        self._needs_counter = f"(1 if {self.numbers.needs_queue} else 0)"
         if self.dynamic:
             set_attribute(function, "overlaps", True)
             with before(function):
@@ -64,7 +64,7 @@ class _Scheduler:
 
     def has_item(self, _item: Val, *cursor: Val) -> Val:
         with in_step(PLAN):
-            return Cursor(*cursor).batch < tile.argument("batch")
+            return self.numbers.is_own(Cursor(*cursor))
 
     def run_item(self, item: Val, *fields: Val) -> Sequence[Val]:
         cursor = Cursor(*fields)
@@ -74,24 +74,18 @@ class _Scheduler:
             ctas = warp.special_register("nctaid.x")
             for op in ops_in(self.work.body)[:-1]:
                 op.move_before(ctas.ssa.owner)
-            item = self._following(item, ctas // self.work.ctas)
+            item = self.numbers.next_item(cursor, self._following(item, ctas // self.work.ctas))
             return [item, *self.numbers.locate(item, cursor)]
 
     def _place(self, item: Val, cursor: Cursor) -> list[Val]:
         """Return the work's arguments. The copies have a step, so other roles are sent them."""
-        batch, number = cursor.batch.max(0), item - cursor.first_item
+        batch = cursor.batch.max(0)
         if not self.work.is_split:
-            return [batch, *self._order(batch, number)]
-        splits = self.numbers.splits(batch)
-        # Heads vary faster than splits, so CTAs that run together read the same pages.
-        units = self.numbers.query_tiles(batch) * self.work.head_blocks
-        return [
-            batch,
-            *self._order(batch, number % units),
-            number // units,
-            splits,
-            cursor.first_partial.max(0),
-        ]
+            return [batch, *self._order(batch, item - cursor.first_item)]
+        number, piece = self.numbers.piece(
+            item, Cursor(batch, cursor.first_item, cursor.first_partial.max(0))
+        )
+        return [batch, *self._order(batch, number), *piece]
 
     def _following(self, item: Val, clusters: Val) -> Val:
         # Dealt back and forth, a CTA that had the longest item of one wave has the shortest of the next.

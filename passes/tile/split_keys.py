@@ -1,4 +1,4 @@
-"""Give each split of a work item an equal share of the tiles that its key loop would visit.
+"""Give each split of a work item its share of the tiles that its key loop would visit.
 
 Requires: bounds that are already narrowed, so that a window is split and the keys outside it are not.
 Ensures:  the loop of a tile.work that has splits runs over its split's share, which may be empty.
@@ -7,8 +7,8 @@ Ensures:  the loop of a tile.work that has splits runs over its split's share, w
 
 from __future__ import annotations
 
-from ...dialects.types import i32
 from ...dialects.values import Val
+from ..analysis.splits import Piece
 from ..analysis.steps import key_loops
 from ..analysis.work import enclosing_work, planning
 from ..registry import Kernel, register_pass
@@ -20,12 +20,13 @@ def split_keys(kernel: Kernel) -> None:
     for loop in key_loops(kernel.module.operation):
         work = enclosing_work(loop.op)
         if work.is_split:
-            split, splits = Val(work.body.arguments[3]), Val(work.body.arguments[4])
+            piece = Piece(*map(Val, list(work.body.arguments)[3:]))
             with planning(loop):
                 units = (Val(loop.upper) - Val(loop.lower)).ceil_div(unit)
-                share, longer = units // splits, units % splits
-                lower = (split * share + split.min(longer)) * unit + loop.lower
-                upper = lower + (share + (split < longer).to(i32())) * unit
+                each, longer = units // piece.parts, units % piece.parts
+                lower, upper = (
+                    (edge * each + edge.min(longer)) * unit + loop.lower for edge in (piece.start, piece.end)
+                )
                 if unit > 1:
                     lower, upper = lower.min(loop.upper), upper.min(loop.upper)
             loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa

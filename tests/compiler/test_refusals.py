@@ -105,6 +105,7 @@ def test_an_alias_of_tiles_that_are_live_together():
         ("ctas", 3),
         ("split_keys", "yes"),
         ("split_tiles", 0),
+        ("share_gap", -1),
         ("fp8_mma", "e4m3"),
         ("mma", "wmma"),
         ("copies", "ldg"),

@@ -73,6 +73,7 @@ PAIRS = {
     "ctas": on_hopper(ctas=2),
     "split_keys": on_blackwell(split_keys=True),
     "split_tiles": on_blackwell(BLACKWELL.replace(split_keys=True), split_tiles=2),
+    "share_gap": on_blackwell(BLACKWELL.replace(split_keys=True), share_gap=1),
     "fp8_mma": Pair("sm_100a", WIDENED, FP8, depth=128, dtype="e4m3"),
     "mma": on_hopper(UNPIPELINED, mma="mma_sync"),
     "copies": on_hopper(GENERIC, copies="cp_async"),

@@ -93,13 +93,13 @@ class Simulator(Backend):
     on_gpu = False
 
     def __init__(self, target, seed=0):
-        self.target, self.seed = target, seed
+        self.target, self.seed, self.sm_count = target, seed, 4
         self.options = {"target": target}
 
     def surroundings(self):
         """Each call gets another order of warps and completions."""
         self.seed += 1
-        return simulating(seed=self.seed)
+        return simulating(seed=self.seed, sm_count=self.sm_count)
 
     def put(self, array):
         return array
