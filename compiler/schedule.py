@@ -103,6 +103,7 @@ class Schedule:
     mma: str | None = None  # None: the target's own
     copies: str = "tma"
     box_rows: int | None = None
+    evict_first_mib: int = 0
     packed_heads: int = 1
     lagging: tuple[str, ...] = ()
     rings: tuple[Ring, ...] = ()
@@ -125,6 +126,7 @@ class Schedule:
             _check_count("load_columns", self.load_columns, 1024, unit=64)
         if self.box_rows is not None:
             _check_count("box_rows", self.box_rows, 256, unit=8)
+        _check_count("evict_first_mib", self.evict_first_mib, 1024, least=0)
         _check_choice("split_keys", self.split_keys, False, True)
         _check_count("split_tiles", self.split_tiles, 1024)
         if self.share_gap is not None:

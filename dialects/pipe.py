@@ -139,6 +139,7 @@ class Fill(TileSource):
     token = operand(INTEGER)
     count = operand(INTEGER)
     column = operand(INTEGER)
+    evict_first = operand(INTEGER, "optional")
 
 
 @dialect.op("gather")
@@ -169,6 +170,7 @@ class TmaLoad(SlotOp):
     issue = operand(INTEGER)
     row = operand(INTEGER)
     column = operand(INTEGER)
+    evict_first = operand(INTEGER)
     coordinates = operand(INTEGER, "variadic")
     tensor_map = attribute()
     to = attribute(

@@ -151,6 +151,7 @@ class Load(TileSource):
     token = operand(INTEGER)
     count = operand(INTEGER)
     column = operand(INTEGER)
+    evict_first = operand(INTEGER, "optional")  # whether L2 should drop these bytes before others
     value = result(TILE)
 
 

@@ -120,6 +120,7 @@ def _all_cases() -> list[Case]:
     p3 = _prefill("P3", (4, 8192), (32, 8), 128, "causal", Goal(0.90, "cudnn"), Goal(1.08, "cudnn"))
     p7 = _prefill("P7", (1, 8192), (64, 64), 192, "causal", Goal(0.85, "cudnn"), Goal(1.05, "cudnn"))
     d1 = _decode("D1", [8192] * 64, (32, 8), 128, Goal(0.90, "read"), Goal(1.00, "cudnn"))
+    o5 = _latent("O5", (75, 5555), 128, 1, Goal(0.65, "GEMM"), 1.03)
     skewed = [32768] * 4 + [512 + 37 * i for i in range(124)]
     return [
         _prefill("P1", (4, 8192), (32, 32), 64, "full", Goal(0.85, "cudnn"), Goal(1.05, "cudnn")),
@@ -149,7 +150,8 @@ def _all_cases() -> list[Case]:
         _prefill("O2", (21, 1300), (40, 8), 128, "causal", Goal(0.85, "cudnn"), Goal(1.10, "cudnn")),
         _decode("O3", [11111] * 37, (28, 4), 128, Goal(0.90, "read"), Goal(1.00, "cudnn")),
         _decode("O4", [50001] * 3, (40, 8), 128, Goal(0.80, "read"), Goal(1.03, "cudnn")),
-        _latent("O5", (75, 5555), 128, 1, Goal(0.65, "GEMM"), 1.03),
+        o5,
+        replace(o5, name="O6", kv_lens=tuple(1000 + 1237 * i % 8000 for i in range(64))),
     ]
 
 

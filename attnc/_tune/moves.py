@@ -28,6 +28,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "polynomial_share": (0.0, 0.25, 0.125, 0.375),
     "rescale_threshold": (0.0, 8.0),
     "box_rows": (None, 16),
+    "evict_first_mib": (0, 1024),
 }
 _IN_ORDER = ("scores", "weights", "narrow", "rescale", "accumulate", "sum", "totals", "finish")
 _LAGGED = ("scores", "rescale", "accumulate", "weights", "sum", "narrow", "totals", "finish")

@@ -9,6 +9,8 @@ from .needs import SOFTMAX, Needs, loaders, widener
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.
 RESCALE_THRESHOLD = 12.0
+# On an H100, evict-first loads save a few microseconds, and slow a long stream by 3%. Here the two are even.
+EVICT_FIRST_MIB = 256
 # Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
 HOPPER_REGISTERS = {
     (1, False): (None, None, None),
@@ -69,6 +71,7 @@ def hopper(needs: Needs) -> Schedule:
         rescale_threshold=RESCALE_THRESHOLD,
         # A guess starts only when PV is over, so it pays only if another warpgroup has MMAs to fill the gap.
         guess_maximum=warpgroups > 1,
+        evict_first_mib=EVICT_FIRST_MIB if needs.short else 0,
         box_rows=16 if needs.short and not needs.keys_are_values else None,
     )
 
@@ -110,6 +113,7 @@ def hopper_latent_fp8(needs: Needs) -> Schedule:
         key_rows=64,
         column_tiles=2,
         fp8_mma=True,
+        evict_first_mib=EVICT_FIRST_MIB,
         roles=(
             Role("scores", 4, ("scores", "weights", "narrow", "sum", "totals"), 96),
             *(Role(f"output{i}", 4, steps, 192) for i, steps in enumerate(outputs)),

@@ -134,10 +134,13 @@ module attributes {
 !out = tensor<?x64xf32>
 
 // Row tiles share each paged key tile. Packed heads leave fewer tokens and head blocks.
+// A mebibyte holds 2,048 tokens of these keys and values.
 // CHECK-LABEL: @row_tiles
+// CHECK:       %[[MOST:[^ ]+]] = "tile.argument"() {formula = "2048 // max(1, batch)"}
+// CHECK:       %[[IS_SMALL:[^ ]+]] = arith.cmpi sle, %{{[^ ,)]+}}, %[[MOST]]
 // CHECK:       %[[Q0:[^ ]+]] = "tile.load"({{.*}}array = "q"{{.*}}heads = 4 : i64, step = "load.q.0"
 // CHECK:       %[[Q1:[^ ]+]] = "tile.load"({{.*}}array = "q"{{.*}}heads = 4 : i64, step = "load.q.1"
-// CHECK:       %[[K:[^ ]+]] = "tile.load"({{.*}}array = "k"{{.*}}page_size = 16
+// CHECK:       %[[K:[^ ]+]] = "tile.load"({{.*}}, %[[IS_SMALL]]) {array = "k"{{.*}}page_size = 16
 // CHECK:       "tile.dot"(%[[Q0]], %[[K]]) {step = "scores.0"
 // CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}array = "v"{{.*}}page_size = 16
 // CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[V]], %{{[^ ,)]+}}) {step = "accumulate.0"}
@@ -147,7 +150,7 @@ module attributes {
 module attributes {
   attn.target = {mma = "wgmma"},
   attn.problem = {q_heads = 8, kv_heads = 2, page_size = 16},
-  attn.schedule = {query_rows = 64, key_rows = 32, row_tiles = 2, packed_heads = 4}
+  attn.schedule = {query_rows = 64, key_rows = 32, row_tiles = 2, packed_heads = 4, evict_first_mib = 1}
 } {
   func.func @row_tiles() {
     %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows

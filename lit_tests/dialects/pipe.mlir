@@ -52,7 +52,7 @@ func.func @too_many_scalars(%slot: !scalars, %x: i32) {
 
 // CHECK:       error: pipe.tma_load: needs one coordinate a dimension
 func.func @one_coordinate(%slot: !slot, %issue: i1, %at: i32) {
-  "pipe.tma_load"(%slot, %issue, %at, %at, %at) {tensor_map = {box = [64, 64]}} : (!slot, i1, i32, i32, i32) -> ()
+  "pipe.tma_load"(%slot, %issue, %at, %at, %issue, %at) {tensor_map = {box = [64, 64]}} : (!slot, i1, i32, i32, i1, i32) -> ()
   return
 }
 

@@ -226,7 +226,7 @@ func.func @multicast(%issue: i1, %at: i32) attributes {cluster = 2} {
   "pipe.role"() ({
     %slot = "pipe.acquire"() : () -> !slot
     "pipe.expect_bytes"(%slot) {size = 8192} : (!slot) -> ()
-    "pipe.tma_load"(%slot, %issue, %at, %at, %at, %at) {tensor_map = {box = [64, 32]}, to = "all"} : (!slot, i1, i32, i32, i32, i32) -> ()
+    "pipe.tma_load"(%slot, %issue, %at, %at, %issue, %at, %at) {tensor_map = {box = [64, 32]}, to = "all"} : (!slot, i1, i32, i32, i1, i32, i32) -> ()
     gpu.yield
   }) {name = "loader", first_warp = 4, warps = 1} : () -> ()
   "pipe.role"() ({

@@ -75,7 +75,9 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK:       nvvm.wgmma.commit.group.sync.aligned
 // CHECK:       nvvm.wgmma.wait.group.sync.aligned 0
 // CHECK:       nvvm.mbarrier.arrive.expect_tx %{{[^ ,)]+}}, %c8192_i32
-// CHECK:       nvvm.cp.async.bulk.tensor.shared.cluster.global
+// CHECK:       createpolicy.fractional.L2::evict_first
+// CHECK:       %[[POLICY:[^ ]+]] = arith.select
+// CHECK:       nvvm.cp.async.bulk.tensor.shared.cluster.global {{.*}}l2_cache_hint = %[[POLICY]]
 module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
   func.func @hopper() {
     "pipe.channel"() {name = "ring", space = "smem", depth = 2, offset = 0, stride = 8192, barriers = 16384} : () -> ()
@@ -93,7 +95,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
       %slot = "pipe.slot"(%c0) : (i32) -> !slot
       %one = "pipe.elect"() : () -> i1
       "pipe.expect_bytes"(%slot) {size = 8192} : (!slot) -> ()
-      "pipe.tma_load"(%slot, %one, %c0, %c0, %c0, %c0) {tensor_map = {box = [64, 64]}} : (!slot, i1, i32, i32, i32, i32) -> ()
+      "pipe.tma_load"(%slot, %one, %c0, %c0, %one, %c0, %c0) {tensor_map = {box = [64, 64]}} : (!slot, i1, i32, i32, i1, i32, i32) -> ()
       gpu.yield
     }) {name = "loader", first_warp = 4, warps = 1} : () -> ()
     return

@@ -53,7 +53,10 @@ class Place:
 class Tiles:
     """The arrays' tiles at one place. Each piece is loaded when it is first used, and once."""
 
-    def __init__(self, tiling: Tiling, place: Place, part: int, **options: Any) -> None:
+    def __init__(
+        self, tiling: Tiling, place: Place, part: int, evict_first: Val | None = None, **options: Any
+    ) -> None:
+        self._hints = () if evict_first is None else (evict_first,)
         self._tiling, self._place, self._part, self._options = tiling, place, part, options
         self._piece_columns = tiling.load_columns
         self._loaded: dict[tuple[str, int], Val] = {}
@@ -96,7 +99,7 @@ class Tiles:
             with in_step(f"load.{step}"):
                 type_ = tile_type((place.rows, width), stored_type(operand))
                 value = tile.Load.emit(
-                    type_, *where, array=operand.array, depth=operand.depth, **self._options
+                    type_, *where, *self._hints, array=operand.array, depth=operand.depth, **self._options
                 )
             with in_step(f"widen.{step}"):
                 return (value.to(f32()) * scales if scales else value).to(self._tiling.mma_type(operand))

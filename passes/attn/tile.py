@@ -72,6 +72,10 @@ class _Tiler:
         self.softmax: OnlineSoftmax | None = None
         self.columns = self._column_ranges()
         self.mma_ctas = self.tiling.ctas if self.tiling.paired else 1
+        keys = (operand for operand in program.operands if operand.axis == "key")
+        self.key_bytes = sum(
+            {key.array: key.depth * element_bytes(stored_type(key)) for key in keys}.values()
+        )
 
     def _column_ranges(self) -> list[range]:
         """Pad the output to what the MMA and 16-byte stores need, and cut it into the column tiles."""
@@ -87,11 +91,11 @@ class _Tiler:
         return [range(start, min(start + width, end)) for start in range(0, end, width)]
 
     def emit(self) -> tile.Work:
-        tiling, keys = self.tiling, (o for o in self.program.operands if o.axis == "key")
+        tiling = self.tiling
         work = tile.Work.build(
             head_blocks=tiling.kv_heads * tiling.blocks_per_group,
             tokens=tiling.item_tokens,
-            key_bytes=sum({o.array: o.depth * element_bytes(stored_type(o)) for o in keys}.values()),
+            key_bytes=self.key_bytes,
             ctas=tiling.ctas,
         )
         body = work.op.regions[0].blocks.append(
@@ -115,6 +119,7 @@ class _Tiler:
             initial += [broadcast(0.0, (tiling.query_rows, len(columns))) for columns in self.columns]
         rows = tiling.key_rows * tiling.key_tiles
         lower, upper, stride = constant(0), item.key_end.ceil_div(rows), constant(1)
+        self.evict_first = self._evicts_first()
         self.queries = [self._load_queries(row_tile) for row_tile in range(tiling.row_tiles)]
         loop = build_for(lower, upper, initial, self._visit_keys, stride)
         set_attribute(loop, tile.KEY_LOOP, {"rows": rows, "masked": program.mask is not None})
@@ -150,11 +155,18 @@ class _Tiler:
                 tiles.piece(operand, columns)  # loads it now, outside the loop
         return tiles
 
+    def _evicts_first(self) -> Val | None:
+        """A small cache should not push all else out of L2. This sequence's length stands for the batch's."""
+        size = self.kernel.schedule.get("evict_first_mib", 0) << 20
+        tokens = size // (self.key_bytes * self.tiling.kv_heads)
+        return self.item.sequence["kv_len"] <= tile.argument(f"{tokens} // max(1, batch)") if tokens else None
+
     def _visit_keys(self, index: Val, *state: Val) -> list[Val]:
         tiling, item, sequence = self.tiling, self.item, self.item.sequence
         options = {
             "page_size": self.kernel.problem.get("page_size"),
             "multicast": tiling.ctas > self.mma_ctas,
+            "evict_first": self.evict_first,
         }
         carried: dict[int, list[Val]] = {}
         for key_tile in range(tiling.key_tiles):

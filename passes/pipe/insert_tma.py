@@ -61,6 +61,7 @@ def _lower(fill: pipe.Fill, to: str, ctas: int, most_rows: int) -> None:
     # Look pages up before waiting for the slot, so that the two delays overlap.
     with before(fill.slot.owner.operation):
         first_row = tile.cta_rank() * rows if fill.multicast else constant(0)
+        evict_first = constant(False) if fill.evict_first is None else fill.evict_first
         boxes: Iterable[_Box] = [
             _Box(issue, first_row + row, _coordinates(fill, first_row + row, tokens))
             for row, issue in _box_rows(rows, box_rows)
@@ -74,7 +75,7 @@ def _lower(fill: pipe.Fill, to: str, ctas: int, most_rows: int) -> None:
         # A row's boxes go out together, which DRAM serves 2% faster (H100, D1).
         for box in boxes:
             for column in map(constant, range(0, shape_of(fill.slot.type)[1], tensor_map["box"][0])):
-                place = box.issue, box.row, column, column + fill.column, *box.coordinates
+                place = box.issue, box.row, column, evict_first, column + fill.column, *box.coordinates
                 pipe.TmaLoad.build(fill.slot, *place, tensor_map=tensor_map, to=to)
     for user in users(fill.slot):
         if pipe.Commit.match(user):

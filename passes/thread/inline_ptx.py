@@ -70,6 +70,10 @@ def approximate_tanh(value: ir.Value) -> ir.Value:
     return llvm.inline_asm(f32(), [value], "tanh.approx.f32 $0, $1;", "=f,f")
 
 
+def l2_policy(priority: str) -> ir.Value:
+    return llvm.inline_asm(integer(64), [], f"createpolicy.fractional.L2::{priority}.b64 $0;", "=l")
+
+
 def both(first: ir.Value, second: ir.Value) -> ir.Value:
     """LLVM would make a select on this into a select for each condition. ptxas folds it into a comparison."""
     return llvm.inline_asm(integer(1), [first, second], "and.pred $0, $1, $2;", "=b,b,b")

@@ -22,9 +22,9 @@ from ...dialects.layout import (
 )
 from ...dialects.traversal import users
 from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
-from ...dialects.values import Val, constant, lift
+from ...dialects.values import Val, constant, constant_of, lift, select
 from ..pipe.allocate_smem import BARRIER_BYTES
-from .inline_ptx import pin
+from .inline_ptx import l2_policy, pin
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
 
@@ -94,6 +94,9 @@ def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
     elif load.to == "leader":
         destination, options = _in_space(destination, CLUSTER_SPACE), {"group": nvvm.CTAGroupKind.CTA_2}
         barrier = _in_space(in_cta(barrier, 0), SHARED_SPACE)
+    if constant_of(load.evict_first) != 0:
+        policies = (Val(l2_policy(priority)) for priority in ("evict_first", "evict_unchanged"))
+        options["l2_cache_hint"] = select(thread[load.evict_first], *policies).ssa
     tensor_map, place = cta.parameters.tensor_map(load.tensor_map), [thread[x].ssa for x in load.coordinates]
     with only_if(thread[load.issue]):
         nvvm.cp_async_bulk_tensor_shared_cluster_global(

@@ -106,6 +106,7 @@ def test_an_alias_of_tiles_that_are_live_together():
         ("split_keys", "yes"),
         ("split_tiles", 0),
         ("share_gap", -1),
+        ("evict_first_mib", -1),
         ("fp8_mma", "e4m3"),
         ("mma", "wmma"),
         ("copies", "ldg"),

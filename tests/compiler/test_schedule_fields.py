@@ -78,6 +78,7 @@ PAIRS = {
     "mma": on_hopper(UNPIPELINED, mma="mma_sync"),
     "copies": on_hopper(GENERIC, copies="cp_async"),
     "box_rows": on_hopper(depth=128, box_rows=16),
+    "evict_first_mib": on_hopper(evict_first_mib=1),
     "packed_heads": on_blackwell(packed_heads=2),
     "lagging": on_blackwell(lagging=()),
     "rings": on_hopper(rings=(*HOPPER.rings, Ring(("load.q",), 3))),

@@ -43,6 +43,14 @@ def test_counts_of_splits_around_a_round_of_the_combine(backend, num_splits):
     backend.check({**decode([64 * num_splits + 3]), "num_splits": num_splits})
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("num_splits", [2, 4, 5, 9])
+@pytest.mark.parametrize("depth", [72, 200, 512])
+def test_strips_of_each_width_in_the_combine(backend, depth, num_splits):
+    """Of 40 rows, up to 4 splits go in the widest strips, and up to 10 in strips of 128 columns."""
+    backend.check({**decode([64 * num_splits + 3], q_len=5, depth=depth), "num_splits": num_splits})
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 def test_split_sequences_past_the_first_32(backend, ragged):
     """The combine looks at a warp's worth of sequences at a time."""
