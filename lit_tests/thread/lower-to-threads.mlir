@@ -74,9 +74,9 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK-NEXT:  llvm.extractvalue
 // CHECK:       nvvm.wgmma.commit.group.sync.aligned
 // CHECK:       nvvm.wgmma.wait.group.sync.aligned 0
-// CHECK:       nvvm.mbarrier.arrive.expect_tx %{{[^ ,)]+}}, %c8192_i32
 // CHECK:       createpolicy.fractional.L2::evict_first
 // CHECK:       %[[POLICY:[^ ]+]] = arith.select
+// CHECK:       nvvm.mbarrier.arrive.expect_tx %{{[^ ,)]+}}, %c8192_i32
 // CHECK:       nvvm.cp.async.bulk.tensor.shared.cluster.global {{.*}}l2_cache_hint = %[[POLICY]]
 module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
   func.func @hopper() {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from mlir import ir
@@ -10,6 +11,7 @@ from mlir.dialects import llvm, nvvm
 
 from ...dialects import pipe, warp
 from ...dialects.control import only_if
+from ...dialects.creation import after
 from ...dialects.layout import (
     SWIZZLE_PERIOD,
     VECTOR_BYTES,
@@ -20,7 +22,7 @@ from ...dialects.layout import (
     in_tensor_memory,
     mma_fragments,
 )
-from ...dialects.traversal import users
+from ...dialects.traversal import definer, users
 from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
 from ...dialects.values import Val, constant, constant_of, lift, select
 from ..pipe.allocate_smem import BARRIER_BYTES
@@ -83,6 +85,12 @@ def _in_space(pointer: ir.Value, space: int) -> ir.Value:
     return llvm.inttoptr(pointer_type(space), llvm.ptrtoint(i32(), pointer))
 
 
+def _choose_policy(evict_first: Val) -> ir.Value:
+    """A policy takes a dozen instructions, which neither LLVM nor ptxas moves out of the key loop."""
+    with after(origin) if (origin := definer(evict_first.ssa)) else nullcontext():
+        return select(evict_first, Val(l2_policy("evict_first")), Val(l2_policy("evict_unchanged"))).ssa
+
+
 @lowers(pipe.TmaLoad)
 def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
     cta, within = thread.cta, memory_layout(load.slot).offset(thread[load.row], thread[load.column])
@@ -95,8 +103,7 @@ def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
         destination, options = _in_space(destination, CLUSTER_SPACE), {"group": nvvm.CTAGroupKind.CTA_2}
         barrier = _in_space(in_cta(barrier, 0), SHARED_SPACE)
     if constant_of(load.evict_first) != 0:
-        policies = (Val(l2_policy(priority)) for priority in ("evict_first", "evict_unchanged"))
-        options["l2_cache_hint"] = select(thread[load.evict_first], *policies).ssa
+        options["l2_cache_hint"] = _choose_policy(thread[load.evict_first])
     tensor_map, place = cta.parameters.tensor_map(load.tensor_map), [thread[x].ssa for x in load.coordinates]
     with only_if(thread[load.issue]):
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
