@@ -5,8 +5,6 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 WORKERS ?= 2
 BIN := $(CURDIR)/.venv/bin
-LAYERS := compiler dialects kernels passes runtime simulator
-ASSEMBLED := build/assembled
 
 # The workers already fill the cores.
 export OPENBLAS_NUM_THREADS ?= 1
@@ -24,14 +22,11 @@ test-full: .venv/has-test
 	"$(BIN)/lit" --succinct lit_tests
 	"$(BIN)/pytest" -n $(WORKERS) -m ""
 
-# mypy and import-linter need the layers inside the package, where a wheel puts them.
 lint: .venv/has-lint
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
-	rm -rf $(ASSEMBLED)/attnc && mkdir -p $(ASSEMBLED)
-	cp -Rp attnc $(ASSEMBLED)/ && cp -Rp $(LAYERS) $(ASSEMBLED)/attnc/
-	cd $(ASSEMBLED) && "$(BIN)/mypy" --config-file ../../pyproject.toml -p attnc
-	cd $(ASSEMBLED) && "$(BIN)/lint-imports" --no-cache ../../pyproject.toml
+	"$(BIN)/mypy" -p attnc
+	"$(BIN)/lint-imports" --no-cache
 
 format: .venv/has-lint
 	"$(BIN)/ruff" check --fix-only .

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING
 from .errors import Error
 
 if TYPE_CHECKING:
+    from attnc.bundles.load import load
+    from attnc.compiler.lang import table
+    from attnc.compiler.schedule import Schedule
+
     from . import lang, masks, scores
     from ._attention import attention
-    from ._bundle.load import load
     from ._kernel import compile
     from ._merge import merge
     from ._mla import mla_decode
     from ._mla_cache import pack_mla_cache
     from ._mla_spec import MLADecode
     from ._spec import Attention
-    from .compiler.lang import table
-    from .compiler.schedule import Schedule
 
 __all__ = [
     "Attention",
@@ -42,7 +43,7 @@ _HOMES = {
     "Schedule": ".compiler.schedule",
     "attention": "._attention",
     "compile": "._kernel",
-    "load": "._bundle.load",
+    "load": ".bundles.load",
     "merge": "._merge",
     "mla_decode": "._mla",
     "pack_mla_cache": "._mla_cache",

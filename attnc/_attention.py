@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from attnc.runtime.arrays import Layout
+from attnc.runtime.frameworks import describe, outline
+
 from ._entries import Entries
 from ._kernel import Kernel
 from ._recall import Form, Recall
@@ -12,8 +15,6 @@ from ._spec import Attention, checked_out_dtype, trace_spec
 from ._targets import target_for
 from ._untraced import untraced
 from .errors import ArgumentError
-from .runtime.arrays import Layout
-from .runtime.frameworks import describe, outline
 
 _recall = Recall(Attention, trace_spec, Entries, Kernel)
 

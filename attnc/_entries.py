@@ -9,24 +9,25 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import product
 
-from ._bundle.contents import Build, StoredEntry
+from attnc.bundles.contents import Build, StoredEntry
+from attnc.compiler import cache
+from attnc.compiler.compiled import Compiled
+from attnc.compiler.graph import Problem
+from attnc.compiler.lang.tracing import Trace
+from attnc.compiler.schedule import Schedule
+from attnc.compiler.targets import Target
+from attnc.kernels.schedules.entries import Variant, entry_rules
+from attnc.runtime import latent
+from attnc.runtime.arguments import Binding, Numbers, Signature, TableType
+from attnc.runtime.arrays import Layout
+from attnc.runtime.choice import Choice, Situation
+from attnc.runtime.entry import Architecture, Entry
+from attnc.runtime.executor import Executor
+from attnc.runtime.latent import CacheFormat, LatentBinding
+from attnc.tunings import store as tuned
+
 from ._spec import Attention, output_dtype
-from ._tune import store as tuned
-from .compiler import cache
-from .compiler.compiled import Compiled
-from .compiler.graph import Problem
-from .compiler.lang.tracing import Trace
-from .compiler.schedule import Schedule
-from .compiler.targets import Target
 from .errors import ArgumentError
-from .kernels.schedules.entries import Variant, entry_rules
-from .runtime import latent
-from .runtime.arguments import Binding, Numbers, Signature, TableType
-from .runtime.arrays import Layout
-from .runtime.choice import Choice, Situation
-from .runtime.entry import Architecture, Entry
-from .runtime.executor import Executor
-from .runtime.latent import CacheFormat, LatentBinding
 
 Inputs = tuple[Problem, Target, Schedule]  # what the pipeline takes to compile an entry
 

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from .compiler.evaluate import Evaluation
-from .compiler.graph import Node, in_order
-from .compiler.lang.lines import diagnostic
-from .compiler.lang.tracing import Trace
+from attnc.compiler.evaluate import Evaluation
+from attnc.compiler.graph import Node, in_order
+from attnc.compiler.lang.lines import diagnostic
+from attnc.compiler.lang.tracing import Trace
+from attnc.runtime.arguments import Binding
+from attnc.runtime.arrays import HOST
+from attnc.runtime.sequences import Read, Sequences, read_sequences
+from attnc.runtime.simulation import check_work
+
 from .errors import ArgumentError
-from .runtime.arguments import Binding
-from .runtime.arrays import HOST
-from .runtime.sequences import Read, Sequences, read_sequences
-from .runtime.simulation import check_work
 
 _POSITIONS_AT_ONCE = 2**22
 _SAMPLES = 2**14

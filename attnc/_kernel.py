@@ -7,22 +7,23 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from attnc.compiler import cache
+from attnc.compiler.compiled import Compiled, Report
+from attnc.compiler.lang.tracing import Trace
+from attnc.compiler.schedule import Schedule
+from attnc.compiler.targets import DEFAULT_TARGET, find_target
+from attnc.runtime.arguments import Binding, Numbers
+from attnc.runtime.frameworks import describe
+from attnc.runtime.packing import PackedLaunch
+
 from ._entries import Entries, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from ._untraced import untraced
-from .compiler import cache
-from .compiler.compiled import Compiled, Report
-from .compiler.lang.tracing import Trace
-from .compiler.schedule import Schedule
-from .compiler.targets import DEFAULT_TARGET, find_target
 from .errors import ArgumentError
-from .runtime.arguments import Binding, Numbers
-from .runtime.frameworks import describe
-from .runtime.packing import PackedLaunch
 
 if TYPE_CHECKING:
-    from .runtime.sequences import Read
+    from attnc.runtime.sequences import Read
 
 _LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
 _Entries = TypeVar("_Entries", bound=EntrySet)
@@ -65,7 +66,7 @@ class _KernelBase(Generic[_Entries]):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Compile every entry, and write them to `folder` as a bundle, for `attnc.load` or for C."""
-        from ._bundle.build import save
+        from attnc.bundles.build import save
 
         save(self._entries, self._trace, folder)
 

@@ -6,21 +6,22 @@ from collections.abc import Mapping
 from functools import cache as remembered
 from typing import Any
 
+from attnc.compiler import cache
+from attnc.compiler.graph import MergeProblem
+from attnc.compiler.targets import Target
+from attnc.runtime.arrays import HOST, Layout, describe_device
+from attnc.runtime.entry import Entry
+from attnc.runtime.executor import Executor
+from attnc.runtime.frameworks import FRAMEWORKS, describe, stream_handle
+from attnc.runtime.merging import MergeBinding, merge_label
+
 from ._entries import compiling
 from ._kernel import listed
 from ._spec import DEPTH_MULTIPLE, LARGEST_DEPTH, checked_out_dtype
 from ._targets import target_for
 from ._untraced import untraced
-from .compiler import cache
-from .compiler.graph import MergeProblem
-from .compiler.targets import Target
 from .dtypes import OUTPUT_DTYPES
 from .errors import ArgumentError
-from .runtime.arrays import HOST, Layout, describe_device
-from .runtime.entry import Entry
-from .runtime.executor import Executor
-from .runtime.frameworks import FRAMEWORKS, describe, stream_handle
-from .runtime.merging import MergeBinding, merge_label
 
 
 @untraced

@@ -6,15 +6,16 @@ from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
 from typing import Any
 
+from attnc.runtime.arrays import Layout
+from attnc.runtime.frameworks import describe, outline
+from attnc.runtime.latent import BYTE_DTYPES, FORMATS
+
 from ._kernel import MLAKernel, listed
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._recall import Form, Recall
 from ._targets import target_for
 from ._untraced import untraced
 from .errors import ArgumentError
-from .runtime.arrays import Layout
-from .runtime.frameworks import describe, outline
-from .runtime.latent import BYTE_DTYPES, FORMATS
 
 _recall = Recall(MLADecode, trace_mla, LatentEntries, MLAKernel)
 

@@ -7,11 +7,12 @@ import sys
 from numbers import Real
 from typing import Any
 
+from attnc.runtime.arrays import numpy_dtype
+from attnc.runtime.call import FLOATS
+from attnc.runtime.latent import DEPTH, LATENT, CacheFormat, find_format
+
 from .dtypes import LONG_NAMES, dtype_name
 from .errors import ArgumentError
-from .runtime.arrays import numpy_dtype
-from .runtime.call import FLOATS
-from .runtime.latent import DEPTH, LATENT, CacheFormat, find_format
 
 LARGEST_E4M3 = 448.0
 NEGLIGIBLE = 1e-20  # a block below this keeps a scale of 1, so that dividing by its scale cannot overflow

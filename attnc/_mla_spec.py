@@ -6,16 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from attnc.compiler.graph import KEYS, QUERIES
+from attnc.compiler.lang.operands import whole_operand
+from attnc.compiler.lang.tracing import Trace, multiplied_as, trace_operands
+from attnc.compiler.schedule import Schedule
+from attnc.compiler.targets import Target
+from attnc.kernels.programs import latent_attention
+from attnc.runtime.latent import DEPTH, FORMATS, ROTARY, find_format
+
 from ._entries import Entries
 from ._spec import Attention, check_count
-from .compiler.graph import KEYS, QUERIES
-from .compiler.lang.operands import whole_operand
-from .compiler.lang.tracing import Trace, multiplied_as, trace_operands
-from .compiler.schedule import Schedule
-from .compiler.targets import Target
 from .errors import ArgumentError
-from .kernels.programs import latent_attention
-from .runtime.latent import DEPTH, FORMATS, ROTARY, find_format
 
 MOST_HEADS = 128
 

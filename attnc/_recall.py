@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from attnc.compiler.graph import fingerprint
+from attnc.compiler.lang.tracing import Trace, is_self_contained
+from attnc.compiler.targets import Target
+
 from ._spec import check_function
-from .compiler.graph import fingerprint
-from .compiler.lang.tracing import Trace, is_self_contained
-from .compiler.targets import Target
 
 _REMEMBERED = 256
 

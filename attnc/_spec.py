@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from .compiler.lang.tracing import Trace, trace
+from attnc.compiler.lang.tracing import Trace, trace
+from attnc.kernels.programs import softmax_attention
+
 from .dtypes import OUTPUT_DTYPES, dtype_name
 from .errors import ArgumentError
-from .kernels.programs import softmax_attention
 
 # The types that K and V may have under each type of Q.
 KV_DTYPES = {"bf16": ("bf16", "e4m3"), "f16": ("f16", "e4m3"), "f32": ("f32",), "e4m3": ("e4m3",)}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from .compiler.targets import DEFAULT_TARGET, TARGETS, Target, find_target
+from attnc.compiler.targets import DEFAULT_TARGET, TARGETS, Target, find_target
+from attnc.runtime.arrays import HOST
+from attnc.runtime.driver import open_gpu
+
 from .errors import DeviceError
-from .runtime.arrays import HOST
-from .runtime.driver import open_gpu
 
 
 def best_target(capability: tuple[int, int]) -> Target | None:

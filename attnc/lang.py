@@ -1,6 +1,6 @@
 """The language of programs, masks and score functions. See docs/language.md."""
 
-from .compiler.lang import (
+from attnc.compiler.lang import (
     ceil,
     clamp,
     cos,

@@ -1,5 +1,5 @@
 """Built-in score functions. See docs/api.md."""
 
-from .kernels.scores import alibi, bias, relative, softcap
+from attnc.kernels.scores import alibi, bias, relative, softcap
 
 __all__ = ["alibi", "bias", "relative", "softcap"]

@@ -13,8 +13,9 @@ require("torch", "2.10")
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
+from attnc.compiler.lang.tables import broadcasting
+
 from . import lang, masks, scores
-from .compiler.lang.tables import broadcasting
 from .errors import ArgumentError
 from .torch import _conventions, _materialized, _recording
 

@@ -14,7 +14,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from attnc._bench.cases import PEERS
+from attnc.commands.bench.cases import PEERS
 
 MET, SHORT = "#2a7ab0", "#e0a030"
 

@@ -18,13 +18,13 @@ from typing import Any
 from machine_code import ALL_CASES, spec_for
 
 import attnc
-from attnc._bench.cases import Case
-from attnc._bench.results import OURS
-from attnc._explain.cycles import CARDS, UNITS, Card, Estimate, estimate
-from attnc._explain.stages import Inputs
-from attnc._explain.structure import structure_of
-from attnc._explain.tables import Tables
-from attnc._explain.tiles import classify
+from attnc.commands.bench.cases import Case
+from attnc.commands.bench.results import OURS
+from attnc.commands.explain.cycles import CARDS, UNITS, Card, Estimate, estimate
+from attnc.commands.explain.stages import Inputs
+from attnc.commands.explain.structure import structure_of
+from attnc.commands.explain.tables import Tables
+from attnc.commands.explain.tiles import classify
 from attnc.compiler.cache import load_or_compile
 from attnc.runtime.choice import Situation
 

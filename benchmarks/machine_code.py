@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 import attnc
-from attnc._bench.cases import CASES, Case
-from attnc._bench.specs import spec_of
-from attnc._explain import loops, sass
+from attnc.commands.bench.cases import CASES, Case
+from attnc.commands.bench.specs import spec_of
+from attnc.commands.explain import loops, sass
 from attnc.compiler.compiled import Compiled
 from attnc.runtime.latent import FORMATS
 

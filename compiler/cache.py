@@ -19,8 +19,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import CompileError, Error
-from ..runtime import plan
+from attnc.errors import CompileError, Error
+from attnc.runtime import plan
+
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem, fingerprint
 from .startup import numpy_deferred, without_collection

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..runtime.plan import Plan
+from attnc.runtime.plan import Plan
+
 from .schedule import Schedule
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from mlir import ir
 
-from ..dialects import attn, tile
-from ..dialects.attributes import set_attribute
-from ..dialects.creation import create, inside
-from ..dialects.layout import Shape
-from ..dialects.types import WHOLE_SEQUENCE, f32, i32, is_float, scalar, tile_type
-from ..dialects.values import Val, broadcast, compare, constant, elementwise, select
+from attnc.dialects import attn, tile
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.creation import create, inside
+from attnc.dialects.layout import Shape
+from attnc.dialects.types import WHOLE_SEQUENCE, f32, i32, is_float, scalar, tile_type
+from attnc.dialects.values import Val, broadcast, compare, constant, elementwise, select
+
 from . import graph
 from .graph import Node, Problem
 from .schedule import Schedule

@@ -6,16 +6,17 @@ import dataclasses
 
 from mlir import ir
 
-from ..dialects import tile
-from ..dialects.attributes import set_attribute
-from ..dialects.creation import inside
-from ..dialects.layout import WARP_LANES, ceil_div
-from ..dialects.types import f32, scalar
-from ..dialects.values import Val, constant
-from ..dialects.warp import special_register
-from ..passes.attn.combine_parts import combine_parts
-from ..passes.attn.online_softmax import Statistics
-from ..passes.rewrite import new_function
+from attnc.dialects import tile
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.creation import inside
+from attnc.dialects.layout import WARP_LANES, ceil_div
+from attnc.dialects.types import f32, scalar
+from attnc.dialects.values import Val, constant
+from attnc.dialects.warp import special_register
+from attnc.passes.attn.combine_parts import combine_parts
+from attnc.passes.attn.online_softmax import Statistics
+from attnc.passes.rewrite import new_function
+
 from .graph import MergeProblem
 from .targets import Target
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mlir import ir
 
-from ..errors import Error
+from attnc.errors import Error
+
 from .pipeline import PASS_NAMES, PASSES, mlir_scope, run_passes
 
 SEPARATOR = "// -----"

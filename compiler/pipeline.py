@@ -10,12 +10,13 @@ from mlir import ir
 from mlir.dialects import gpu
 from mlir.passmanager import PassManager
 
-from ..dialects.attributes import get_attribute
-from ..dialects.context import new_context, verify
-from ..errors import ArgumentError
-from ..passes.registry import PASSES, Kernel
-from ..passes.thread.lower_to_threads import PLAN_ATTRIBUTE
-from ..runtime.plan import Plan
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.context import new_context, verify
+from attnc.errors import ArgumentError
+from attnc.passes.registry import PASSES, Kernel
+from attnc.passes.thread.lower_to_threads import PLAN_ATTRIBUTE
+from attnc.runtime.plan import Plan
+
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem
 from .importer import MAIN_FUNCTION, import_problem
@@ -65,7 +66,7 @@ _TO_PTX = "gpu-module-to-binary{format=isa}"
 
 for _level, _names in LEVELS.items():
     for _name in _names:
-        importlib.import_module(f"..passes.{_level}.{_name.replace('-', '_')}", __package__)
+        importlib.import_module(f"attnc.passes.{_level}.{_name.replace('-', '_')}")
 
 
 def _run_upstream(module: ir.Module, passes: str) -> None:

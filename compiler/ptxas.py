@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cuda import pathfinder
 
-from ..errors import CompileError
+from attnc.errors import CompileError
 
 # Python lines are for the simulator's reports. ptxas would answer them by copying the PTX into the cubin.
 _LINE_DIRECTIVES = re.compile(r"^[ \t]*\.(loc|file|section)\s.*$", re.MULTILINE)

@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..errors import ArgumentError
+from attnc.errors import ArgumentError
+
 from .targets import Target
 
 _STEPS = ("plan", "scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")

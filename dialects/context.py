@@ -6,7 +6,8 @@ from mlir import ir
 from mlir._mlir_libs import _mlir
 from mlir.dialects import irdl
 
-from ..errors import CompileError
+from attnc.errors import CompileError
+
 from . import attn, pipe, tile
 from .declare import DECLARED_OPS
 from .traversal import walk

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ..errors import CompileError
+from attnc.errors import CompileError
 
 
 def error_at(op: ir.Operation | None, message: str, *notes: str) -> CompileError:

@@ -17,7 +17,7 @@ from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 
-from attnc._explain.stages import contract
+from attnc.commands.explain.stages import contract
 from attnc.compiler import pipeline
 from attnc.dialects import declare
 

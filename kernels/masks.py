@@ -7,10 +7,10 @@ from numbers import Integral
 from operator import and_, or_
 from typing import Any
 
-from ..compiler.lang import maximum, q_len, q_offset
-from ..compiler.lang.tables import per_sequence
-from ..compiler.lang.tracing import Function, is_self_contained, self_contained
-from ..errors import ArgumentError
+from attnc.compiler.lang import maximum, q_len, q_offset
+from attnc.compiler.lang.tables import per_sequence
+from attnc.compiler.lang.tracing import Function, is_self_contained, self_contained
+from attnc.errors import ArgumentError
 
 __all__ = ["all_of", "any_of", "causal", "chunked", "document", "prefix_lm", "sliding_window", "tree"]
 

@@ -1,9 +1,9 @@
 """Attention as whole-sequence mathematics, for one head of one sequence."""
 
-from ..compiler.lang import inf, program, softmax, where
-from ..compiler.lang.operands import Operand
-from ..compiler.lang.tracing import Position
-from ..compiler.lang.value import Value
+from attnc.compiler.lang import inf, program, softmax, where
+from attnc.compiler.lang.operands import Operand
+from attnc.compiler.lang.tracing import Position
+from attnc.compiler.lang.value import Value
 
 
 @program

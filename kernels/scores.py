@@ -6,10 +6,10 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from ..compiler.lang import inf, kv_offset, q_offset, tanh, where
-from ..compiler.lang.tables import broadcasting, per_sequence
-from ..compiler.lang.tracing import Function, self_contained
-from ..errors import ArgumentError
+from attnc.compiler.lang import inf, kv_offset, q_offset, tanh, where
+from attnc.compiler.lang.tables import broadcasting, per_sequence
+from attnc.compiler.lang.tracing import Function, self_contained
+from attnc.errors import ArgumentError
 
 __all__ = ["alibi", "bias", "relative", "softcap"]
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from mlir import ir
 
-from ..dialects import pipe
-from ..dialects.attributes import attributes_of, to_python
-from ..dialects.declare import Op
-from ..dialects.diagnostics import error_at
-from ..dialects.traversal import ops_in, walk
+from attnc.dialects import pipe
+from attnc.dialects.attributes import attributes_of, to_python
+from attnc.dialects.declare import Op
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ops_in, walk
 
 OpT = TypeVar("OpT", bound=Op)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from mlir import ir
 
-from ..dialects import pipe, tile
-from ..dialects.attributes import attributes_of
-from ..dialects.creation import STEP, create, in_step, inside, unwrap
-from ..dialects.declare import DECLARED_OPS
-from ..dialects.diagnostics import error_at
-from ..dialects.traversal import blocks_of, definer, inputs, ops_in, walk
-from ..dialects.types import element_of
-from ..dialects.values import Val, elementwise
+from attnc.dialects import pipe, tile
+from attnc.dialects.attributes import attributes_of
+from attnc.dialects.creation import STEP, create, in_step, inside, unwrap
+from attnc.dialects.declare import DECLARED_OPS
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import blocks_of, definer, inputs, ops_in, walk
+from attnc.dialects.types import element_of
+from attnc.dialects.values import Val, elementwise
 
 ValueMap = dict[ir.Value, ir.Value]
 TERMINATORS = ("scf.yield", "scf.condition", "gpu.yield", "func.return")

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..dtypes import ELEMENT_BYTES
-from ..errors import ArgumentError
+from attnc.dtypes import ELEMENT_BYTES
+from attnc.errors import ArgumentError
+
 from .arrays import Layout, dense_layout
 from .call import LARGEST_COUNT, Call, tma_can_address
 

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..dtypes import ELEMENT_BYTES, LONG_NAMES
+from attnc.dtypes import ELEMENT_BYTES, LONG_NAMES
 
 HOST = -1  # the device number of host memory
 TMA_ALIGNMENT = 16

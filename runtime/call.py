@@ -6,8 +6,9 @@ import struct
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..dtypes import ELEMENT_BYTES, OUTPUT_DTYPES
-from ..errors import ArgumentError
+from attnc.dtypes import ELEMENT_BYTES, OUTPUT_DTYPES
+from attnc.errors import ArgumentError
+
 from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_layout, dense_strides, describe_device
 
 LARGEST_COUNT = 2**31 - 1  # lengths and positions are 32-bit in a kernel

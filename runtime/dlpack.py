@@ -6,8 +6,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from ..dtypes import ELEMENT_BYTES
-from ..errors import ArgumentError
+from attnc.dtypes import ELEMENT_BYTES
+from attnc.errors import ArgumentError
+
 from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_strides
 
 CPU, CUDA = 1, 2

@@ -16,7 +16,8 @@ from ctypes import c_void_p
 from functools import cache, partial
 from typing import Any
 
-from ..errors import DeviceError
+from attnc.errors import DeviceError
+
 from .arrays import host_bytes
 from .packing import TENSOR_MAP_BYTES, PackedLaunch
 from .plan import Launch

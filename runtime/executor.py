@@ -12,8 +12,9 @@ import struct
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..dtypes import ELEMENT_BYTES
-from ..errors import ArgumentError, DeviceError
+from attnc.dtypes import ELEMENT_BYTES
+from attnc.errors import ArgumentError, DeviceError
+
 from .arrays import HOST, Layout, dense_strides, host_bytes, numpy_view
 from .call import Call
 from .driver import Gpu, open_gpu

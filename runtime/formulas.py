@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..errors import CompileError
+from attnc.errors import CompileError
+
 from .plan import Formula
 
 Names = Mapping[str, Any]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from ..dtypes import LONG_NAMES, dtype_name
-from ..errors import ArgumentError
+from attnc.dtypes import LONG_NAMES, dtype_name
+from attnc.errors import ArgumentError
+
 from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_strides, element_strides, numpy_dtype
 
 _LEGACY_STREAM = 1  # CUDA's other name for stream 0

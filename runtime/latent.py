@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..dtypes import ELEMENT_BYTES
-from ..errors import ArgumentError
+from attnc.dtypes import ELEMENT_BYTES
+from attnc.errors import ArgumentError
+
 from .arguments import Binding, Numbers, Signature
 from .arrays import Layout, dense_layout
 from .call import LARGEST_COUNT, tma_can_address

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError
+from attnc.errors import ArgumentError
+
 from .formulas import Names, addresses_in, compile_formulas
 from .plan import Formula, Launch, Plan, Scalar, TensorMap
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError
+from attnc.errors import ArgumentError
+
 from .arguments import Binding
 from .call import LARGEST_COUNT
 

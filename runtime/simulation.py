@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import ArgumentError, DeviceError
+from attnc.errors import ArgumentError, DeviceError
+
 from .packing import PackedLaunch
 
 LIMIT_VARIABLE = "ATTNC_SIMULATOR_LIMIT"
@@ -36,7 +37,7 @@ class Simulation:
         box: tuple[int, ...],
         swizzle: int,
     ) -> bytes:
-        from .. import simulator
+        from attnc import simulator
 
         with _as_attnc_errors():
             return simulator.encode_tensor_map(
@@ -52,7 +53,7 @@ class Simulation:
         self, ptx: str, launches: list[PackedLaunch], regions: Mapping[str, tuple[int, int, bool]]
     ) -> None:
         """Run `launches` in order. `regions` has each array's address, size and whether it may be written."""
-        from .. import simulator
+        from attnc import simulator
 
         memory = simulator.Memory()
         for name, (address, size, writable) in regions.items():
@@ -81,7 +82,7 @@ class Simulation:
 
 @contextmanager
 def _as_attnc_errors() -> Iterator[None]:
-    from ..simulator import SimulationError
+    from attnc.simulator import SimulationError
 
     try:
         yield

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnc.compiler.lang import table
+from attnc.compiler.lang.tracing import self_contained
+
 from .. import masks, scores
-from ..compiler.lang import table
-from ..compiler.lang.tracing import self_contained
 from ..errors import ArgumentError
 from . import _kv_cache
 from ._conventions import attend_any_depth, check_rank, lse_with_infinity, refuse_dropout

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnc.runtime.latent import LATENT
+
 from .. import masks
 from ..errors import ArgumentError
-from ..runtime.latent import LATENT
 from ._conventions import check_rank, lse_with_infinity, refuse
 from ._operators import mla_decode
 

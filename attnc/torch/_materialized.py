@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.lang import table
-from ..compiler.lang.tracing import self_contained
+from attnc.compiler.lang import table
+from attnc.compiler.lang.tracing import self_contained
+
 from ..errors import ArgumentError
 from ._operators import Options
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from attnc.compiler.lang.tracing import is_self_contained
+from attnc.runtime.latent import LATENT
+
 from .._attention import attention as plain_attention
 from .._mla import mla_decode as plain_mla_decode
 from .._spec import checked_out_dtype
-from ..compiler.lang.tracing import is_self_contained
 from ..dtypes import LONG_NAMES
 from ..errors import ArgumentError, Error
-from ..runtime.latent import LATENT
 from ._packing import pack, unpack
 from ._recording import record, replay
 

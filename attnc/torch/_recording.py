@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from attnc.compiler.graph import KEYS, QUERIES, Node, in_order
+from attnc.compiler.lang import frameworks
+from attnc.compiler.lang.tables import Source, Table, broadcasting, recorded_sources
+from attnc.compiler.lang.tracing import Position, self_contained
+from attnc.compiler.lang.value import make
+
 from .. import lang
 from .._spec import check_function
-from ..compiler.graph import KEYS, QUERIES, Node, in_order
-from ..compiler.lang import frameworks
-from ..compiler.lang.tables import Source, Table, broadcasting, recorded_sources
-from ..compiler.lang.tracing import Position, self_contained
-from ..compiler.lang.value import make
 from ..errors import ArgumentError
 from ._packing import Packed, pack, unpack
 from ._symbols import SEQUENCE, Recorder, Symbol, resolved, stand_in

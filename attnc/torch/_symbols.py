@@ -18,10 +18,11 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from attnc.compiler.lang import frameworks
+from attnc.compiler.lang.tables import SCALAR_OF_STORED, Table, broadcasting, table
+from attnc.compiler.lang.value import make
+
 from .. import lang
-from ..compiler.lang import frameworks
-from ..compiler.lang.tables import SCALAR_OF_STORED, Table, broadcasting, table
-from ..compiler.lang.value import make
 from ..dtypes import LONG_NAMES, dtype_name
 from ..errors import TraceError
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...dtypes import LONG_NAMES, dtype_name
+from attnc.dtypes import LONG_NAMES, dtype_name
+
 from . import functions as f
 from .lines import trace_error
 from .tables import SCALAR_OF_STORED, Table

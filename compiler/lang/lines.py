@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from types import FrameType
 
-from ...errors import TraceError
+from attnc.errors import TraceError
 
 _LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep
 _FRAMEWORKS = ("torch", "numpy", "jax", "cupy")

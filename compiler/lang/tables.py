@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ...dtypes import dtype_name
-from ...errors import ArgumentError
+from attnc.dtypes import dtype_name
+from attnc.errors import ArgumentError
+
 from ..graph import STORED_DTYPES
 from .lines import trace_error
 from .value import Value, as_value, broadcast_shape, cast, constant, make

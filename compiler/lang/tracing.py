@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...errors import ArgumentError, TraceError
+from attnc.errors import ArgumentError, TraceError
+
 from ..graph import KEYS, QUERIES, Node, in_order
 from . import functions
 from .lines import defining_line, raising_line, trace_error

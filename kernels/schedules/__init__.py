@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...compiler.graph import Problem
-from ...compiler.schedule import Schedule
-from ...compiler.targets import Target
+from attnc.compiler.graph import Problem
+from attnc.compiler.schedule import Schedule
+from attnc.compiler.targets import Target
+
 from .blackwell import blackwell, blackwell_latent, blackwell_pair
 from .entries import whole_group
 from .generic import generic

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...compiler.schedule import Ring, Role, Schedule
+from attnc.compiler.schedule import Ring, Role, Schedule
+
 from .needs import Needs, loaders, widener
 
 RESCALE_THRESHOLD = 8.0

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ...compiler.schedule import Ring, Role, Schedule
+from attnc.compiler.schedule import Ring, Role, Schedule
+
 from .needs import SOFTMAX, Needs, widener
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...compiler.schedule import Ring, Role, Schedule
+from attnc.compiler.schedule import Ring, Role, Schedule
+
 from .needs import SOFTMAX, Needs, loaders, widener
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...compiler.graph import KEYS, Node
+from attnc.compiler.graph import KEYS, Node
 
 # How a value grows with the key's position, and with the sequence's length. None if it is not linear in them.
 Slopes = tuple[int, int] | None

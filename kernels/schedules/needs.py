@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...compiler.graph import KEYS, QUERIES, Problem, in_order
-from ...compiler.schedule import Role
+from attnc.compiler.graph import KEYS, QUERIES, Problem, in_order
+from attnc.compiler.schedule import Role
+
 from .mask_reach import sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from ...dialects import tile
-from ...dialects.attributes import get_attribute
-from ...dialects.control import ForLoop
-from ...dialects.traversal import is_inside
-from ...dialects.types import i32, integer, is_float, is_tile, shape_of
-from ...dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
+from attnc.dialects import tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop
+from attnc.dialects.traversal import is_inside
+from attnc.dialects.types import i32, integer, is_float, is_tile, shape_of
+from attnc.dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
+
 from ..rewrite import is_elementwise, producers, reapply, reapply_pointwise
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...dialects import tile, warp
-from ...dialects.control import for_loop, if_else, while_loop
-from ...dialects.layout import WARP_LANES
-from ...dialects.types import f32
-from ...dialects.values import Val, constant, select
+from attnc.dialects import tile, warp
+from attnc.dialects.control import for_loop, if_else, while_loop
+from attnc.dialects.layout import WARP_LANES
+from attnc.dialects.types import f32
+from attnc.dialects.values import Val, constant, select
+
 from ..registry import Kernel
 from .shares import SharePolicy, Shares
 from .splits import Division, Piece, SplitPolicy, is_whole, partial_tokens

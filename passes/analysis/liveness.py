@@ -6,9 +6,10 @@ from collections import defaultdict
 
 from mlir import ir
 
-from ...dialects.creation import step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import blocks_of, definer, inputs, last_in, ops_in, walk
+from attnc.dialects.creation import step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import blocks_of, definer, inputs, last_in, ops_in, walk
+
 from ..rewrite import TERMINATORS, has_own_effect
 from .steps import Steps
 

@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.attributes import get_attribute
-from ...dialects.control import ForLoop
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import blocks_of, ops_in, walk
-from ...dialects.types import Slot
-from ...dialects.values import constant_of
+from attnc.dialects import pipe, tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import blocks_of, ops_in, walk
+from attnc.dialects.types import Slot
+from attnc.dialects.values import constant_of
+
 from ..registry import channels_of, find
 from .slots import accessed_slots
 

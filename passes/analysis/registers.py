@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from ...dialects import pipe
-from ...dialects.layout import WARP_LANES, WARPGROUP_WARPS, round_up
+from attnc.dialects import pipe
+from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS, round_up
 
 SM_REGISTERS = 65_536
 REGISTER_UNIT = 8

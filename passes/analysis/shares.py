@@ -8,9 +8,10 @@ So few sequences are split, and all teams end together, if every key tile costs 
 
 from __future__ import annotations
 
-from ...dialects import tile
-from ...dialects.types import f32
-from ...dialects.values import Val, select
+from attnc.dialects import tile
+from attnc.dialects.types import f32
+from attnc.dialects.values import Val, select
+
 from ..registry import Kernel
 from .splits import EVEN_PERCENT, KEYS_PER_EXTRA_WAVE, SMALLEST_SPLIT, Division, Piece, SplitPolicy
 from .work import own_cluster

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.attributes import get_attribute
-from ...dialects.declare import Op
-from ...dialects.traversal import walk
-from ...dialects.types import Slot, is_slot
+from attnc.dialects import pipe, tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.declare import Op
+from attnc.dialects.traversal import walk
+from attnc.dialects.types import Slot, is_slot
 
 _ACCESSES = (
     pipe.Read,

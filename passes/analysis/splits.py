@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...dialects import tile
-from ...dialects.types import f32, i32
-from ...dialects.values import Val, constant, select
+from attnc.dialects import tile
+from attnc.dialects.types import f32, i32
+from attnc.dialects.values import Val, constant, select
+
 from ..registry import Kernel
 from .work import key_capacity
 

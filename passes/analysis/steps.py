@@ -7,12 +7,13 @@ from typing import Any
 
 from mlir import ir
 
-from ...dialects.control import ForLoop
-from ...dialects.creation import step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.tile import KEY_LOOP
-from ...dialects.traversal import walk
-from ...dialects.values import constant_of
+from attnc.dialects.control import ForLoop
+from attnc.dialects.creation import step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.tile import KEY_LOOP
+from attnc.dialects.traversal import walk
+from attnc.dialects.values import constant_of
+
 from ..registry import Settings
 
 PLAN = "plan"

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from ...dialects import tile, warp
-from ...dialects.control import ForLoop
-from ...dialects.creation import before, in_step
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestors, ops_in, users
-from ...dialects.types import i32
-from ...dialects.values import Val
+from attnc.dialects import tile, warp
+from attnc.dialects.control import ForLoop
+from attnc.dialects.creation import before, in_step
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ancestors, ops_in, users
+from attnc.dialects.types import i32
+from attnc.dialects.values import Val
+
 from ..registry import Settings
 from .steps import PLAN
 

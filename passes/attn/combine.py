@@ -10,11 +10,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from ...dialects import tile, warp
-from ...dialects.control import for_loop, only_if, while_loop
-from ...dialects.layout import WARP_LANES, ceil_div
-from ...dialects.types import f32
-from ...dialects.values import Val, advance, broadcast, constant, select
+from attnc.dialects import tile, warp
+from attnc.dialects.control import for_loop, only_if, while_loop
+from attnc.dialects.layout import WARP_LANES, ceil_div
+from attnc.dialects.types import f32
+from attnc.dialects.values import Val, advance, broadcast, constant, select
+
 from ..analysis.item_numbers import Cursor, ItemNumbers, one_a_lane
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole
 from ..registry import Kernel

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ...dialects import warp
-from ...dialects.control import for_loop
-from ...dialects.layout import WARP_LANES
-from ...dialects.values import Val, broadcast, constant, fma, select
+from attnc.dialects import warp
+from attnc.dialects.control import for_loop
+from attnc.dialects.layout import WARP_LANES
+from attnc.dialects.values import Val, broadcast, constant, fma, select
+
 from .online_softmax import Statistics
 
 # The time goes in waiting for memory, so a thread has many reads in flight.

@@ -10,10 +10,11 @@ import math
 
 from mlir import ir
 
-from ...dialects import attn
-from ...dialects.creation import before
-from ...dialects.traversal import definer
-from ...dialects.values import Val, broadcast, constant_of, unbroadcast
+from attnc.dialects import attn
+from attnc.dialects.creation import before
+from attnc.dialects.traversal import definer
+from attnc.dialects.values import Val, broadcast, constant_of, unbroadcast
+
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, producers
 

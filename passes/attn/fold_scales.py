@@ -11,11 +11,12 @@ import math
 
 from mlir import ir
 
-from ...dialects import attn, tile
-from ...dialects.creation import before
-from ...dialects.traversal import definer, users, walk
-from ...dialects.types import f32, shape_of
-from ...dialects.values import Val, constant, constant_of, unbroadcast
+from attnc.dialects import attn, tile
+from attnc.dialects.creation import before
+from attnc.dialects.traversal import definer, users, walk
+from attnc.dialects.types import f32, shape_of
+from attnc.dialects.values import Val, constant, constant_of, unbroadcast
+
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, own_attributes, reapply, replace
 from .extract_masks import depends_on_scores

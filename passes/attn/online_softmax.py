@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from ...dialects import tile
-from ...dialects.control import if_else, unlikely
-from ...dialects.creation import in_step
-from ...dialects.values import Val, broadcast, constant, elementwise, fma, select, undefined
+from attnc.dialects import tile
+from attnc.dialects.control import if_else, unlikely
+from attnc.dialects.creation import in_step
+from attnc.dialects.values import Val, broadcast, constant, elementwise, fma, select, undefined
 
 LOG2_E = math.log2(math.e)
 # An exponent's fused multiply-add is off by 2^-24 of its terms. Past this size, subtract the maximum first.

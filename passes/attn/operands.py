@@ -7,12 +7,13 @@ from typing import Any
 
 from mlir import ir
 
-from ...dialects import attn, tile
-from ...dialects.creation import in_step
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import round_up
-from ...dialects.types import element_of, f32, scalar, tile_type
-from ...dialects.values import Val, lift, select
+from attnc.dialects import attn, tile
+from attnc.dialects.creation import in_step
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import round_up
+from attnc.dialects.types import element_of, f32, scalar, tile_type
+from attnc.dialects.values import Val, lift, select
+
 from ..analysis.work import page_of
 from .work_item import Tiling
 

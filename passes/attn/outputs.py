@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from ...dialects import tile
-from ...dialects.control import only_if
-from ...dialects.creation import in_step
-from ...dialects.types import scalar
-from ...dialects.values import Val, broadcast, constant, select
+from attnc.dialects import tile
+from attnc.dialects.control import only_if
+from attnc.dialects.creation import in_step
+from attnc.dialects.types import scalar
+from attnc.dialects.values import Val, broadcast, constant, select
+
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole, partial_tokens
 from .online_softmax import Statistics, join_statistics
 from .program import Program, Values, translate

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import attn, tile
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import blocks_of, ops_in, users
-from ...dialects.types import WHOLE_SEQUENCE, shape_of
-from ...dialects.values import Val
+from attnc.dialects import attn, tile
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import blocks_of, ops_in, users
+from attnc.dialects.types import WHOLE_SEQUENCE, shape_of
+from attnc.dialects.values import Val
+
 from ..registry import find
 from ..rewrite import TERMINATORS, clone, reapply_pointwise
 

@@ -14,15 +14,16 @@ from itertools import product
 
 from mlir import ir
 
-from ...dialects import attn, tile
-from ...dialects.attributes import set_attribute
-from ...dialects.control import build_for, results_of
-from ...dialects.creation import after, before, create, in_step, inside
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import TMEM_LANES, round_up
-from ...dialects.traversal import blocks_of, definer, ops_in, users
-from ...dialects.types import element_bytes, f32, i32, scalar, shape_of, tile_type
-from ...dialects.values import Val, advance, broadcast, constant
+from attnc.dialects import attn, tile
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.control import build_for, results_of
+from attnc.dialects.creation import after, before, create, in_step, inside
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import TMEM_LANES, round_up
+from attnc.dialects.traversal import blocks_of, definer, ops_in, users
+from attnc.dialects.types import element_bytes, f32, i32, scalar, shape_of, tile_type
+from attnc.dialects.values import Val, advance, broadcast, constant
+
 from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SplitPolicy
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code

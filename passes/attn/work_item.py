@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from ...dialects import attn, tile
-from ...dialects.creation import in_step
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import ceil_div
-from ...dialects.types import element_of, scalar
-from ...dialects.values import Val, advance, constant, select
+from attnc.dialects import attn, tile
+from attnc.dialects.creation import in_step
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import ceil_div
+from attnc.dialects.types import element_of, scalar
+from attnc.dialects.values import Val, advance, constant, select
+
 from ..analysis.steps import PLAN
 from ..registry import Kernel, Settings
 

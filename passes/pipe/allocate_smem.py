@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.attributes import get_attribute, set_attribute
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import (
+from attnc.dialects import pipe, tile
+from attnc.dialects.attributes import get_attribute, set_attribute
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import (
     SWIZZLE_BYTES,
     SWIZZLE_PERIOD,
     VECTOR_BYTES,
@@ -22,7 +22,8 @@ from ...dialects.layout import (
     extent,
     round_up,
 )
-from ...dialects.types import element_bytes, is_tile, layout_of, shape_of
+from attnc.dialects.types import element_bytes, is_tile, layout_of, shape_of
+
 from ..analysis.slots import slot_sizes
 from ..registry import Kernel, channels_of, find, register_pass
 

@@ -12,10 +12,11 @@ from itertools import product
 
 from mlir import ir
 
-from ...dialects import pipe
-from ...dialects.attributes import set_attribute
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import round_up
+from attnc.dialects import pipe
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import round_up
+
 from ..analysis.ordering import Event, Ordering, Use, precedes
 from ..analysis.slots import slot_sizes
 from ..analysis.steps import covers

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from ...dialects import pipe
-from ...dialects.control import ForLoop
-from ...dialects.creation import before
-from ...dialects.traversal import blocks_of, definer, inputs, last_in, ops_in, users, walk
-from ...dialects.types import is_tile
+from attnc.dialects import pipe
+from attnc.dialects.control import ForLoop
+from attnc.dialects.creation import before
+from attnc.dialects.traversal import blocks_of, definer, inputs, last_in, ops_in, users, walk
+from attnc.dialects.types import is_tile
+
 from ..analysis.slots import whole_slot
 from ..registry import Kernel, register_pass
 from ..rewrite import TERMINATORS

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe
-from ...dialects.creation import step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, extent, round_up
-from ...dialects.traversal import definer, walk
-from ...dialects.types import element_bytes, is_tile, layout_of, shape_of
+from attnc.dialects import pipe
+from attnc.dialects.creation import step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, extent, round_up
+from attnc.dialects.traversal import definer, walk
+from attnc.dialects.types import element_bytes, is_tile, layout_of, shape_of
+
 from ..analysis.registers import (
     MOST_REGISTERS,
     REGISTER_UNIT,

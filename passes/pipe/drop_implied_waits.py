@@ -9,7 +9,8 @@ Rejects: a deadlock, and a shared ring that is filled and read in different orde
 
 from __future__ import annotations
 
-from ...dialects import pipe
+from attnc.dialects import pipe
+
 from ..analysis.ordering import Ordering, precedes
 from ..analysis.slots import channels_used_by
 from ..registry import Kernel, channels_of, register_pass

@@ -13,12 +13,13 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from ...dialects import layout, pipe
-from ...dialects.attributes import get_attribute
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
-from ...dialects.traversal import blocks_of, definer, last_in, walk
-from ...dialects.types import element_of, is_tile, shape_of, tile_type
+from attnc.dialects import layout, pipe
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
+from attnc.dialects.traversal import blocks_of, definer, last_in, walk
+from attnc.dialects.types import element_of, is_tile, shape_of, tile_type
+
 from ..registry import Kernel, register_pass
 from ..rewrite import TERMINATORS
 

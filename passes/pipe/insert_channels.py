@@ -11,12 +11,13 @@ from typing import Any
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.creation import after, before
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestor_in, users
-from ...dialects.types import Slot, element_of, is_tile, shape_of
-from ...dialects.values import constant
+from attnc.dialects import pipe, tile
+from attnc.dialects.creation import after, before
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ancestor_in, users
+from attnc.dialects.types import Slot, element_of, is_tile, shape_of
+from attnc.dialects.values import constant
+
 from ..analysis.steps import best_match
 from ..registry import Kernel, channels_of, find, register_pass
 from ..rewrite import erase_dead_code, own_attributes, replace

@@ -6,11 +6,12 @@ Ensures: each pipe.fill is a pipe.gather, with the array indices of every row wo
 
 from __future__ import annotations
 
-from ...dialects import pipe, tile
-from ...dialects.creation import before
-from ...dialects.diagnostics import error_at
-from ...dialects.types import shape_of
-from ...dialects.values import Val, broadcast, select
+from attnc.dialects import pipe, tile
+from attnc.dialects.creation import before
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.types import shape_of
+from attnc.dialects.values import Val, broadcast, select
+
 from ..analysis.work import is_in_pool, page_of
 from ..registry import Kernel, register_pass
 

@@ -18,13 +18,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...dialects import pipe, tile, warp
-from ...dialects.attributes import get_attribute
-from ...dialects.creation import before
-from ...dialects.layout import SWIZZLE_BYTES, WARP_LANES
-from ...dialects.traversal import users
-from ...dialects.types import Slot, element_bytes, i32, integer, shape_of
-from ...dialects.values import Val, constant, select
+from attnc.dialects import pipe, tile, warp
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.creation import before
+from attnc.dialects.layout import SWIZZLE_BYTES, WARP_LANES
+from attnc.dialects.traversal import users
+from attnc.dialects.types import Slot, element_bytes, i32, integer, shape_of
+from attnc.dialects.values import Val, constant, select
+
 from ..analysis.slots import paired_channels
 from ..analysis.work import is_in_pool, page_of
 from ..registry import Kernel, find, register_pass

@@ -14,15 +14,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.attributes import get_attribute
-from ...dialects.control import only_if
-from ...dialects.creation import before, create
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import WARP_LANES
-from ...dialects.traversal import last_in, ops_in, walk
-from ...dialects.types import Slot, i32
-from ...dialects.values import Val, constant, select
+from attnc.dialects import pipe, tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import only_if
+from attnc.dialects.creation import before, create
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import WARP_LANES
+from attnc.dialects.traversal import last_in, ops_in, walk
+from attnc.dialects.types import Slot, i32
+from attnc.dialects.values import Val, constant, select
+
 from ..analysis.slots import accessed_slots, channels_used_by, paired_channels
 from ..registry import Kernel, channels_of, find, register_pass
 from ..rewrite import clone, replace

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.control import ForLoop, build_for
-from ...dialects.creation import before, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import definer, inputs, ops_in
-from ...dialects.values import Val, constant_of
+from attnc.dialects import pipe, tile
+from attnc.dialects.control import ForLoop, build_for
+from attnc.dialects.creation import before, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import definer, inputs, ops_in
+from attnc.dialects.values import Val, constant_of
+
 from ..analysis.slots import whole_slot
 from ..analysis.steps import Steps, key_loops
 from ..registry import Kernel, register_pass

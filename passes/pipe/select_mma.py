@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.creation import before, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
-from ...dialects.types import Slot, element_bytes, element_of, is_slot, shape_of
+from attnc.dialects import pipe, tile
+from attnc.dialects.creation import before, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
+from attnc.dialects.types import Slot, element_bytes, element_of, is_slot, shape_of
+
 from ..analysis.registers import launch_registers
 from ..registry import Kernel, find, register_pass
 from ..rewrite import replace

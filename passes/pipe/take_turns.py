@@ -10,10 +10,11 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe
-from ...dialects.creation import after, before
-from ...dialects.layout import WARPGROUP_WARPS
-from ...dialects.traversal import last_in, ops_in
+from attnc.dialects import pipe
+from attnc.dialects.creation import after, before
+from attnc.dialects.layout import WARPGROUP_WARPS
+from attnc.dialects.traversal import last_in, ops_in
+
 from ..registry import Kernel, find, register_pass
 
 FIRST_FREE_BARRIER = 1  # barrier 0 is the whole CTA's

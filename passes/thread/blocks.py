@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from mlir import ir
 
-from ...dialects.creation import create, inside, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestor_in, ops_in, users
-from ...dialects.types import element_bytes, i32, is_slot, is_tile
-from ...dialects.warp import reconverge
+from attnc.dialects.creation import create, inside, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ancestor_in, ops_in, users
+from attnc.dialects.types import element_bytes, i32, is_slot, is_tile
+from attnc.dialects.warp import reconverge
+
 from ..rewrite import is_elementwise, own_attributes
 from . import global_memory, mma, reductions, slots, synchronization, warp_mma  # noqa: F401 (they register rules)
 from .elementwise import lower_elementwise

@@ -9,11 +9,12 @@ from functools import partial, reduce
 from mlir import ir
 from mlir.dialects import nvvm
 
-from ...dialects import tile, warp
-from ...dialects.attributes import get_attribute
-from ...dialects.control import if_else
-from ...dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
-from ...dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
+from attnc.dialects import tile, warp
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import if_else
+from attnc.dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
+from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
+
 from ..rewrite import own_attributes
 from . import functions
 from .inline_ptx import both

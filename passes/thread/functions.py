@@ -12,9 +12,10 @@ from collections.abc import Callable
 from mlir import ir
 from mlir.dialects import llvm
 
-from ...dialects.creation import create
-from ...dialects.types import f32, i32
-from ...dialects.values import Val, constant, elementwise, fma, select
+from attnc.dialects.creation import create
+from attnc.dialects.types import f32, i32
+from attnc.dialects.values import Val, constant, elementwise, fma, select
+
 from .inline_ptx import approximate_tanh
 
 # 2^f = 1 + f * (c0 + f * (c1 + f * c2)) on [-1/2, 1/2], with a relative error of 1.02e-4 (a minimax fit).

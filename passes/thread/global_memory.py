@@ -7,11 +7,12 @@ from functools import partial
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import tile, warp
-from ...dialects.control import if_else, only_if
-from ...dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
-from ...dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
-from ...dialects.values import Val, constant, elementwise, lift, select
+from attnc.dialects import tile, warp
+from attnc.dialects.control import if_else, only_if
+from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
+from attnc.dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
+from attnc.dialects.values import Val, constant, elementwise, lift, select
+
 from .elementwise import widen_e4m3
 from .parameters import offset_pointer
 from .slots import shared_pointer, store_matrices

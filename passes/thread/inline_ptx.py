@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
-from ...dialects.types import f32, integer, is_float
+from attnc.dialects.types import f32, integer, is_float
 
 
 def struct_of(types: Sequence[ir.Type]) -> ir.Type:

@@ -13,14 +13,15 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import pipe, tile, warp
-from ...dialects.attributes import get_attribute, set_attribute
-from ...dialects.control import only_if
-from ...dialects.creation import create, inside
-from ...dialects.layout import SWIZZLE_PERIOD, WARP_LANES
-from ...dialects.traversal import blocks_of, ops_in, walk
-from ...dialects.types import i32
-from ...dialects.values import Val, constant
+from attnc.dialects import pipe, tile, warp
+from attnc.dialects.attributes import get_attribute, set_attribute
+from attnc.dialects.control import only_if
+from attnc.dialects.creation import create, inside
+from attnc.dialects.layout import SWIZZLE_PERIOD, WARP_LANES
+from attnc.dialects.traversal import blocks_of, ops_in, walk
+from attnc.dialects.types import i32
+from attnc.dialects.values import Val, constant
+
 from ..analysis.registers import budget_groups, launch_registers, launched_warps
 from ..registry import Kernel, channels_of, find, register_pass
 from .blocks import lower_block

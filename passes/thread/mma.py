@@ -7,11 +7,12 @@ from itertools import product
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import pipe
-from ...dialects.control import only_if
-from ...dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, VECTOR_BYTES, WARP_LANES, WARPGROUP_WARPS
-from ...dialects.types import Slot, element_bytes, element_of, f32, integer, is_tile, shape_of
-from ...dialects.values import Val, constant
+from attnc.dialects import pipe
+from attnc.dialects.control import only_if
+from attnc.dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, VECTOR_BYTES, WARP_LANES, WARPGROUP_WARPS
+from attnc.dialects.types import Slot, element_bytes, element_of, f32, integer, is_tile, shape_of
+from attnc.dialects.values import Val, constant
+
 from . import inline_ptx
 from .elementwise import widen_e4m3
 from .slots import SharedAddresses, memory_layout, slot_offset, tensor_pointer

@@ -10,9 +10,9 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm
 
-from ...dialects import tile
-from ...dialects.types import element_bytes, i32, integer, scalar
-from ...dialects.values import Val, constant
+from attnc.dialects import tile
+from attnc.dialects.types import element_bytes, i32, integer, scalar
+from attnc.dialects.values import Val, constant
 
 GLOBAL_SPACE, SHARED_SPACE, TENSOR_SPACE, CLUSTER_SPACE = 1, 3, 6, 7
 WORKSPACE_ALIGNMENT = 256

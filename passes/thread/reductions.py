@@ -8,11 +8,12 @@ from functools import reduce
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import tile, warp
-from ...dialects.diagnostics import error_at
-from ...dialects.layout import WARP_LANES, WORD_BYTES, Digit, Digits
-from ...dialects.types import is_tile, shape_of
-from ...dialects.values import Val, constant
+from attnc.dialects import tile, warp
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import WARP_LANES, WORD_BYTES, Digit, Digits
+from attnc.dialects.types import is_tile, shape_of
+from attnc.dialects.values import Val, constant
+
 from .slots import shared_pointer
 from .thread import Element, Half, Thread, lowers
 

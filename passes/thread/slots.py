@@ -9,10 +9,10 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from ...dialects import pipe, warp
-from ...dialects.control import only_if
-from ...dialects.creation import after
-from ...dialects.layout import (
+from attnc.dialects import pipe, warp
+from attnc.dialects.control import only_if
+from attnc.dialects.creation import after
+from attnc.dialects.layout import (
     SWIZZLE_PERIOD,
     VECTOR_BYTES,
     WARP_LANES,
@@ -22,9 +22,10 @@ from ...dialects.layout import (
     in_tensor_memory,
     mma_fragments,
 )
-from ...dialects.traversal import definer, users
-from ...dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
-from ...dialects.values import Val, constant, constant_of, lift, select
+from attnc.dialects.traversal import definer, users
+from attnc.dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
+from attnc.dialects.values import Val, constant, constant_of, lift, select
+
 from ..pipe.allocate_smem import BARRIER_BYTES
 from .inline_ptx import l2_policy, pin
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type

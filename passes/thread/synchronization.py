@@ -6,12 +6,13 @@ from typing import Any
 
 from mlir.dialects import nvvm
 
-from ...dialects import pipe
-from ...dialects.control import only_if, while_loop
-from ...dialects.layout import WARP_LANES, WARPGROUP_WARPS
-from ...dialects.types import Slot, integer
-from ...dialects.values import Val, constant, select
-from ...dialects.warp import reconverge
+from attnc.dialects import pipe
+from attnc.dialects.control import only_if, while_loop
+from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS
+from attnc.dialects.types import Slot, integer
+from attnc.dialects.values import Val, constant, select
+from attnc.dialects.warp import reconverge
+
 from .slots import barrier_pointer, in_cta, whole_cluster
 from .thread import Cta, Thread, lowers
 

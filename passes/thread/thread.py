@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from mlir import ir
 from mlir.dialects import vector
 
-from ...dialects import pipe
-from ...dialects.creation import unwrap
-from ...dialects.declare import Op
-from ...dialects.layout import Digit, Layout, Shape, coordinates
-from ...dialects.types import element_of, integer, layout_of, shape_of
-from ...dialects.values import Val, constant, lift
+from attnc.dialects import pipe
+from attnc.dialects.creation import unwrap
+from attnc.dialects.declare import Op
+from attnc.dialects.layout import Digit, Layout, Shape, coordinates
+from attnc.dialects.types import element_of, integer, layout_of, shape_of
+from attnc.dialects.values import Val, constant, lift
+
 from ..registry import Settings
 from .inline_ptx import both
 from .parameters import Parameters

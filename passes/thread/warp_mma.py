@@ -8,12 +8,13 @@ from itertools import product
 from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
-from ...dialects import pipe
-from ...dialects.control import only_if
-from ...dialects.creation import create
-from ...dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
-from ...dialects.types import element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
-from ...dialects.values import Val, constant, select
+from attnc.dialects import pipe
+from attnc.dialects.control import only_if
+from attnc.dialects.creation import create
+from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
+from attnc.dialects.types import element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
+from attnc.dialects.values import Val, constant, select
+
 from .inline_ptx import struct_of, unpack
 from .parameters import offset_pointer
 from .slots import SharedAddresses

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from functools import reduce
 
-from ...dialects import tile, warp
-from ...dialects.attributes import get_attribute
-from ...dialects.control import ForLoop, while_loop
-from ...dialects.layout import WARP_LANES
-from ...dialects.values import Val
+from attnc.dialects import tile, warp
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop, while_loop
+from attnc.dialects.layout import WARP_LANES
+from attnc.dialects.values import Val
+
 from ..analysis.intervals import Bounds, Interval
 from ..analysis.steps import key_loops
 from ..analysis.work import planning

@@ -12,14 +12,15 @@ from functools import reduce
 
 from mlir import ir
 
-from ...dialects import tile, warp
-from ...dialects.attributes import get_attribute
-from ...dialects.control import ForLoop, build_for, for_loop, if_else, unlikely, while_loop
-from ...dialects.creation import before, in_step
-from ...dialects.layout import WARP_LANES
-from ...dialects.traversal import is_inside
-from ...dialects.types import i32
-from ...dialects.values import Val, select
+from attnc.dialects import tile, warp
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop, build_for, for_loop, if_else, unlikely, while_loop
+from attnc.dialects.creation import before, in_step
+from attnc.dialects.layout import WARP_LANES
+from attnc.dialects.traversal import is_inside
+from attnc.dialects.types import i32
+from attnc.dialects.values import Val, select
+
 from ..analysis.intervals import Bounds, point
 from ..analysis.steps import key_loops
 from ..analysis.work import enclosing_work, planning

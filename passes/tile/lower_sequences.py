@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from ...dialects import tile
-from ...dialects.control import if_else
-from ...dialects.creation import before
-from ...dialects.types import i32
-from ...dialects.values import Val, constant, select
+from attnc.dialects import tile
+from attnc.dialects.control import if_else
+from attnc.dialects.creation import before
+from attnc.dialects.types import i32
+from attnc.dialects.values import Val, constant, select
+
 from ..analysis.work import key_capacity
 from ..registry import Kernel, Settings, register_pass
 from ..rewrite import erase_dead_code, replace

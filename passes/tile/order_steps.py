@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects.attributes import set_attribute
-from ...dialects.control import ForLoop
-from ...dialects.creation import STEP, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestor_in, users
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.control import ForLoop
+from attnc.dialects.creation import STEP, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ancestor_in, users
+
 from ..analysis.steps import Steps, key_loops
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code

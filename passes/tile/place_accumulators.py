@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import pipe, tile
-from ...dialects.control import ForLoop, only_if
-from ...dialects.creation import after, before, in_step, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import ancestor_in, ancestors, blocks_of, ops_in, users
-from ...dialects.types import Slot, f32, shape_of
-from ...dialects.values import Val, constant_of
+from attnc.dialects import pipe, tile
+from attnc.dialects.control import ForLoop, only_if
+from attnc.dialects.creation import after, before, in_step, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import ancestor_in, ancestors, blocks_of, ops_in, users
+from attnc.dialects.types import Slot, f32, shape_of
+from attnc.dialects.values import Val, constant_of
+
 from ..analysis.steps import Steps, key_loops
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, replace

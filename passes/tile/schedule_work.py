@@ -11,13 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...dialects import tile, warp
-from ...dialects.attributes import set_attribute
-from ...dialects.control import if_else, while_loop
-from ...dialects.creation import before, in_step
-from ...dialects.traversal import ops_in
-from ...dialects.types import i32
-from ...dialects.values import Val, constant, select
+from attnc.dialects import tile, warp
+from attnc.dialects.attributes import set_attribute
+from attnc.dialects.control import if_else, while_loop
+from attnc.dialects.creation import before, in_step
+from attnc.dialects.traversal import ops_in
+from attnc.dialects.types import i32
+from attnc.dialects.values import Val, constant, select
+
 from ..analysis.item_numbers import Cursor, ItemNumbers
 from ..analysis.steps import PLAN
 from ..registry import Kernel, register_pass

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from ...dialects import pipe
-from ...dialects.attributes import attributes_of
-from ...dialects.creation import create, in_step, inside, step_of
-from ...dialects.diagnostics import error_at
-from ...dialects.traversal import blocks_of, last_in, ops_in
-from ...dialects.types import i32, is_float, is_slot, is_tile
-from ...dialects.values import Val
+from attnc.dialects import pipe
+from attnc.dialects.attributes import attributes_of
+from attnc.dialects.creation import create, in_step, inside, step_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.traversal import blocks_of, last_in, ops_in
+from attnc.dialects.types import i32, is_float, is_slot, is_tile
+from attnc.dialects.values import Val
+
 from ..analysis.liveness import Liveness, control_operands, is_shared_control
 from ..analysis.steps import Steps
 from ..registry import Kernel, find, register_pass

@@ -7,7 +7,8 @@ Ensures:  the loop of a tile.work that has splits runs over its split's share, w
 
 from __future__ import annotations
 
-from ...dialects.values import Val
+from attnc.dialects.values import Val
+
 from ..analysis.splits import Piece
 from ..analysis.steps import key_loops
 from ..analysis.work import enclosing_work, planning

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 from mlir import ir
 
-from ...dialects import tile
-from ...dialects.attributes import get_attribute
-from ...dialects.control import ForLoop
-from ...dialects.creation import STEP, after, before, in_step
-from ...dialects.layout import WARP_LANES, round_up
-from ...dialects.traversal import ancestor_in, is_inside
-from ...dialects.types import i32, is_float, is_tile, shape_of
-from ...dialects.values import Val
-from ...dialects.warp import special_register
+from attnc.dialects import tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop
+from attnc.dialects.creation import STEP, after, before, in_step
+from attnc.dialects.layout import WARP_LANES, round_up
+from attnc.dialects.traversal import ancestor_in, is_inside
+from attnc.dialects.types import i32, is_float, is_tile, shape_of
+from attnc.dialects.values import Val
+from attnc.dialects.warp import special_register
+
 from ..analysis.intervals import is_transparent, limits
 from ..analysis.steps import PLAN, key_loops
 from ..analysis.work import enclosing_work, key_capacity

@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint
 from typing import NamedTuple
 
 from attnc import simulator
-from attnc._bundle.manifest import without_lines
+from attnc.bundles.manifest import without_lines
 from attnc.runtime.plan import Scalar
 
 from .c_programs import fake_libcuda

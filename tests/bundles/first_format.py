@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from attnc._verify.scenario import expected_for
-from attnc._verify.variants import built_in
+from attnc.commands.verify.scenario import expected_for
+from attnc.commands.verify.variants import built_in
 
 from ..support.inputs import sequences
 

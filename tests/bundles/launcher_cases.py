@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc.cli import main
+from attnc.commands.cli import main
 from attnc.lang import where
 from attnc.runtime.latent import FORMATS
 from attnc.runtime.plan import Scalar

@@ -10,7 +10,7 @@ import pytest
 import attnc
 from attnc._entries import Entries
 from attnc._spec import trace_spec
-from attnc.cli import main
+from attnc.commands.cli import main
 from attnc.compiler.ptxas import assemble
 from attnc.compiler.targets import TARGETS
 from attnc.runtime.choice import Situation

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import attnc
-from attnc._spec_files import load_specs
+from attnc.commands.spec_files import load_specs
 from attnc.dtypes import dtype_name
 
 from ..support.backends import assert_same_bits

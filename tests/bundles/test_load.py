@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._bundle import folder as folders
+from attnc.bundles import folder as folders
 from attnc.kernels.schedules import entries as rules
 
 from ..support.backends import assert_right, assert_same_bits
@@ -29,7 +29,7 @@ def test_it_runs_with_no_compiler(bundle, tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["mlir", "llvm", "cuda", "nvidia", "attnc.passes", "attnc.compiler.ptxas"]))
 import attnc
-from attnc._verify.accuracy import judge
+from attnc.commands.verify.accuracy import judge
 from tests.bundles import first_format
 
 arguments, expected = first_format.call()

@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import attnc
-from attnc import _array_files
-from attnc._verify.scenario import expected_for
-from attnc.cli import main
+from attnc.commands import array_files
+from attnc.commands.cli import main
+from attnc.commands.verify.scenario import expected_for
 
 from ..support.backends import assert_right
 from ..support.inputs import dense, latent
@@ -44,7 +44,7 @@ def test_spec_runs_where_it_is_told(backend, capsys):
     assert (
         f"out [1, 5, 2, 64], lse [1, 2, 5]; ran {backend.target} {place}" in printed.out and not printed.err
     )
-    results = _array_files.read(Path("out.safetensors"))
+    results = array_files.read(Path("out.safetensors"))
     assert_right(expected_for(arguments), results["out"], results["lse"])
 
 
@@ -55,7 +55,7 @@ def test_mla_decode_takes_its_own_names():
     )
     np.savez("in.npz", **{name: value for name, value in arguments.items() if name != "cache"})
     assert run("specs.py:m", "in.npz", "-o", "out.safetensors") == 0
-    assert_right(expected_for(arguments, "sm_90a"), _array_files.read(Path("out.safetensors"))["out"])
+    assert_right(expected_for(arguments, "sm_90a"), array_files.read(Path("out.safetensors"))["out"])
 
 
 def test_each_way_to_store_the_inputs_gives_the_same_output(bundle, capsys):

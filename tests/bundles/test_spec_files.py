@@ -1,7 +1,7 @@
 import pytest
 
 import attnc
-from attnc._spec_files import load_spec, load_specs
+from attnc.commands.spec_files import load_spec, load_specs
 
 SPECS = """
 import attnc

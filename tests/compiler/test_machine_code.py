@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from attnc._explain import loops, sass
+from attnc.commands.explain import loops, sass
 from attnc.compiler.ptxas import assemble
 from attnc.passes.attn.combine import CTAS_PER_SM
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from attnc._verify.scenario import Scenario, placed
-from attnc._verify.variants import MASKS
+from attnc.commands.verify.scenario import Scenario, placed
+from attnc.commands.verify.variants import MASKS
 
 from ..support.inputs import awkward_length, fitted
 from .baselines import BLACKWELL, CACHE, HOPPER, IN_ORDER, MATH, Ring, compile_with, with_role

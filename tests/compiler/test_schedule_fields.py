@@ -9,7 +9,7 @@ import pytest
 
 import attnc
 from attnc import Schedule
-from attnc._verify.scenario import expected_for
+from attnc.commands.verify.scenario import expected_for
 
 from ..support.inputs import dense
 from .baselines import (

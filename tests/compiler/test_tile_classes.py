@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from attnc import masks
-from attnc._verify.variants import built_in
+from attnc.commands.verify.variants import built_in
 from attnc.runtime.simulation import simulating
 
 from ..support.backends import Simulator

@@ -3,7 +3,7 @@
 from functools import cache
 
 from attnc import masks
-from attnc._explain.stages import Inputs
+from attnc.commands.explain.stages import Inputs
 
 from ..compiler.baselines import BLACKWELL, HOPPER, compile_with
 

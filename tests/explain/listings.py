@@ -1,6 +1,6 @@
 """Machine code written by hand, in nvdisasm's form."""
 
-from attnc._explain import sass
+from attnc.commands.explain import sass
 
 WAIT = "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R0"
 ARRIVE = "SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR4+0x8], RZ"

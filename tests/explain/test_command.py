@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._explain.explanation import Request, explain
-from attnc._explain.page import page_of
-from attnc._explain.structure import structure_of
-from attnc.cli import main
+from attnc.commands.cli import main
+from attnc.commands.explain.explanation import Request, explain
+from attnc.commands.explain.page import page_of
+from attnc.commands.explain.structure import structure_of
 from attnc.errors import CompileError
 
 from ..compiler.baselines import HOPPER, with_role
@@ -115,7 +115,7 @@ def test_without_nvdisasm_the_rest_is_shown(run, tmp_path, monkeypatch):
     def find_tool(name, package):
         raise CompileError(f"{name} was not found; install it with `pip install {package}`")
 
-    monkeypatch.setattr("attnc._explain.sass.find_tool", find_tool)
+    monkeypatch.setattr("attnc.commands.explain.sass.find_tool", find_tool)
     text = flowing(run("specs.py:prefill", "--target", "sm_90a", "--html"))
     for shown in (text, (tmp_path / "prefill.html").read_text()):
         assert (
@@ -180,7 +180,8 @@ def page_with_markup_in_every_name(monkeypatch):
     mask.__name__ = MARKUP
     schedule = with_role(HOPPER, "math", name=MARKUP)
     monkeypatch.setattr(
-        "attnc._explain.explanation.compile", lambda spec, target: attnc.compile(spec, target, schedule)
+        "attnc.commands.explain.explanation.compile",
+        lambda spec, target: attnc.compile(spec, target, schedule),
     )
     spec = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, mask=mask)
     return page_of(explain(MARKUP, spec, Request("sm_90a", kv_len=1024)))

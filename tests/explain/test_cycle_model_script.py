@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from attnc._bench.cases import CASES
-from attnc._bench.results import OURS, CaseResult, Outcome, Run
+from attnc.commands.bench.cases import CASES
+from attnc.commands.bench.results import OURS, CaseResult, Outcome, Run
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/cycle_model.py"
 

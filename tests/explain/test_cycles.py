@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 import attnc
-from attnc._explain import cycles, dispatch, sass
-from attnc._explain.mixes import mixes_of
-from attnc._explain.structure import Product, Role, structure_of
+from attnc.commands.explain import cycles, dispatch, sass
+from attnc.commands.explain.mixes import mixes_of
+from attnc.commands.explain.structure import Product, Role, structure_of
 from attnc.compiler.targets import TARGETS
 
 from .entries import causal, inputs_of

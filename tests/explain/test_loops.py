@@ -3,7 +3,7 @@
 import pytest
 
 import attnc
-from attnc._explain import loops, sass
+from attnc.commands.explain import loops, sass
 
 from .listings import ARRIVE, WAIT, code, section
 

@@ -5,9 +5,9 @@ import pytest
 
 import attnc
 from attnc import masks
-from attnc._explain import tiles
-from attnc._explain.tables import Tables
-from attnc._explain.tiles import EMPTY, FULL, PARTIAL
+from attnc.commands.explain import tiles
+from attnc.commands.explain.tables import Tables
+from attnc.commands.explain.tiles import EMPTY, FULL, PARTIAL
 from attnc.runtime.simulation import simulating
 
 from ..compiler.baselines import BLACKWELL, GENERIC, compile_with

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 import attnc
 import attnc.torch
-from attnc._verify.reference import reference
+from attnc.commands.verify.reference import reference
 from attnc.torch import (
     flash_attn_func,
     flash_attn_varlen_func,

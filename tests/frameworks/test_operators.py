@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 import attnc
 import attnc.torch
 from attnc._targets import target_for
-from attnc._verify.reference import reference
+from attnc.commands.verify.reference import reference
 from attnc.runtime.frameworks import describe
 from attnc.torch._packing import pack
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from attnc._bench.cases import CASES
-from attnc.cli import main
+from attnc.commands.bench.cases import CASES
+from attnc.commands.cli import main
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +16,7 @@ def test_selftest_passes(capsys):
 
 
 def test_bench_checks_and_times_each_contender():
-    from attnc._bench.measure import measure_case
+    from attnc.commands.bench.measure import measure_case
 
     case = replace(CASES["P3"], q_len=512, kv_lens=(512,), q_heads=2, kv_heads=1)
     result = measure_case(case, ["fa2"], schedules={}, rounds=1, ceilings={})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import expected_for, placed
+from attnc.commands.verify.scenario import expected_for, placed
 
 from ..support.backends import assert_right
 from ..support.inputs import dense

@@ -3,7 +3,7 @@
 import pytest
 
 import attnc
-from attnc._verify.reference import reference
+from attnc.commands.verify.reference import reference
 
 from ..support.backends import assert_right
 

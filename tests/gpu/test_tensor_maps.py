@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import placed
+from attnc.commands.verify.scenario import placed
 from attnc.runtime.driver import open_gpu
 from attnc.runtime.latent import FORMATS
 from attnc.runtime.plan import TensorMap

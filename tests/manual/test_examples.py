@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from attnc.cli import _parser
+from attnc.commands.cli import _parser
 
 from .pages import GPU, PAGES, SLOW, blocks
 

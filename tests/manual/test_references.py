@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from attnc import _commands
+from attnc.commands import parsers
 
 from .pages import PAGES, ROOT, anchors, local_links, prose
 
@@ -38,7 +38,7 @@ def test_readme_lists_every_page():
 
 def test_every_command_is_listed():
     listed = re.findall(r"(?m)^\| \[`attnc (\w+)`\]", prose(ROOT / "docs/commands.md"))
-    assert sorted(listed) == [module.name for module in pkgutil.iter_modules(_commands.__path__)]
+    assert sorted(listed) == [module.name for module in pkgutil.iter_modules(parsers.__path__)]
 
 
 @pytest.mark.parametrize("name", ["", ".masks", ".scores", ".lang", ".torch", ".transformers"])

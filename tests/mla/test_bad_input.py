@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import placed
+from attnc.commands.verify.scenario import placed
 from attnc.runtime.simulation import simulating
 
 from ..support.inputs import latent

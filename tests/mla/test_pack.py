@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.latent import dequantized
+from attnc.commands.verify.latent import dequantized
 from attnc.runtime.latent import FORMATS
 
 E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16

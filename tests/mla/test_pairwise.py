@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnc._verify.latent_scenario import LatentScenario
+from attnc.commands.verify.latent_scenario import LatentScenario
 
 from ..support.inputs import fitted
 from ..support.pairs import all_pairs, covering_cases, name_of, pairs_in

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from attnc._verify.scenario import expected_for
-from attnc._verify.variants import MASKS, Extents, documents, user_function, window
+from attnc.commands.verify.scenario import expected_for
+from attnc.commands.verify.variants import MASKS, Extents, documents, user_function, window
 
 from ..support.inputs import dense
 

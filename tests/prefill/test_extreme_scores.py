@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attnc._verify.scenario import expected_for
-from attnc._verify.variants import additive
+from attnc.commands.verify.scenario import expected_for
+from attnc.commands.verify.variants import additive
 
 from ..support.inputs import dense
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import Scenario, expected_for
-from attnc._verify.variants import MASKS, SCORES, Twins, built_in, user_function
+from attnc.commands.verify.scenario import Scenario, expected_for
+from attnc.commands.verify.variants import MASKS, SCORES, Twins, built_in, user_function
 
 from ..support.inputs import dense, fitted
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from attnc._verify.scenario import expected_for
+from attnc.commands.verify.scenario import expected_for
 
 from ..support.backends import assert_right, assert_same_bits
 from ..support.inputs import dense

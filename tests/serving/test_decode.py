@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from attnc._verify.scenario import Scenario, placed
-from attnc._verify.variants import MASKS, SCORES
+from attnc.commands.verify.scenario import Scenario, placed
+from attnc.commands.verify.variants import MASKS, SCORES
 
 from ..support.backends import assert_same_bits
 from ..support.inputs import decode, dense, fitted, sequences

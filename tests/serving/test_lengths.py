@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import Scenario, expected_for
+from attnc.commands.verify.scenario import Scenario, expected_for
 
 from ..support.backends import assert_right
 from ..support.inputs import SERVED, dense, fitted, sequences

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from attnc._verify.arithmetic import numpy_dtype
-from attnc._verify.scenario import expected_for
+from attnc.commands.verify.arithmetic import numpy_dtype
+from attnc.commands.verify.scenario import expected_for
 
 from ..support.backends import assert_right, on_sm_80
 from ..support.inputs import decode, dense, sequences

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._verify.scenario import expected_for
+from attnc.commands.verify.scenario import expected_for
 
 from ..support.inputs import sequences
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnc._verify.scenario import Scenario
+from attnc.commands.verify.scenario import Scenario
 
 from ..support.inputs import fitted
 from ..support.pairs import all_pairs, covering_cases, name_of, pairs_in

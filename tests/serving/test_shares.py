@@ -9,7 +9,7 @@ import attnc
 from attnc import masks
 from attnc._entries import Entries
 from attnc._spec import trace_spec
-from attnc._verify.scenario import placed
+from attnc.commands.verify.scenario import placed
 from attnc.compiler.targets import TARGETS
 from attnc.runtime.simulation import simulating
 

@@ -9,9 +9,9 @@ import pytest
 
 import attnc
 from attnc._targets import best_target
-from attnc._verify.accuracy import judge
-from attnc._verify.arithmetic import dtype_name, numpy_dtype
-from attnc._verify.scenario import expected_for, placed
+from attnc.commands.verify.accuracy import judge
+from attnc.commands.verify.arithmetic import dtype_name, numpy_dtype
+from attnc.commands.verify.scenario import expected_for, placed
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import LONG_NAMES
 from attnc.runtime.simulation import simulating

@@ -6,9 +6,9 @@ share kernels.
 
 from dataclasses import replace
 
-from attnc._verify.latent_scenario import LatentScenario, packed
-from attnc._verify.scenario import Scenario
-from attnc._verify.variants import MOST_TREE_QUERIES, NEED_A_KEY_PER_QUERY
+from attnc.commands.verify.latent_scenario import LatentScenario, packed
+from attnc.commands.verify.scenario import Scenario
+from attnc.commands.verify.variants import MOST_TREE_QUERIES, NEED_A_KEY_PER_QUERY
 
 SERVED = {"heads": 8, "kv_heads": 2, "depth": 128, "page_size": 16, "mask": "causal", "sinks": True}
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 import attnc
-from attnc._bench.cases import CASES, select
-from attnc._bench.results import CaseResult, Outcome, Run
-from attnc._bench.tables import markdown
-from attnc.cli import main
+from attnc.commands.bench.cases import CASES, select
+from attnc.commands.bench.results import CaseResult, Outcome, Run
+from attnc.commands.bench.tables import markdown
+from attnc.commands.cli import main
 
 CEILINGS = {"GEMM": 600.0, "read": 4000.0}
 
@@ -59,7 +59,7 @@ def test_table_shows_refusals_and_never_credits_a_wrong_result():
 
 def small_workload(name, tokens=1600):
     pytest.importorskip("torch")
-    from attnc._bench.workload import Workload
+    from attnc.commands.bench.workload import Workload
 
     q_len = 1 if CASES[name].is_decode else tokens
     sizes = {
@@ -89,7 +89,7 @@ def test_flops_count_visible_pairs(name, pairs):
 @pytest.mark.parametrize("name", ["P2", "P3", "D1", "D1-page1"])
 def test_check_accepts_pytorch_and_rejects_a_damaged_last_row(name):
     work = small_workload(name)
-    from attnc._bench.contenders import fa2_call
+    from attnc.commands.bench.contenders import fa2_call
 
     out = fa2_call(work)().clone()
     assert work.problem_with(out) is None
@@ -116,7 +116,7 @@ def test_mla_counts_bytes_with_few_heads_and_flops_with_many():
 @pytest.mark.parametrize("name", ["M3", "M1-fp8", "M1-656"])
 def test_mla_check_rejects_a_damaged_row(name):
     torch = pytest.importorskip("torch")
-    from attnc._bench.latent import LatentWorkload
+    from attnc.commands.bench.latent import LatentWorkload
 
     work = LatentWorkload(replace(CASES[name], kv_lens=(192,) * 2), "cpu")
     out = torch.tensor(work.expected.out).reshape(2, work.case.q_len, -1, 512).bfloat16()

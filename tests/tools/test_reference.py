@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from attnc._verify.accuracy import judge
-from attnc._verify.arithmetic import TF32, arithmetic_for
-from attnc._verify.reference import reference
+from attnc.commands.verify.accuracy import judge
+from attnc.commands.verify.arithmetic import TF32, arithmetic_for
+from attnc.commands.verify.reference import reference
 
 BF16 = ml_dtypes.bfloat16
 

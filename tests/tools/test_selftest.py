@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from attnc._selftest import checks
-from attnc._selftest.device_array import DeviceArray
-from attnc._selftest.run import run_apart
-from attnc._verify.latent_scenario import LatentScenario
-from attnc._verify.scenario import Scenario
+from attnc.commands.selftest import checks
+from attnc.commands.selftest.device_array import DeviceArray
+from attnc.commands.selftest.run import run_apart
+from attnc.commands.verify.latent_scenario import LatentScenario
+from attnc.commands.verify.scenario import Scenario
 
 SMALL = checks.Check(Scenario([70], [90], sinks=True))
 MERGED = checks.Check(

@@ -1,10 +1,9 @@
-"""The package list in pyproject.toml is kept by hand, and an editable install hides its gaps."""
+"""The folders reach a wheel through links, and an editable install would hide a gap."""
 
 import os
 import shutil
 import subprocess
 import sys
-import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -21,15 +20,17 @@ ROOT = Path(__file__).parents[2]
 def built(tmp_path_factory):
     """The wheel, and the files that it should hold."""
     tmp_path = tmp_path_factory.mktemp("wheel")
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+    linked = [path.name for path in (ROOT / "attnc").iterdir() if path.is_symlink()]
+    folders = {"attnc": "attnc"} | {f"attnc/{name}": name for name in linked}
     # A copy keeps the leftovers of earlier builds out of the wheel.
     project = tmp_path / "project"
+    leftovers = shutil.ignore_patterns("__pycache__", ".*")
     for folder in folders.values():
-        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(ROOT / folder, project / folder, symlinks=True, ignore=leftovers)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     sources = {
-        f"{package.replace('.', '/')}/{path.relative_to(project / folder)}"
+        f"{package}/{path.relative_to(project / folder)}"
         for package, folder in folders.items()
         for path in (project / folder).rglob("*")
         if path.is_file()
@@ -46,8 +47,8 @@ def test_wheel_holds_every_source_file_and_nothing_else(built):
     wheel, sources = built
     assert {
         "attnc/runtime/plan.py",
-        "attnc/runtime/launcher.c",
-        "attnc/runtime/launcher_interface.h",
+        "attnc/bundles/c/launcher.c",
+        "attnc/bundles/c/launcher_interface.h",
     } <= sources
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources

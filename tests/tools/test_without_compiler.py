@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-WITHOUT_MLIR = "import sys; sys.modules['mlir'] = None; from attnc.cli import main; sys.exit(main())"
+WITHOUT_MLIR = "import sys; sys.modules['mlir'] = None; from attnc.commands.cli import main; sys.exit(main())"
 WORKLOAD = ["--kv-len", "100", "--target", "sm_90a"]
 
 

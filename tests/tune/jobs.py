@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 
-from attnc._tune.job import Job, Request
+from attnc.commands.tune.job import Job, Request
 
 SPECS = Path(__file__).with_name("specs.py")
 IDS = np.arange(400, dtype=np.int32) // 70

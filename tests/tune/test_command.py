@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc._tune import run, store
-from attnc._tune.trials import Trials
-from attnc.cli import main
+from attnc.commands.cli import main
+from attnc.commands.tune import run
+from attnc.commands.tune.trials import Trials
 from attnc.compiler import cache
 from attnc.runtime import driver
+from attnc.tunings import store
 
 from .jobs import SPECS, job, saved_ids
 

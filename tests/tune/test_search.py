@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 import attnc
-from attnc._tune import moves
-from attnc._tune.compiling import Compilers
-from attnc._tune.job import Job
-from attnc._tune.judges import Stopwatch
-from attnc._tune.report import describe, ranking
-from attnc._tune.search import Lead, Search
-from attnc._tune.trials import Trials
-from attnc._tune.worker import CallFailed, Worker
+from attnc.commands.tune import moves
+from attnc.commands.tune.compiling import Compilers
+from attnc.commands.tune.job import Job
+from attnc.commands.tune.judges import Stopwatch
+from attnc.commands.tune.report import describe, ranking
+from attnc.commands.tune.search import Lead, Search
+from attnc.commands.tune.trials import Trials
+from attnc.commands.tune.worker import CallFailed, Worker
 from attnc.compiler import cache
 
 from .jobs import job, request

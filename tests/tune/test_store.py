@@ -14,16 +14,16 @@ import pytest
 import attnc
 from attnc._entries import Entries
 from attnc._spec import trace_spec
-from attnc._tune import identity, record, store
-from attnc._tune.record import Record
 from attnc.compiler import cache
 from attnc.compiler.targets import TARGETS
 from attnc.kernels.schedules.entries import Variant
 from attnc.lang import tanh
+from attnc.tunings import identity, record, store
+from attnc.tunings.record import Record
 
 from .jobs import job
 
-pytestmark = pytest.mark.filterwarnings("error::attnc._tune.store.TuningWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnc.tunings.store.TuningWarning")
 FORMAT_1 = Path(__file__).with_name("format_1")
 HOPPER = TARGETS["sm_90a"]
 
@@ -69,9 +69,9 @@ def test_the_default_folder_is_with_user_data(monkeypatch):
 
 
 def test_an_empty_store_loads_nothing(folder):
-    code = "import sys; from attnc._tune import store; store.find(None, None, 'long'); print(*sys.modules)"
+    code = "import sys; from attnc.tunings import store; store.find(None, None, 'long'); print(*sys.modules)"
     run = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True)
-    assert not {"numpy", "mlir", "attnc._tune.record"} & set(run.stdout.split())
+    assert not {"numpy", "mlir", "attnc.tunings.record"} & set(run.stdout.split())
     assert not folder.exists()
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from attnc._tune.expected import expected_of
-from attnc._tune.inputs import Inputs, NumpyArrays
-from attnc._tune.trials import Trials
-from attnc._verify.latent import mla_reference
-from attnc._verify.reference import reference
+from attnc.commands.tune.expected import expected_of
+from attnc.commands.tune.inputs import Inputs, NumpyArrays
+from attnc.commands.tune.trials import Trials
+from attnc.commands.verify.latent import mla_reference
+from attnc.commands.verify.reference import reference
 
 from ..support.backends import Gpu
 from .jobs import IDS, job, request, saved_ids

@@ -1,0 +1,155 @@
+"""Compiles every entry of some kernels, in several processes, and writes their bundles."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from attnc._entries import Entries, EntrySet, Inputs, compiling
+from attnc._mla_spec import LatentEntries, MLADecode, trace_mla
+from attnc._spec import Attention, trace_spec
+from attnc.compiler import cache
+from attnc.compiler.compiled import Compiled
+from attnc.compiler.graph import Node, in_order
+from attnc.compiler.lang.lines import diagnostic
+from attnc.compiler.lang.tracing import Trace
+from attnc.compiler.targets import find_target
+from attnc.errors import ArgumentError, CompileError, Error
+
+from . import c_source, folder, manifest
+from .contents import Build, Bundle
+
+
+class _Order(NamedTuple):
+    """A bundle to be made."""
+
+    name: str
+    path: Path
+    trace: Trace
+    entry_sets: Sequence[EntrySet]
+
+
+def save(entries: EntrySet, trace: Trace, destination: object) -> None:
+    path = folder.as_path(destination)
+    # More processes would each import the caller's script, which may not expect that.
+    _fulfil([_Order(os.path.basename(os.path.abspath(path)), path, trace, [entries])], jobs=1, hide_bar=None)
+
+
+def build(
+    specs: Mapping[str, Attention | MLADecode], targets: Sequence[str], destination: object, jobs: int
+) -> list[tuple[Path, Bundle]]:
+    root, wanted = folder.as_path(destination), {find_target(name) for name in targets}
+    newest_first = sorted(wanted, key=lambda target: target.capability, reverse=True)
+    _check_names(list(specs))
+    orders = []
+    for name, spec in specs.items():
+        with _about(name):
+            if isinstance(spec, MLADecode):
+                trace = trace_mla(spec)
+                sets: list[Entries] = [LatentEntries(spec, trace, target, None) for target in newest_first]
+            else:
+                trace = trace_spec(spec)
+                sets = [Entries(spec, trace, target, None) for target in newest_first]
+        orders.append(_Order(name, root / name, trace, sets))
+    return _fulfil(orders, jobs, hide_bar=False)
+
+
+@contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{subject}: {error}") from error
+
+
+def _check_names(names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if not name.isidentifier():
+            raise ArgumentError(
+                f"a spec is named {name!r}, which cannot name a folder; use a Python identifier"
+            )
+        if (other := seen.setdefault(c_source.prefix(name), name)) != name:
+            raise ArgumentError(f"{other} and {name} would have the same name in C; rename one of them")
+
+
+def _check_tables(trace: Trace) -> None:
+    for node in in_order(trace.output):
+        source = trace.sources.get(node.attrs["array"]) if node.op == "lookup" else None
+        if source is not None and source.array is not None:
+            raise ArgumentError(
+                diagnostic(
+                    node.line,
+                    f"a function reads a captured array, {source.dtype}{list(source.array.shape)}, "
+                    "and a bundle stores no arrays",
+                    f'use attnc.table(name="...", dtype="{source.dtype}", ndim={source.ndim}) in its place, '
+                    "and give the array at each call in tables=",
+                )
+            )
+        if source is not None:
+            c_source.check_table(source)
+
+
+def _fulfil(orders: Sequence[_Order], jobs: int, hide_bar: bool | None) -> list[tuple[Path, Bundle]]:
+    work: dict[str, tuple[str, Inputs]] = {}  # by cache key
+    for order in orders:
+        folder.check_destination(order.path)
+        with _about(order.name):
+            _check_tables(order.trace)
+            for inputs in (inputs for entries in order.entry_sets for inputs in entries.pipeline_inputs()):
+                work.setdefault(cache.cache_key(*inputs), (f"{order.name} for {inputs[1].name}", inputs))
+    compiled = {key: found for key in work if (found := cache.load(key))}
+    if missing := [item for key, item in work.items() if key not in compiled]:
+        results = _compile_all(missing, jobs)
+        compiled.update(iter(tqdm(results, "compiling", len(missing), unit="entry", disable=hide_bar)))
+    bundles = [(order.path, _bundle(order, compiled)) for order in orders]
+    for path, bundle in bundles:
+        data, files = manifest.encode(bundle)
+        folder.write(path, data, files | c_source.files(bundle))
+    return bundles
+
+
+def _bundle(order: _Order, compiled: Mapping[str, Compiled]) -> Bundle:
+    builds: dict[str, Build] = {}
+    for entries in order.entry_sets:
+        builds |= entries.builds(lambda inputs: compiled[cache.cache_key(*inputs)])
+    first = order.entry_sets[0]
+    return Bundle(order.name, first.signature, first.format, order.trace, builds)
+
+
+def _compile(subject: str, inputs: Inputs) -> tuple[str, Compiled]:
+    """The result is handed back, because the cache may not be writable."""
+    with _about(subject), compiling:
+        return cache.cache_key(*inputs), cache.load_or_compile(*inputs)
+
+
+def _compile_sent(nodes: list[Node], subject: str, inputs: Inputs) -> tuple[str, Compiled]:
+    """With each node sent after its arguments, pickle does not recurse to a long function's depth."""
+    return _compile(subject, inputs)
+
+
+def _compile_all(work: list[tuple[str, Inputs]], jobs: int) -> Iterator[tuple[str, Compiled]]:
+    if min(jobs, len(work)) == 1:
+        yield from (_compile(*item) for item in work)
+        return
+    # Not forked: a file of specs may have started threads or CUDA.
+    context = multiprocessing.get_context("spawn")
+    ignore_interrupts = (signal.SIGINT, signal.SIG_IGN)
+    pool = ProcessPoolExecutor(min(jobs, len(work)), context, signal.signal, ignore_interrupts)
+    try:
+        sent = [pool.submit(_compile_sent, list(in_order(item[1][0].output)), *item) for item in work]
+        for done in as_completed(sent):
+            yield done.result()
+    except BrokenProcessPool as error:
+        raise CompileError("a compiling process died, perhaps for lack of memory; lower --jobs") from error
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,201 @@
+"""A bundle as a manifest and the files that it names. Every later release must read what this writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import PurePath
+from typing import Any
+
+from attnc.compiler.compiled import Compiled, Report
+from attnc.compiler.graph import Node, in_order
+from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.tracing import Trace
+from attnc.compiler.targets import TARGETS
+from attnc.dtypes import ELEMENT_BYTES
+from attnc.errors import CompileError, Error
+from attnc.runtime.arguments import Signature, TableType
+from attnc.runtime.formulas import parse
+from attnc.runtime.latent import find_format
+from attnc.runtime.plan import Launch, Plan, Scalar
+
+from .contents import Build, Bundle, StoredEntry, formulas_of
+
+Data = dict[str, Any]
+
+# The kernel cache ignores Python lines, so those in its PTX depend on which file compiled it first.
+_LINE_DIRECTIVES = re.compile(r"^[ \t]*(\.(loc|file|section)\s.*|\$L__tmp\d+:)\n", re.MULTILINE)
+
+
+def without_lines(ptx: str) -> str:
+    return _LINE_DIRECTIVES.sub("", ptx)
+
+
+def encode(bundle: Bundle) -> tuple[Data, dict[str, bytes]]:
+    """Return the manifest, and the contents of the files that it names."""
+    paths: dict[bytes, str] = {}  # entries with the same code share a file
+
+    def entry_data(target: str, entry: StoredEntry) -> Data:
+        compiled, stem = entry.compiled, f"{target}/{entry.name}"
+        report = asdict(compiled.report)
+        del report["schedule"]  # its fields are free to change
+        return {
+            "name": entry.name,
+            "flags": entry.flags,
+            "cubin": paths.setdefault(compiled.cubin, f"{stem}.cubin"),
+            "ptx": paths.setdefault(without_lines(compiled.ptx).encode(), f"{stem}.ptx"),
+            "report": report,
+            "plan": asdict(compiled.plan),
+        }
+
+    manifest = {
+        "name": bundle.name,
+        "signature": {name: value for name, value in vars(bundle.signature).items() if name != "tables"},
+        "cache_format": bundle.cache_format and bundle.cache_format.name,
+        "program": _trace_data(bundle.trace),
+        "targets": [
+            {
+                "name": target,
+                "rules": list(build.rules.items()),
+                "entries": [entry_data(target, entry) for entry in build.entries],
+            }
+            for target, build in bundle.builds.items()
+        ],
+    }
+    return manifest, {path: contents for contents, path in paths.items()}
+
+
+def decode(manifest: Data, files: Mapping[str, bytes]) -> Bundle:
+    """Invert `encode`. Raise ValueError, with the reason, if the manifest is not one that it writes."""
+    try:
+        trace = _trace(manifest["program"])
+        tables = {
+            name: TableType(source.label, source.dtype, source.ndim)
+            for name, source in trace.sources.items()
+            if source.size_of_axis is None
+        }
+        signature = _checked(Signature(**manifest["signature"], tables=tables))
+        cache_format = None if manifest["cache_format"] is None else find_format(manifest["cache_format"])
+        builds = {target["name"]: _build(target, files) for target in manifest["targets"]}
+        _require(bool(builds), "it has no target")
+        return Bundle(str(manifest["name"]), signature, cache_format, trace, builds)
+    except CompileError as error:
+        raise ValueError(str(error).rpartition(";")[0]) from error
+    except (LookupError, TypeError, AttributeError, Error) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def _require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise ValueError(reason)
+
+
+def _are_counts(*values: object, least: int = 1) -> bool:
+    return all(type(value) is int and least <= value < 2**31 for value in values)
+
+
+def _checked(signature: Signature) -> Signature:
+    s = signature
+    counts = (
+        s.q_heads,
+        s.kv_heads,
+        s.head_dim,
+        s.v_head_dim,
+        s.out_depth,
+        s.page_size or 1,
+        s.max_q_len or 1,
+    )
+    _require(_are_counts(*counts), "its signature has a size that is not a positive integer")
+    dtypes = {s.dtype, s.kv_dtype, s.out_dtype, *(table.dtype for table in s.tables.values())}
+    _require(dtypes <= ELEMENT_BYTES.keys(), "its signature has an unknown type")
+    return signature
+
+
+def _build(data: Data, files: Mapping[str, bytes]) -> Build:
+    _require(data["name"] in TARGETS, f"this attnc knows no target {data['name']!r}")
+    build = Build(dict(data["rules"]), tuple(_entry(entry, files) for entry in data["entries"]))
+    _require(bool(build.entries), f"it has no entry for {data['name']}")
+    for rule in build.rules.values():
+        parse(rule)
+    return build
+
+
+def _entry(data: Data, files: Mapping[str, bytes]) -> StoredEntry:
+    _require(bool(re.fullmatch(r"[\w+]+", data["name"], re.ASCII)), f"an entry is named {data['name']!r}")
+    plan = Plan.from_data(data["plan"])
+    for formula in formulas_of(plan):
+        parse(formula)
+    for launch in plan.launches:
+        _require(_is_whole(launch), f"the launch of {launch.function!r} is malformed")
+    report = Report.from_data({**data["report"], "schedule": None})
+    compiled = Compiled(files[data["ptx"]].decode(), files[data["cubin"]], plan, report)
+    return StoredEntry(data["name"], tuple(map(bool, data["flags"])), compiled)
+
+
+def _is_whole(launch: Launch) -> bool:
+    """The driver is handed these numbers and lengths as they are."""
+    parameters_fit = all(
+        each.kind in ("i32", "i64", "f32", "pointer")
+        if isinstance(each, Scalar)
+        else len(each.dims) == len(each.box) == len(each.strides) + 1 <= 5
+        and _are_counts(*each.box)
+        and each.element_bytes in (1, 2, 4, 8)
+        and each.swizzle in (0, 32, 64, 128)
+        for each in launch.parameters
+    )
+    sizes_fit = _are_counts(launch.threads, launch.cluster) and _are_counts(launch.shared_bytes, least=0)
+    return parameters_fit and sizes_fit and isinstance(launch.function, str) and 1 <= len(launch.grid) <= 3
+
+
+def _trace_data(trace: Trace) -> Data:
+    numbers: dict[Node, int] = {}
+    for node in (*in_order(trace.output), *in_order(trace.mask)):
+        numbers.setdefault(node, len(numbers))
+    nodes = [
+        {
+            "op": node.op,
+            "args": [numbers[arg] for arg in node.args],
+            "dtype": node.dtype,
+            "shape": node.shape,
+            # JSON has no infinity.
+            "attrs": {k: {"float": repr(v)} if isinstance(v, float) else v for k, v in node.attrs.items()},
+            "line": _place(*node.line) if node.op == "lookup" else ("", 0),  # for an index that is refused
+        }
+        for node in numbers
+    ]
+    return {
+        "tables": [
+            {"array": name, **{k: v for k, v in vars(source).items() if k != "array"}}
+            for name, source in trace.sources.items()
+        ],
+        "nodes": nodes,
+        "output": numbers[trace.output],
+        "mask": numbers[trace.mask],
+    }
+
+
+def _place(file: str, line: int) -> tuple[str, int]:
+    """The brackets say that there is no such file to quote from."""
+    return f"<{PurePath(file).name.strip('<>')}>", line
+
+
+def _trace(data: Data) -> Trace:
+    nodes: list[Node] = []
+    for node in data["nodes"]:
+        attrs = {k: float(v["float"]) if isinstance(v, dict) else v for k, v in node["attrs"].items()}
+        args, (rows, columns), (file, line) = (
+            (nodes[arg] for arg in node["args"]),
+            node["shape"],
+            node["line"],
+        )
+        nodes.append(Node(node["op"], tuple(args), node["dtype"], (rows, columns), attrs, (file, line)))
+    sources = {table["array"]: replace(Source(**table), array=None) for table in data["tables"]}
+    for name, source in sources.items():
+        is_whole = isinstance(source.name, str) and _are_counts(
+            source.ndim, source.size_of_axis or 0, least=0
+        )
+        _require(is_whole and bool(re.fullmatch(r"table[0-9]+", name)), f"its table {name!r} is malformed")
+    operands = frozenset(node.attrs["array"] for node in nodes if node.op == "operand")
+    has_softmax = any(node.op == "softmax" for node in nodes)
+    return Trace(nodes[data["output"]], nodes[data["mask"]], sources, operands, has_softmax)

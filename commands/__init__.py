@@ -1,0 +1,1 @@
+"""The `attnc` command: its parsers, and the work of each subcommand."""

@@ -1,0 +1,111 @@
+"""The mask's empty, partial and full tiles, found by running the compiler's own interval analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from attnc.dialects import tile
+from attnc.dialects.attributes import get_attribute
+from attnc.dialects.creation import before, step_of
+from attnc.dialects.layout import ceil_div
+from attnc.dialects.traversal import walk
+from attnc.errors import ArgumentError
+from attnc.passes.analysis.intervals import Bounds, point
+from attnc.passes.analysis.steps import key_loops
+from attnc.passes.registry import Kernel, find
+
+from .interpreter import Interpreter
+from .stages import Inputs, lowering
+
+CLASSES = ("empty", "partial", "full")
+EMPTY, PARTIAL, FULL = range(len(CLASSES))
+MOST_TILES = 2**22
+_TILES_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Tiles:
+    classes: Any  # [tile of queries, tile of keys]
+    tokens: int  # in a tile of queries, which a cluster's CTAs share
+    keys: int
+    trips: int  # of the key loop, over all the work items of one block of heads
+
+    def count(self, kind: int) -> int:
+        return int((self.classes == kind).sum())
+
+
+def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[[str], Any]) -> Tiles:
+    """Class the tiles of a batch's first sequence, with the default offsets. `read` gives its tables."""
+    problem, _, schedule = inputs
+    with lowering(inputs) as stages:
+        function = stages.run_until("bound-loops")
+        (work,), (loop,) = find(function, tile.Work), key_loops(function)
+        facts = get_attribute(loop.op, tile.KEY_LOOP)
+        items, trips = ceil_div(q_len, work.tokens), ceil_div(kv_len, facts["rows"])
+        shape = (items, schedule.row_tiles, trips, schedule.key_tiles)
+        if (total := int(np.prod(shape))) > MOST_TILES:
+            raise ArgumentError(f"these lengths make {total} tiles, and at most {MOST_TILES} are drawn")
+        planner = _planner(Kernel(stages.module), function, q_len, kv_len, read)
+
+        masks = sorted(find(loop.op, tile.Mask), key=_part)
+        with before(loop.op):
+            index = tile.argument("0")  # its values are given below
+            bounds = Bounds(loop, point(index))
+            roots = [side.ssa for mask in masks for side in bounds.of(mask.keep)]
+        kv_head, in_group = divmod(head, problem.q_heads // problem.kv_heads)
+        head_block = kv_head * work.head_blocks // problem.kv_heads + in_group // schedule.packed_heads
+
+        classes, visits = np.empty(shape, np.uint8), 0
+        step = max(1, _TILES_AT_ONCE // trips)
+        for first in range(0, items, step):
+            chunk = classes[first : first + step]
+            place = (0, head_block, np.arange(first, first + len(chunk))[:, None, None, None])
+            given = {**dict(zip(work.body.arguments, place)), index.ssa: np.arange(trips)[:, None, None]}
+            sides = [np.broadcast_to(x[..., 0, 0], (len(chunk), trips)) for x in planner.run(roots, given)]
+            must_keep, may_keep = np.stack(sides[::2]), np.stack(sides[1::2])  # [part, work item, trip]
+            # A trip is skipped only if no part of it may keep a key. Each part is masked, or not, by itself.
+            visited = may_keep.any(0) | (not facts["masked"])
+            parts = np.where(visited, np.where(must_keep, FULL, PARTIAL), EMPTY)
+            chunk[...] = parts.reshape(*shape[1::2], -1, trips).transpose(2, 0, 3, 1)
+            visits += int(visited.sum(1).clip(1).sum())  # a key loop runs at least once
+        tokens, keys = work.tokens // schedule.row_tiles, facts["rows"] // schedule.key_tiles
+    grid = classes.reshape(items * schedule.row_tiles, -1)
+    return Tiles(grid[: ceil_div(q_len, tokens), : ceil_div(kv_len, keys)], tokens, keys, visits)
+
+
+def _part(mask: tile.Mask) -> int:
+    return int((step_of(mask.op) or "").split(".")[1])
+
+
+def _planner(
+    kernel: Kernel, main: ir.Operation, q_len: int, kv_len: int, read: Callable[[str], Any]
+) -> Interpreter:
+    pages = ceil_div(kv_len, kernel.problem.get("page_size") or 1)
+    names = dict.fromkeys(tile.SEQUENCE_FIELDS, 0) | {"q_len": q_len, "q_rows": q_len, "kv_len": kv_len}
+    names |= {"q_offset": kv_len - q_len, "batch": 1, "k_size1": kv_len, "page_table_size1": pages}
+    scratch = {array.array: array for array in kernel.find(tile.Scratch)}
+
+    @cache
+    def contents(name: str) -> Any:
+        return _summary(planner, kernel, main, scratch[name]) if name in scratch else read(name)
+
+    planner = Interpreter(names, contents)
+    return planner
+
+
+def _summary(planner: Interpreter, kernel: Kernel, main: ir.Operation, scratch: tile.Scratch) -> Any:
+    """Run the functions that are launched first to fill `scratch`."""
+    array = np.zeros([planner.formula(size) for size in scratch.sizes], np.int32)
+    for function in kernel.functions[: kernel.functions.index(main)]:
+        blocks = np.arange(planner.formula(get_attribute(function, "grid")[0]))[:, None, None]
+        given = {op.result: blocks for op in walk(function) if op.name.endswith("sreg.ctaid.x")}
+        for store in (store for store in find(function, tile.Store) if store.array == scratch.array):
+            value, valid, *indices = np.broadcast_arrays(*planner.run(list(store.op.operands), given))
+            array[tuple(index[valid] for index in indices)] = value[valid]
+    return array

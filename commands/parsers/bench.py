@@ -1,0 +1,75 @@
+"""`attnc bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from attnc.errors import ArgumentError
+
+from ..bench.cases import CASES, HOST, PEERS
+from ..bench.results import Run
+
+
+def add(commands: argparse._SubParsersAction) -> None:
+    bench = commands.add_parser("bench", help="time attnc beside cuDNN, FlexAttention and others")
+    bench.add_argument(
+        "--cases",
+        type=_words,
+        default=[*CASES, HOST],
+        metavar="A,B",
+        help=f"P, V, D, M or O for a family, or any of {', '.join(CASES)}, {HOST} (default: all)",
+    )
+    bench.add_argument(
+        "--peers",
+        type=_words,
+        default=list(PEERS),
+        metavar="A,B",
+        help=f"any of {', '.join(PEERS)}, or none (default: all)",
+    )
+    bench.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
+    bench.add_argument(
+        "--jobs",
+        type=int,
+        default=min(12, (os.cpu_count() or 1) * 3 // 4),
+        help="processes that compile before the timing starts (default: %(default)s)",
+    )
+    bench.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="also write JSON to FILE; with no FILE, print only JSON",
+    )
+    bench.set_defaults(command=_bench)
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in text.replace(",", " ").split() if word != "none"]
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from attnc.tunings import store
+
+    from ..bench.run import bench
+    from ..bench.tables import markdown
+
+    os.environ[store.VARIABLE] = store.OFF  # the figures are those of the default schedules
+
+    def save(run: Run) -> None:
+        if arguments.json in (None, "-"):
+            return
+        try:
+            Path(arguments.json).write_text(json.dumps(run.to_data(), indent=1) + "\n")
+        except OSError as error:
+            raise ArgumentError(f"--json: cannot write {arguments.json}: {error.strerror}") from None
+
+    # Saving after each case keeps the figures of a run that is cut short.
+    run = bench(
+        arguments.cases, peers=arguments.peers, rounds=arguments.rounds, jobs=arguments.jobs, on_progress=save
+    )
+    print(json.dumps(run.to_data(), indent=1) if arguments.json == "-" else markdown(run))
+    save(run)
+    return 0 if run.all_right else 1

@@ -1,0 +1,155 @@
+"""What is tuned: one entry of a spec, on one workload."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnc._entries import Entries
+from attnc._kernel import Kernel, MLAKernel
+from attnc._mla_spec import LatentEntries, MLADecode, trace_mla
+from attnc._spec import trace_spec
+from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.tracing import Trace
+from attnc.compiler.schedule import Role, Schedule
+from attnc.compiler.targets import find_target
+from attnc.errors import ArgumentError
+from attnc.runtime.arrays import numpy_dtype
+from attnc.runtime.call import LARGEST_COUNT
+from attnc.runtime.choice import Situation
+from attnc.tunings.store import default_for
+
+from ..spec_files import load_spec
+
+LARGEST_BATCH = 2**16
+_ANY_SCHEDULE = Schedule(16, 16, (Role("any", 1, ()),))  # entries that have one do not consult the store
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    q_len: int
+    kv_lens: tuple[int, ...]  # repeated to fill the batch
+
+    def __post_init__(self) -> None:
+        if not 0 < self.batch <= LARGEST_BATCH:
+            raise ArgumentError(f"--batch is {self.batch}; give a number from 1 to {LARGEST_BATCH}")
+        if not 0 < len(self.kv_lens) <= self.batch:
+            raise ArgumentError(f"--kv-len has {len(self.kv_lens)} lengths; give from 1 to --batch of them")
+        for option, lengths in (("--kv-len", self.kv_lens), ("--q-len", (self.q_len,))):
+            if min(lengths) < 1 or self.batch * max(lengths) > LARGEST_COUNT:
+                raise ArgumentError(
+                    f"{option} is {','.join(map(str, lengths))}; give lengths from 1 to "
+                    f"{LARGEST_COUNT // self.batch} for a batch of {self.batch}"
+                )
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.resize(np.array(self.kv_lens, np.int32), self.batch)
+
+    def __str__(self) -> str:
+        return f"batch {self.batch}, q_len {self.q_len}, kv_len {','.join(map(str, self.kv_lens))}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, as plain data from which another process makes the same job."""
+
+    spec: str  # `specs.py` or `specs.py:name`
+    batch: int
+    q_len: int | None
+    kv_lens: tuple[int, ...]
+    target: str
+    sm_count: int
+    tables: Mapping[str, str] = field(default_factory=dict)  # .npy files, by the tables' names
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self.request, self.target = request, find_target(request.target)
+        self.name, spec = load_spec(request.spec)
+        self.spec = spec
+        self.trace = trace_mla(spec) if isinstance(spec, MLADecode) else trace_spec(spec)
+        q_len = request.q_len
+        if q_len is None:
+            q_len = min(*request.kv_lens, spec.max_q_len or LARGEST_COUNT)
+        self.workload = work = Workload(request.batch, q_len, request.kv_lens)
+        if q_len > (spec.max_q_len or q_len):
+            raise ArgumentError(
+                f"--q-len is {q_len}, and {self.name} takes {spec.max_q_len} at most; lower it"
+            )
+
+        entries, total_q = self._entries(_ANY_SCHEDULE), work.batch * q_len
+        ragged_keys = spec.ragged and spec.page_size is None
+        keys = max(work.kv_lens) + -max(work.kv_lens) % (spec.page_size or 1)
+        # As in a call, the longest of ragged sequences is known only to be no longer than them all.
+        situation = Situation(
+            work.batch,
+            min(total_q, spec.max_q_len or total_q) if spec.ragged else q_len,
+            total_q,
+            int(work.lengths.sum()) if ragged_keys else keys,
+            request.sm_count,
+            ragged_keys=ragged_keys,
+        )
+        variant = entries.choose(situation)
+        self.entry = variant.name
+        self.problem = entries.inputs(variant)[0]
+        self.default = default_for(self.problem, self.target, self.entry)
+
+    def _entries(self, schedule: Schedule) -> Any:
+        if isinstance(self.spec, MLADecode):
+            return LatentEntries(self.spec, self.trace, self.target, schedule)
+        return Entries(self.spec, self.trace, self.target, schedule)
+
+    def kernel(self, schedule: Schedule, trace: Trace) -> Any:
+        """`trace` is this job's, with its tables moved to where the kernel will run."""
+        return (MLAKernel if isinstance(self.spec, MLADecode) else Kernel)(self._entries(schedule), trace)
+
+    def tables(self) -> dict[str, Source]:
+        """Return the trace's sources, each with a NumPy array."""
+        named = {source.name for source in self.trace.sources.values() if source.name}
+        for name in self.request.tables.keys() - named:
+            raise ArgumentError(
+                f"--table has {name!r}, which no function reads; the named tables are: "
+                f"{', '.join(sorted(named)) or 'none'}"
+            )
+        return {
+            name: replace(source, array=self._array(source)) for name, source in self.trace.sources.items()
+        }
+
+    def _array(self, source: Source) -> np.ndarray:
+        array = source.array
+        if source.name is not None:
+            array = self._named_table(source.name, source)
+        elif hasattr(array, "detach"):  # PyTorch, whose narrow floats NumPy cannot take
+            array = array.detach().cpu()
+            array = (array.double() if array.is_floating_point() else array).numpy()
+        elif hasattr(array, "get"):  # CuPy
+            array = array.get()
+        return np.asarray(array).astype(numpy_dtype(source.dtype), order="C")
+
+    def _named_table(self, name: str, source: Source) -> np.ndarray:
+        if name not in self.request.tables:
+            raise ArgumentError(
+                f"{self.name} reads the table {name!r}, whose contents may decide the work; save a typical "
+                f"one with numpy.save, and give --table {name}=FILE.npy"
+            )
+        path = Path(self.request.tables[name])
+        try:
+            with path.open("rb") as file:
+                array = np.lib.format.read_array(file)
+        except (OSError, ValueError, EOFError, MemoryError) as error:
+            raise ArgumentError(
+                f"--table {name}: cannot read {path} ({error}); write it with numpy.save"
+            ) from None
+        is_float = source.dtype[0] not in "iu" and source.dtype != "bool"
+        if array.ndim != source.ndim or array.dtype.kind not in ("biuf" if is_float else "biu"):
+            raise ArgumentError(
+                f"--table {name}: {path} holds {array.dtype}{list(array.shape)}; "
+                f"give a {source.ndim}-d array that converts to {source.dtype}"
+            )
+        return array
