@@ -31,7 +31,9 @@ def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
         return 1, 128, 2
     if needs.widens:
         return (1 if needs.short or deepest > 128 else 2), (64 if deepest <= 128 else 32), 4
-    if needs.short:  # more than about 100 KB in flight on each SM only slows DRAM down
+    # More than about 100 KB in flight on each SM only slows DRAM down. Two slots in place of three are up to
+    # 4% faster on an H100, and as much slower on an H200.
+    if needs.short:
         return (1, 128, 3) if deepest <= 64 else (1, 64, 3) if deepest <= 128 else (1, 64, 2)
     if deepest <= 64 and not needs.reads_arrays:
         return 3, 128, 2
@@ -42,6 +44,8 @@ def hopper(needs: Needs) -> Schedule:
     """Warpgroups take turns on the tensor cores, so one's softmax runs under another's MMAs.
 
     Past 256 columns one warpgroup cannot hold the output, so a second takes half and is sent the weights.
+    CTAs are not paired: on an H100 multicast gains 3% on long sequences, but its static queue loses 10% on
+    causal ones of 1,024 tokens.
     """
     warpgroups, key_rows, slots = _hopper_tiles(needs)
     column_tiles = 2 if needs.value_depth > 256 else 1
