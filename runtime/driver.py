@@ -169,6 +169,23 @@ class Gpu:
                 )
         return function
 
+    def clusters_that_fit(self, function: Any, launch: Launch) -> int:
+        """A cluster's SMs must lie in one GPC, so some SMs may be left over."""
+        attributes, count = _attributes(launch.cluster, False), ctypes.c_int()
+        config = _LaunchConfig(
+            (launch.cluster, 1, 1), (launch.threads, 1, 1), launch.shared_bytes, 0, attributes, 1
+        )
+        ask = _bare("cuOccupancyMaxActiveClusters")
+        with self._outside_capture():
+            if failure := ask(ctypes.byref(count), c_void_p(int(function)), ctypes.byref(config)):
+                _fail(f"asking how many clusters of {launch.function} fit", failure)
+        if count.value < 1:
+            raise DeviceError(
+                f"{launch.function} needs clusters of {launch.cluster} CTAs, and none fits on {self}; "
+                "compile with a schedule that has ctas=1"
+            )
+        return count.value
+
     def encode_tensor_map(
         self,
         address: int,

@@ -29,6 +29,25 @@ class Entry:
         self.ptx, self.packer = ptx, Packer(plan)
         self._cubin, self._target = cubin, target
         self._functions: dict[tuple[Gpu, str], Any] = {}
+        self._clustered = [launch for launch in plan.launches if launch.cluster > 1]
+        self._sm_counts: dict[Gpu, int] = {}
+
+    def sm_count(self, gpu: Gpu) -> int:
+        """Count the SMs that this entry's clusters can fill at once. A larger grid would need two waves."""
+        if not (self._clustered and self._target.runs_on(gpu.capability)):
+            return gpu.sm_count
+        if gpu not in self._sm_counts:
+            switched = gpu.enter()
+            try:
+                filled = [
+                    launch.cluster * gpu.clusters_that_fit(self.function(gpu, launch), launch)
+                    for launch in self._clustered
+                ]
+            finally:
+                if switched:
+                    gpu.leave()
+            self._sm_counts[gpu] = min(gpu.sm_count, *filled)
+        return self._sm_counts[gpu]
 
     def function(self, gpu: Gpu, launch: Launch) -> Any:
         key = (gpu, launch.function)

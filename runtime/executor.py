@@ -62,7 +62,8 @@ class _Prepared:
     def __init__(self, call: Call, device: Gpu | Simulation, entry: Entry | None) -> None:
         self.call, self.entry = call, entry
         self.gpu = device if isinstance(device, Gpu) else None
-        self.names = {**call.names, "sm_count": device.sm_count, "l2_bytes": device.l2_bytes}
+        sm_count = entry.sm_count(self.gpu) if entry and self.gpu else device.sm_count
+        self.names = {**call.names, "sm_count": sm_count, "l2_bytes": device.l2_bytes}
         self.idle: list[Launches] = []  # a call takes one out while it launches, so threads share none
         self.repeat: Repeat | None = None
         self.workspace_bytes = self.zeroed_bytes = 0

@@ -13,7 +13,8 @@ comparisons, `a if c else b`, `min`, `max` and `cdiv`. A call binds these names:
   - `q_lens`, `kv_lens`, `q_offsets`, `kv_offsets`: i32 [batch]; optional.
   - `cu_seqlens_q`, `cu_seqlens_k`: i32 [batch + 1]. `page_table`: i32 [batch, max_pages].
   - Every array that the program looks up, under the name in its `lookup` node. Never empty.
-- `batch`, `scale`, `sm_count`, `l2_bytes`, `num_splits` (0 to let the kernel choose).
+- `batch`, `scale`, `l2_bytes`, `num_splits` (0 to let the kernel choose).
+- `sm_count`: the GPU's SMs, but no more than the CTAs of the clusters that fit at once, if a launch has any.
 - `adds_new_keys`: 1 if `kv_lens` leaves out one key for each of the sequence's queries, else 0.
 - `q_offset` and `kv_offset`, used where `q_offsets` or `kv_offsets` is absent; `has_q_offset` is 0 or 1.
 - `partial_out`, `partial_max`, `partial_sum`: the addresses of contiguous f32 arrays for each split's

@@ -16,6 +16,7 @@ struct attnc_NAME_kernel {
     const struct target *target;
     void *modules[MOST_ENTRIES];
     void *functions[MOST_ENTRIES][MOST_LAUNCHES];
+    int sm_counts[MOST_ENTRIES]; /* the SMs that each entry's clusters can fill at once */
 };
 
 /* A call, with all that follows from its shapes. */
@@ -66,6 +67,20 @@ static attnc_status find_gpu(attnc_NAME_kernel *kernel, attnc_error *error) {
     return ATTNC_WRONG_GPU;
 }
 
+/* A cluster's SMs must lie in one GPC, so some SMs may be left over. */
+static attnc_status fit_clusters(const struct driver *driver, const struct launch *launch, void *function,
+                                 int *sm_count, attnc_error *error) {
+    const unsigned ctas = (unsigned)launch->cluster;
+    struct launch_attribute cluster = {LAUNCH_CLUSTER, {{ctas, 1, 1}}};
+    const struct launch_config config = {
+        {ctas, 1, 1}, {(unsigned)launch->threads, 1, 1}, (unsigned)launch->shared_bytes, NULL, &cluster, 1};
+    int count;
+    TRY(check(driver, driver->count_clusters(&count, function, &config), "asking how many clusters fit",
+              error));
+    if (count * launch->cluster < *sm_count) *sm_count = count * launch->cluster;
+    return ATTNC_OK;
+}
+
 static attnc_status load_entry(attnc_NAME_kernel *kernel, int number, attnc_error *error) {
     const struct driver *driver = &kernel->driver;
     const struct entry *entry = &kernel->target->entries[number];
@@ -74,6 +89,7 @@ static attnc_status load_entry(attnc_NAME_kernel *kernel, int number, attnc_erro
     void *module;
     TRY(check(driver, driver->load_module(&module, is_native ? entry->cubin : entry->ptx), doing, error));
     kernel->modules[number] = module;
+    kernel->sm_counts[number] = kernel->sm_count;
     for (int i = 0; i < entry->launch_count; i++) {
         const struct launch *launch = &entry->launches[i];
         void **function = &kernel->functions[number][i];
@@ -86,6 +102,8 @@ static attnc_status load_entry(attnc_NAME_kernel *kernel, int number, attnc_erro
         if (launch->cluster > LARGEST_PORTABLE_CLUSTER)
             TRY(check(driver, driver->set_attribute(*function, FUNCTION_ALLOWS_LARGE_CLUSTERS, 1),
                       "asking for a large cluster", error));
+        if (launch->cluster > 1)
+            TRY(fit_clusters(driver, launch, *function, &kernel->sm_counts[number], error));
     }
     return ATTNC_OK;
 }
@@ -130,6 +148,15 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *c
         return REFUSE(error, "this bundle has no entry for the call; build it again");
     }
     entry = &target->entries[p->entry];
+    if (kernel->sm_counts[p->entry] < 1) {
+        report(error, "this call needs clusters of CTAs, and none fits on the %s; build with ctas=1",
+               kernel->gpu);
+        return ATTNC_WRONG_GPU;
+    }
+    if (kernel->sm_counts[p->entry] != kernel->sm_count) {
+        b->names[NAME_sm_count].value = kernel->sm_counts[p->entry];
+        start_evaluation(e, b, SOME_ADDRESS);
+    }
     TRY(evaluate_integer(e, entry->workspace_bytes, 0, INT64_MAX, "the workspace's size", &p->plan_bytes));
     TRY(evaluate_integer(e, entry->zeroed_bytes, 0, p->plan_bytes, "the workspace's size", &p->zeroed_bytes));
     p->plan_bytes += -p->plan_bytes % CONSTANT_BYTES;

@@ -46,6 +46,7 @@ struct driver {
     int (*unload_module)(void *);
     int (*get_function)(void **, void *, const char *);
     int (*set_attribute)(void *, int, int);
+    int (*count_clusters)(int *, void *, const struct launch_config *);
     int (*encode_map)(struct tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
                       const uint32_t *, const uint32_t *, int, int, int, int);
     int (*fill)(uint64_t, unsigned, size_t, struct CUstream_st *);
@@ -69,6 +70,7 @@ static attnc_status open_driver(struct driver *driver, attnc_error *error) {
         {"cuModuleUnload", &driver->unload_module},
         {"cuModuleGetFunction", &driver->get_function},
         {"cuFuncSetAttribute", &driver->set_attribute},
+        {"cuOccupancyMaxActiveClusters", &driver->count_clusters},
         {"cuTensorMapEncodeTiled", &driver->encode_map},
         {"cuMemsetD32Async", &driver->fill},
         {"cuLaunchKernelEx", &driver->launch},

@@ -12,6 +12,7 @@ struct gpu {
     int major, minor, sm_count, l2_bytes, shared_bytes;
 } gpus[16] = {{9, 0, 132, 50 << 20, 232448}};
 int loaded_modules, failure_of_load, first_gpu;
+int lone_sms; /* which can join no cluster */
 int (*on_launch)(const void *image, const char *function, const unsigned *sizes, void *stream,
                  void **parameters);
 void (*on_fill)(CUdeviceptr address, unsigned word, size_t count, void *stream);
@@ -147,6 +148,15 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
     if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
     if (value > gpus[(size_t)function->module->context - 100].shared_bytes) return CUDA_ERROR_INVALID_VALUE;
     function->shared_bytes = value;
+    return 0;
+}
+
+CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUlaunchConfig *c) {
+    if (function->module->context != current()) return CUDA_ERROR_INVALID_CONTEXT;
+    if (c->numAttrs != 1 || c->attrs->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || !c->blockDimX ||
+        c->gridDimX % c->attrs->value.clusterDim.x || c->sharedMemBytes != (unsigned)function->shared_bytes)
+        return CUDA_ERROR_INVALID_VALUE;
+    *count = (gpus[(size_t)current() - 100].sm_count - lone_sms) / c->attrs->value.clusterDim.x;
     return 0;
 }
 

@@ -16,7 +16,7 @@ import attnc
 from attnc.commands.cli import main
 from attnc.lang import where
 from attnc.runtime.latent import FORMATS
-from attnc.runtime.plan import Scalar
+from attnc.runtime.plan import Launch, Plan, Scalar
 
 from . import c_programs
 from .c_interface import BAD_ARGUMENT, DRIVER_ERROR, GHOSTS, WRONG_GPU, Call, Ghost, Launcher, Refused, c_call
@@ -65,6 +65,7 @@ def library(tmp_path_factory):
 @pytest.fixture
 def gpus(library):
     library.simulates, library.launch_result = False, 0
+    library.variable("lone_sms").value = 0
     library.make_current(None)
     library.events()
     return library
@@ -468,6 +469,34 @@ def test_gpu_with_too_little_shared_memory(gpus, tmp_path):
     with pytest.raises(Refused, match=r"needs 150000 bytes of shared memory, .* 101376"):
         from_c(both, simple_call())
     assert gpus.events() == []
+
+
+def pairs_plan():
+    """Its formulas are those of the first release's pair kernels."""
+    grid = ("max(1, min(sm_count // 2, 1000)) * 2",)
+    launch = Launch("probe", grid, 384, 200_000, (Scalar("i32", "max(1, sm_count // 2)"),), {}, 2)
+    return Plan("256 * (sm_count // 2)", "0", (launch,))
+
+
+@pytest.mark.parametrize("lone_sms, pairs", [(0, 74), (6, 71)])
+def test_grid_has_only_the_clusters_that_fit_at_once(gpus, tmp_path, lone_sms, pairs):
+    gpus.variable("lone_sms").value = lone_sms
+    both = probed(gpus, tmp_path, SPECS["invariant"], "B200", ("sm_100a",), pairs_plan())
+    call = {name: replace(array, device=both.device) for name, array in simple_call().items()}
+    (launch,) = compare(both, call)
+    assert (launch.grid, launch.parameters) == ((2 * pairs, 1, 1), [pairs.to_bytes(4, "little")])
+    assert from_c(both, call)[0] == 256 * pairs + 256
+
+
+def test_gpu_on_which_no_cluster_fits(gpus, tmp_path):
+    gpus.variable("lone_sms").value = 148
+    both = probed(gpus, tmp_path, SPECS["invariant"], "B200", ("sm_100a",), pairs_plan())
+    call = {name: replace(array, device=both.device) for name, array in simple_call().items()}
+    with pytest.raises(Refused, match=r"none fits on the Fake GPU; build with ctas=1"):
+        from_c(both, call)
+    with pytest.raises(attnc.Error, match=r"clusters of 2 CTAs, and none fits .* ctas=1"):
+        both.kernel(**call)
+    assert gpus.events() == [] and gpus.context is None
 
 
 def test_driver_errors_are_reported_and_nothing_stays_loaded(gpus, kinds):

@@ -15,7 +15,7 @@ from attnc.compiler import cache
 from attnc.runtime import frameworks
 
 from . import probe_plan
-from .fake_libcuda import GLOBAL_MODE, L2_BYTES, RELAXED_MODE, SM_COUNT, FakeDriver
+from .fake_libcuda import CLUSTERED_SMS, GLOBAL_MODE, L2_BYTES, RELAXED_MODE, SM_COUNT, FakeDriver
 from .probe_plan import unpack
 
 
@@ -164,6 +164,14 @@ def test_launch_attributes(build, driver, cluster, overlaps, capturing):
         launch = driver.launches[-1]
         assert (launch.cluster, launch.overlaps) == ((2, 1, 1) if cluster == 2 else None, overlaps)
         assert (launch.grid, launch.stream, unpack(launch.params).batch) == ((2 * cluster, 1, 1), stream, 2)
+
+
+def test_driver_is_asked_once_how_many_clusters_fit(build, driver):
+    kernel = build(cluster=2)
+    for batch in (70, 80):
+        kernel(*qkv(batch=batch))
+        assert driver.launches[-1].grid == (CLUSTERED_SMS, 1, 1)
+    assert [event for event in driver.events if event[0] == "occupancy"] == [("occupancy", RELAXED_MODE)]
 
 
 def test_framework_without_streams_waits(build, driver, framework):

@@ -20,6 +20,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
 """
 CAPABILITIES = [(9, 0), (9, 0), (7, 5), (8, 0), (8, 6)]
 SM_COUNT, L2_BYTES = 132, 50 << 20
+CLUSTERED_SMS = 128
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 GLOBAL_MODE, RELAXED_MODE = 0, 2
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
@@ -210,6 +211,12 @@ class FakeDriver:
         config = config[0]
         attributes = {each.id: tuple(each.value[:3]) for each in config.attrs[: config.count]}
         return self.cuLaunchKernel(function, *config.sizes, config.stream or 0, pointers, extra, attributes)
+
+    @takes(POINTER(c_int), c_uint64, POINTER(Config))
+    def cuOccupancyMaxActiveClusters(self, count, function, config):
+        self.events.append(("occupancy", self.thread.mode))
+        count[0] = CLUSTERED_SMS // config[0].attrs[0].value[0]
+        return 0 if self.functions[function][1] == self.device else INVALID_CONTEXT
 
     @takes(c_uint64, POINTER(c_int))
     def cuStreamIsCapturing(self, stream, status):
