@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ._mla_spec import MLADecode
     from ._spec import Attention
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Attention",
     "Error",

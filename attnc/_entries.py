@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import product
 
 from attnc.bundles.contents import Build, StoredEntry
@@ -24,6 +22,7 @@ from attnc.runtime.choice import Choice, Situation
 from attnc.runtime.entry import Architecture, Entry
 from attnc.runtime.executor import Executor
 from attnc.runtime.latent import CacheFormat, LatentBinding
+from attnc.runtime.locks import ForkSafeLock, lazy_property
 from attnc.tunings import store as tuned
 
 from ._spec import Attention, output_dtype
@@ -36,7 +35,7 @@ _LARGE_COUNTS = (2**11, 2**13, 2**20)
 _BATCHES, _KV_LENS = (1, 4, 32, 256, 2**16), (1, 2**7, 2**9, *_LARGE_COUNTS, 2**30)
 
 # The compiler's passes are Python on one MLIR library, so compiling two kernels at once gains nothing.
-compiling = threading.RLock()
+compiling = ForkSafeLock()
 
 
 class EntrySet(Mapping[str, Compiled]):
@@ -64,8 +63,9 @@ class EntrySet(Mapping[str, Compiled]):
     @abstractmethod
     def _runnable_for(self, call: Binding, situation: Situation) -> Entry: ...
 
-    def label(self, name: str) -> str:
-        return self.signature.label(name) if self.format is None else latent.label(self.signature, name)
+    def label(self, name: str, numbers: Numbers) -> str:
+        label = Signature.label if self.format is None else latent.label
+        return label(self.signature, name, numbers)
 
     def bind(self, given: Mapping[str, Layout], numbers: Numbers) -> Binding:
         if self.format is None:
@@ -115,7 +115,7 @@ class Entries(EntrySet):
     def choose(self, situation: Situation) -> Variant:
         return Variant(*self._choice.flags(situation))
 
-    @cached_property
+    @lazy_property
     def main(self) -> Variant:
         """The entry for a large batch of the longest queries that the spec allows."""
         spec = self._spec
@@ -123,7 +123,7 @@ class Entries(EntrySet):
         typical = Situation(_TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT)
         return self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
 
-    @cached_property
+    @lazy_property
     def _variants(self) -> dict[str, Variant]:
         """The entries that the rules choose anywhere on a grid of calls, which has the extremes."""
         spec, longest = self._spec, self._spec.max_q_len or _LARGE_COUNTS[-1]

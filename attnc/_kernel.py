@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from inspect import signature
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
@@ -20,7 +21,7 @@ from ._entries import Entries, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from ._untraced import untraced
-from .errors import ArgumentError
+from .errors import ArgumentError, shown
 
 if TYPE_CHECKING:
     from attnc.runtime.sequences import Read
@@ -61,7 +62,9 @@ class _KernelBase(Generic[_Entries]):
     def ir(self, after: str) -> str:
         """Return the main entry's MLIR after the pass named `after`."""
         if after not in self.passes:
-            raise ArgumentError(f"after is {after!r}; name one of these passes: {', '.join(self.passes)}")
+            raise ArgumentError(
+                f"after is {shown(after)}; name one of these passes: {', '.join(self.passes)}"
+            )
         return self._entries.ir(after)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -69,6 +72,13 @@ class _KernelBase(Generic[_Entries]):
         from attnc.bundles.build import save
 
         save(self._entries, self._trace, folder)
+
+    def _check_keywords(self, arguments: Mapping[str, Any]) -> None:
+        known = signature(type(self).__call__).parameters
+        if unknown := sorted(arguments.keys() - known.keys()):
+            raise ArgumentError(
+                f"workspace_bytes got {unknown[0]}=; give only the arguments of the kernel's call"
+            )
 
     def _inspect(self, call: Binding, read: Read) -> None:
         from ._inspection import inspect  # imports NumPy, which a plain call on a GPU does not need
@@ -120,7 +130,7 @@ class _KernelBase(Generic[_Entries]):
         if q_lens is not None:
             arrays["q_lens"] = listed("q_lens", q_lens)
         if kv_lens is not None:
-            arrays["kv_lens"] = listed("kv_lens", kv_lens)
+            arrays["kv_lens"] = listed("kv_lens" if cache_lens is None else "cache_lens", kv_lens)
         if page_table is not None:
             arrays["page_table"] = listed("page_table", page_table)
         if out is not None:
@@ -128,7 +138,9 @@ class _KernelBase(Generic[_Entries]):
         if workspace is not None:
             arrays["workspace"] = workspace
         if num_splits is not None and not (_is_integer(num_splits) and 0 <= num_splits < 2**16):
-            raise ArgumentError(f"num_splits is {num_splits!r}; give an integer from 1 to 65535, or None")
+            raise ArgumentError(
+                f"num_splits is {shown(num_splits)}; give an integer from 1 to 65535, or None"
+            )
         numbers = (
             None if scale is None else _finite("scale", scale),
             None if q_offset is None else _offset("q_offset", q_offset, arrays),
@@ -214,6 +226,7 @@ class Kernel(_KernelBase[_Entries]):
 
     def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
+        self._check_keywords(arguments)
         return self._executor.workspace_bytes(*self._sort(q, k, v, **arguments))
 
     def _rehearse(self, q: Any, k: Any, v: Any, **arguments: Any) -> list[PackedLaunch]:
@@ -255,6 +268,7 @@ class MLAKernel(_KernelBase[_Entries]):
 
     def workspace_bytes(self, *arrays: Any, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
+        self._check_keywords(arguments)
         return self._executor.workspace_bytes(*self._sort_latent(*arrays, **arguments))
 
     def _rehearse(self, *arrays: Any, **arguments: Any) -> list[PackedLaunch]:
@@ -290,6 +304,8 @@ class MLAKernel(_KernelBase[_Entries]):
             kv_scale = _finite("kv_scale", kv_scale)
         elif self._entries.format and self._entries.format.has_scale_array:
             token_scales, kv_scale = kv_scale, None
+        else:
+            kv_scale = listed("kv_scale", kv_scale)
         arrays, numbers = self._sort(
             q, kv_cache, None, scale, sinks, None, None, None, kv_lens, page_table, q_scale, kv_scale,
             None, q_offset, kv_offset, tables, num_splits, return_lse, return_partials, out, workspace,
@@ -316,7 +332,7 @@ def listed(name: str, array: Any) -> Any:
         return np.asarray(
             array, np.float32 if name == "sinks" or name.endswith("_scale") else None if array else np.int32
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"{name} is not a list of numbers ({error}); give an array") from None
 
 
@@ -328,7 +344,7 @@ def _finite(name: str, value: Any) -> float:
     is_number = type(value) is float or isinstance(value, Real)
     if not (is_number and abs(value) <= _LARGEST_SCALE):
         raise ArgumentError(
-            f"{name} is {value!r}; give a finite Python number, at most {_LARGEST_SCALE} in size"
+            f"{name} is {shown(value)}; give a finite Python number, at most {_LARGEST_SCALE} in size"
         )
     return float(value)
 
@@ -337,7 +353,9 @@ def _offset(name: str, value: Any, arrays: dict[str, Any]) -> int | None:
     if _is_integer(value):
         return int(value)
     if isinstance(value, Real):
-        raise ArgumentError(f"{name} is {value!r}; give an integer, or an array with one for each sequence")
+        raise ArgumentError(
+            f"{name} is {shown(value)}; give an integer, or an array with one for each sequence"
+        )
     arrays[f"{name}s"] = listed(name, value)
     return None
 

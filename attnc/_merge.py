@@ -92,7 +92,7 @@ class _Merge:
         self._problem, self._target = problem, target
         self._entry: Entry | None = None
 
-    def label(self, name: str) -> str:
+    def label(self, name: str, numbers: None) -> str:
         return merge_label(name)
 
     def bind(self, given: Mapping[str, Layout], numbers: None) -> MergeBinding:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from numbers import Real
 from typing import Any
@@ -12,9 +11,10 @@ from attnc.runtime.call import FLOATS
 from attnc.runtime.latent import DEPTH, LATENT, CacheFormat, find_format
 
 from .dtypes import LONG_NAMES, dtype_name
-from .errors import ArgumentError
+from .errors import ArgumentError, shown
 
 LARGEST_E4M3 = 448.0
+SMALLEST_F32, LARGEST_F32 = 2.0**-126, 2.0**128 - 2.0**104  # of its normal numbers
 NEGLIGIBLE = 1e-20  # a block below this keeps a scale of 1, so that dividing by its scale cannot overflow
 
 
@@ -80,20 +80,29 @@ def pack_mla_cache(values: Any, cache: str, *, kv_scale: Any = None) -> tuple[An
 
 
 def _check_scale(scale: Any, values: Any) -> None:
-    if isinstance(scale, Real):
-        usable = math.isfinite(scale) and scale != 0
-    else:
-        usable = isinstance(scale, type(values)) and tuple(scale.shape) in ((), (1,))
-        usable = usable and getattr(scale, "device", None) == getattr(values, "device", None)
-    if not usable:
-        shown = (
-            scale
-            if isinstance(scale, Real)
-            else f"a {type(scale).__name__}{list(getattr(scale, 'shape', ()))}"
-        )
+    number: Any = scale
+    if not isinstance(scale, Real):
+        fits = isinstance(scale, type(values)) and tuple(scale.shape) in ((), (1,))
+        if not fits or scale.device != values.device:
+            raise ArgumentError(
+                f"kv_scale is {shown(scale)}; give a number, or an array of one beside the values"
+            )
+        if not _can_read(scale):
+            return
+        number = scale.item()
+    elif not isinstance(scale, int):
+        number = float(scale)  # NumPy would round the limits to the scale's own type
+    if not SMALLEST_F32 <= abs(number) <= LARGEST_F32:
         raise ArgumentError(
-            f"kv_scale is {shown}; give a finite number that is not 0, or an array of one beside the values"
+            f"kv_scale is {shown(number)}, which FP32 cannot divide by; "
+            f"give a number from {SMALLEST_F32:.3g} to {LARGEST_F32:.2g} in size"
         )
+
+
+def _can_read(array: Any) -> bool:
+    """Reading a GPU's memory would wait for it, and a graph that is being traced has no values."""
+    is_traced = "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    return str(array.device) == "cpu" and not is_traced
 
 
 def _with_token_scales(arrays: _Arrays, values: Any, form: CacheFormat, block: int) -> tuple[Any, Any]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from attnc.compiler.lang.tracing import Trace, trace
+from attnc.compiler.lang.tracing import Trace, refuse_factory, trace
 from attnc.kernels.programs import softmax_attention
+from attnc.runtime.call import LARGEST_COUNT
 
 from .dtypes import OUTPUT_DTYPES, dtype_name
-from .errors import ArgumentError
+from .errors import ArgumentError, shown
 
 # The types that K and V may have under each type of Q.
 KV_DTYPES = {"bf16": ("bf16", "e4m3"), "f16": ("f16", "e4m3"), "f32": ("f32",), "e4m3": ("e4m3",)}
@@ -94,8 +95,8 @@ def check_count(spec: object, name: str, optional: bool) -> None:
     value = getattr(spec, name)
     if value is None and optional:
         return
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) < 2**31:
-        raise ArgumentError(f"{name} is {value!r}; give a positive integer")
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) <= LARGEST_COUNT:
+        raise ArgumentError(f"{name} is {shown(value)}; give an integer from 1 to {LARGEST_COUNT}")
     object.__setattr__(spec, name, int(value))
 
 
@@ -118,6 +119,7 @@ def check_function(name: str, function: Any) -> None:
             "program": "give a function of (q, k, v, at), written in attnc.lang",
         }[name]
         raise ArgumentError(f"{name} is a {type(function).__name__}; {remedy}")
+    refuse_factory(f"{name} is", function)
 
 
 def trace_spec(spec: Attention) -> Trace:

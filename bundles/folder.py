@@ -9,11 +9,12 @@ import os
 import re
 import shutil
 import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -25,7 +26,7 @@ _LARGEST_MANIFEST = 2**28
 def as_path(folder: object) -> Path:
     text = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
     if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentError(f"folder is {folder!r}; give the path of a bundle's folder")
+        raise ArgumentError(f"folder is {shown(folder)}; give the path of a bundle's folder")
     return Path(text)
 
 
@@ -90,13 +91,20 @@ def _read_file(folder: Path, name: str, listed: Mapping[str, Any]) -> bytes:
     path = folder / name
     if not path.is_file():
         raise corrupt(folder, f"{name} is missing")
-    if (size := path.stat().st_size) != listed["bytes"]:
-        state = "truncated" if size < listed["bytes"] else "too long"
-        raise corrupt(folder, f"{name} is {state}, with {size} bytes for {listed['bytes']}")
-    contents = path.read_bytes()
-    if _digest(contents) != listed.get("sha256"):
+    size, contents = path.stat().st_size, b""
+    if size <= 2 * listed["bytes"] + len(BOM_UTF8):
+        contents = path.read_bytes()
+        # Git and editors on Windows save text with these, and attnc writes neither.
+        for original in (contents, contents.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")):
+            if _digest(original) == listed.get("sha256"):
+                return original
+    if size == listed["bytes"]:
         raise corrupt(folder, f"{name} does not match its checksum")
-    return contents
+    state = "truncated" if size < listed["bytes"] else "too long"
+    reason = f"{name} is {state}, with {size} bytes for {listed['bytes']}"
+    if name.endswith(".cubin") and abs(size - listed["bytes"]) <= contents.count(b"\n"):
+        reason += " (if Git converted its line endings, add `*.cubin binary` to .gitattributes)"
+    raise corrupt(folder, reason)
 
 
 def check_destination(folder: Path) -> Collection[str]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from attnc import __version__
 from attnc.errors import Error
 
 from . import parsers
@@ -27,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="attnc", description="Compile attention to Hopper and Blackwell cubins."
     )
+    parser.add_argument("--version", action="version", version=f"attnc {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(parsers.__path__):
         import_module(f".{module.name}", parsers.__name__).add(commands)

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 from .targets import Target
 
@@ -24,7 +24,7 @@ MAX_RESCALE_THRESHOLD = 15.0
 
 
 def _refuse(field: str, value: object, remedy: str) -> NoReturn:
-    raise ArgumentError(f"the schedule's {field} is {value!r}; use {remedy}")
+    raise ArgumentError(f"the schedule's {field} is {shown(value)}; use {remedy}")
 
 
 def _check_count(field: str, value: object, most: int, unit: int = 1, least: int = 1) -> None:
@@ -37,7 +37,7 @@ def _check_count(field: str, value: object, most: int, unit: int = 1, least: int
 
 
 def _check_choice(field: str, value: object, *choices: object) -> None:
-    if value not in choices:
+    if getattr(value, "shape", ()) or value not in choices:
         _refuse(field, value, " or ".join(map(repr, choices)))
 
 

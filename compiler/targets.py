@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ DEFAULT_TARGET = "sm_100a"
 
 def find_target(name: str) -> Target:
     if not isinstance(name, str) or name not in TARGETS:
-        raise ArgumentError(f"target is {name!r}; use one of {', '.join(TARGETS)}")
+        raise ArgumentError(f"target is {shown(name)}; use one of {', '.join(TARGETS)}")
     return TARGETS[name]

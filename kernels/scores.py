@@ -6,19 +6,23 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from attnc.compiler.lang import inf, kv_offset, q_offset, tanh, where
+from attnc.compiler.lang import kv_offset, q_offset, tanh, where
 from attnc.compiler.lang.tables import broadcasting, per_sequence
-from attnc.compiler.lang.tracing import Function, self_contained
-from attnc.errors import ArgumentError
+from attnc.compiler.lang.tracing import Function, factory, self_contained
+from attnc.errors import ArgumentError, shown
 
 __all__ = ["alibi", "bias", "relative", "softcap"]
 
+_LARGEST_CAP = 1e37  # so that the cap and its reciprocal are both normal numbers in FP32
 
+
+@factory("attnc.scores.softcap(cap)")
 def softcap(cap: float) -> Function:
     """Replace s with `cap * tanh(s / cap)`."""
-    if not isinstance(cap, Real) or not 0 < cap < inf:
+    if not isinstance(cap, Real) or not 1 / _LARGEST_CAP <= cap <= _LARGEST_CAP:
         raise ArgumentError(
-            f"softcap's cap is {cap!r}; give a positive number, or no score function for none"
+            f"softcap's cap is {shown(cap)}; give a number from {1 / _LARGEST_CAP:g} to {_LARGEST_CAP:g}, "
+            "or no score function for none"
         )
     return _softcap(float(cap))
 
@@ -28,12 +32,14 @@ def _softcap(cap: float) -> Function:
     return self_contained(lambda s, b, h, q_idx, kv_idx: tanh(s * (1 / cap)) * cap)
 
 
+@factory("attnc.scores.alibi(slopes)")
 def alibi(slopes: Any) -> Function:
     """Subtract `slopes[h] * |q_idx - kv_idx|`. `slopes` is `[heads]` or `[batch, heads]`."""
     slope = per_sequence("alibi's slopes", slopes, axes=("heads",))
     return lambda s, b, h, q_idx, kv_idx: s - slope(b, h) * abs(q_idx - kv_idx)
 
 
+@factory("attnc.scores.bias(tensor)")
 def bias(tensor: Any) -> Function:
     """Add `tensor`: `[queries, keys]`, `[batch, queries, keys]` or `[batch, heads, queries, keys]`.
 
@@ -49,6 +55,7 @@ def bias(tensor: Any) -> Function:
     return score
 
 
+@factory("attnc.scores.relative(table)")
 def relative(table: Any) -> Function:
     """Add `table[..., h, q_idx - kv_idx]` for distances from 0 to the table's extent, and nothing for others.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from attnc.dtypes import ELEMENT_BYTES
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 from .arrays import Layout, dense_layout
 from .call import LARGEST_COUNT, Call, tma_can_address
@@ -39,7 +39,9 @@ class Signature:
     has_lse: bool = True
     tables: Mapping[str, TableType] = field(default_factory=dict)
 
-    def label(self, name: str) -> str:
+    def label(self, name: str, numbers: Numbers) -> str:
+        if name == "kv_lens" and numbers.adds_new_keys:
+            return "cache_lens"
         return self.tables[name].label if name in self.tables else name.replace("_offsets", "_offset")
 
 
@@ -80,11 +82,11 @@ class Binding(Call):
         return self.batch > 0 and not self.given["q"].is_empty
 
     def label(self, name: str) -> str:
-        return self.signature.label(name)
+        return self.signature.label(name, self.numbers)
 
     def _exclude(self, name: str, reason: str) -> None:
         if name in self.given:
-            raise ArgumentError(f"{name} was given, but {reason}")
+            raise ArgumentError(f"{self.label(name)} was given, but {reason}")
 
     def _bind_operand(
         self, name: str, dtype: str, leading: tuple[Any, ...], heads: int, depth: int
@@ -185,7 +187,8 @@ class Binding(Call):
         ):
             if offset and not -LARGEST_COUNT <= offset <= LARGEST_COUNT - length:
                 raise ArgumentError(
-                    f"{name} is {offset}, and {length} positions from there overflow 32 bits; lower it"
+                    f"{name} is {shown(offset)}, and {length} positions from there overflow 32 bits; "
+                    f"give {-LARGEST_COUNT} to {LARGEST_COUNT - length}"
                 )
             self.names[name] = offset or 0
         self.scale = self.signature.head_dim**-0.5 if numbers.scale is None else numbers.scale

@@ -8,7 +8,6 @@ as a C int, and every address must be wrapped.
 from __future__ import annotations
 
 import ctypes
-import threading
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from typing import Any
 from attnc.errors import DeviceError
 
 from .arrays import host_bytes
+from .locks import ForkSafeLock
 from .packing import TENSOR_MAP_BYTES, PackedLaunch
 from .plan import Launch
 
@@ -110,7 +110,7 @@ class Gpu:
         self._context = _check("opening its context", cuda.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
         self._current_context = _bare("cuCtxGetCurrent", _NEVER_WAITS)
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._modules: dict[bytes, Any] = {}  # never unloaded: a captured graph may still launch them
 
     def __str__(self) -> str:

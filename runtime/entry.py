@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Protocol
 
 from .driver import Gpu
 from .formulas import Names
+from .locks import lazy_property
 from .packing import Packer
 from .plan import Launch, Plan
 
@@ -73,7 +73,7 @@ class Launches:
         self.pointers = [(word, at.array, at.offset) for each in followers for word, at in each.pointers]
         self._gpu, self._maps = gpu, [pair for each in followers for pair in each.maps]
 
-    @cached_property
+    @lazy_property
     def maps(self) -> list[tuple[Callable[[int], None], str, int]]:
         """Made on first need, as many shapes come only once."""
         return [(self._gpu.map_mover(home), at.array, at.offset) for home, at in self._maps]

@@ -44,7 +44,7 @@ class Partials(NamedTuple):
 class Operation(Protocol):
     """What an executor runs: an attention, or a merge."""
 
-    def label(self, name: str) -> str:
+    def label(self, name: str, numbers: Any) -> str:
         """Return what the user calls an array."""
 
     def bind(self, given: Mapping[str, Layout], numbers: Any) -> Call: ...
@@ -130,7 +130,7 @@ class Executor:
                 addresses[name], layout = FRAMEWORKS[type(array)].probe(array)
                 parts.append(layout)
         except Exception as error:
-            raise unusable(self._operation.label(name), error) from error
+            raise unusable(self._operation.label(name, numbers), error) from error
         key = tuple(parts)
         prepared = self._prepared.get(key)
         if prepared is None:
@@ -174,7 +174,9 @@ class Executor:
         return prepared.repeat
 
     def _prepare(self, arrays: dict[str, Any], numbers: Hashable, any_gpu: bool = False) -> _Prepared:
-        layouts = {name: describe(self._operation.label(name), array) for name, array in arrays.items()}
+        layouts = {
+            name: describe(self._operation.label(name, numbers), array) for name, array in arrays.items()
+        }
         call = self._operation.bind(layouts, numbers)
         device = current_simulation() if call.device == HOST else open_gpu(call.device)
         if isinstance(device, Gpu) and not (any_gpu or self._target.runs_on(device.capability)):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from attnc.dtypes import LONG_NAMES, dtype_name
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_strides, element_strides, numpy_dtype
 
@@ -333,6 +333,6 @@ def stream_handle(stream: Any) -> int:
         handle = int(stream) if type(stream).__name__ in ("CUstream", "cudaStream_t") else stream
     if type(handle) is not int or not 0 <= handle < 2**64:
         raise ArgumentError(
-            f"stream is {stream!r}; give a PyTorch, CuPy or cuda-python stream, or its handle"
+            f"stream is {shown(stream)}; give a PyTorch, CuPy or cuda-python stream, or its handle"
         )
     return handle

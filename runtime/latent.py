@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnc.dtypes import ELEMENT_BYTES
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 from .arguments import Binding, Numbers, Signature
 from .arrays import Layout, dense_layout
@@ -70,13 +70,12 @@ FORMATS = {
 
 def find_format(name: object) -> CacheFormat:
     if not isinstance(name, str) or name not in FORMATS:
-        shown = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
-        raise ArgumentError(f"cache is {shown}; name one of these formats: {', '.join(FORMATS)}")
+        raise ArgumentError(f"cache is {shown(name)}; name one of these formats: {', '.join(FORMATS)}")
     return FORMATS[name]
 
 
-def label(signature: Signature, name: str) -> str:
-    return _LABELS.get(name) or signature.label(name)
+def label(signature: Signature, name: str, numbers: Numbers) -> str:
+    return _LABELS.get(name) or signature.label(name, numbers)
 
 
 class LatentBinding(Binding):
@@ -89,7 +88,7 @@ class LatentBinding(Binding):
         super().__init__(signature, given, numbers)
 
     def label(self, name: str) -> str:
-        return label(self.signature, name)
+        return label(self.signature, name, self.numbers)
 
     def _bind_keys(self) -> None:
         form, cache, page_size = self._format, self.given["k"], self.signature.page_size

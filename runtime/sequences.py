@@ -43,7 +43,8 @@ def _lengths(call: Binding, read: Read, array: str, offsets: str, lengths: str, 
     if lengths in call.layouts:
         values = read(lengths).astype(np.int64)
         holder = "page_table" if array == "k" and "page_table" in call.given else array
-        _refuse_first(lengths, values, (values < 0) | (values > most), f"{holder} holds 0 to {most} tokens")
+        wrong = (values < 0) | (values > most)
+        _refuse_first(call.label(lengths), values, wrong, f"{holder} holds 0 to {most} tokens")
         return values
     return np.full(call.batch, most, np.int64)
 

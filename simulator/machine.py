@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -116,9 +115,12 @@ class Cta:
         self.running = warps
         self.warps = [Warp(self, number) for number in range(warps)]
 
-    @cached_property
+    @property
     def tensor(self) -> TensorMemory:
-        return TensorMemory()
+        # Python 3.11's cached_property takes a lock, which a forked child might inherit held.
+        if "tensor" not in vars(self):
+            vars(self)["tensor"] = TensorMemory()
+        return vars(self)["tensor"]
 
     def settle(self, barrier: int) -> None:
         """Open a named barrier if enough warps have arrived. A warp always counts as 32 threads."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import FrameType
 
@@ -24,9 +25,18 @@ def _is_authors(frame: FrameType) -> bool:
     return not _is_library(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
 
 
-def current_line() -> tuple[str, int]:
+def _is_attnc(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "attnc"
+
+
+def _is_users(frame: FrameType) -> bool:
+    """A built-in function's line may label an operation, but is never to blame for an error."""
+    return _is_authors(frame) and not _is_attnc(frame.f_globals.get("__name__"))
+
+
+def current_line(accepts: Callable[[FrameType], bool] = _is_authors) -> tuple[str, int]:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_authors(frame):
+    while frame is not None and not accepts(frame):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
@@ -34,7 +44,7 @@ def current_line() -> tuple[str, int]:
 def raising_line(error: BaseException) -> tuple[str, int] | None:
     line, traceback = None, error.__traceback__
     while traceback is not None:
-        if _is_authors(traceback.tb_frame):
+        if _is_users(traceback.tb_frame):
             line = (traceback.tb_frame.f_code.co_filename, traceback.tb_lineno)
         traceback = traceback.tb_next
     return line
@@ -42,7 +52,9 @@ def raising_line(error: BaseException) -> tuple[str, int] | None:
 
 def defining_line(function: object) -> tuple[str, int]:
     code = getattr(function, "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code else current_line()
+    if code is None or _is_attnc(function.__module__):
+        return current_line(_is_users)
+    return code.co_filename, code.co_firstlineno
 
 
 def diagnostic(line: tuple[str, int], message: str, remedy: str) -> str:
@@ -54,4 +66,4 @@ def diagnostic(line: tuple[str, int], message: str, remedy: str) -> str:
 
 
 def trace_error(message: str, remedy: str, line: tuple[str, int] | None = None) -> TraceError:
-    return TraceError(diagnostic(line or current_line(), message, remedy))
+    return TraceError(diagnostic(line or current_line(_is_users), message, remedy))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from attnc.errors import shown
+
 from ..graph import KEYS, QUERIES
 from .lines import trace_error
 from .tables import lookup
@@ -46,7 +48,7 @@ class Operand:
     def __matmul__(self, other: Any) -> Value:
         keys = isinstance(other, Operand) and other._rows == KEYS and other._transposed
         if self._rows != QUERIES or self._transposed or not keys:
-            raise trace_error(f"cannot multiply {self} by {other!r}", "write q @ k.T")
+            raise trace_error(f"cannot multiply {self} by {shown(other)}", "write q @ k.T")
         if self.depth != other.depth:
             raise trace_error(
                 f"{self} is {self.depth} deep and {other} is {other.depth} deep", "slice them to one depth"
@@ -95,7 +97,7 @@ def _pairwise(thing: Any, what: str) -> Value:
 
 def mix(weights: Value, values: Any) -> Value:
     if not isinstance(values, Operand) or values._rows != KEYS or values._transposed:
-        raise trace_error(f"cannot multiply weights by {values!r}", "write weights @ v")
+        raise trace_error(f"cannot multiply weights by {shown(values)}", "write weights @ v")
     args = (_pairwise(weights, "the weights"), values._load())
     return values._dequantize(make("mix", args, "f32", (QUERIES, values.depth)))
 

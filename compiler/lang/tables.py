@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnc.dtypes import dtype_name
-from attnc.errors import ArgumentError
+from attnc.errors import ArgumentError, shown
 
 from ..graph import STORED_DTYPES
 from .lines import trace_error
@@ -36,7 +36,7 @@ class Table:
             dtype, ndim = array.dtype, len(array.shape)
         elif not (isinstance(name, str) and name and dtype is not None and type(ndim) is int and ndim >= 0):
             raise ArgumentError(
-                f"table got name={name!r}, dtype={dtype!r}, ndim={ndim!r}; "
+                f"table got name={shown(name)}, dtype={shown(dtype)}, ndim={shown(ndim)}; "
                 "give an array, or a name, a dtype and a rank that is at least 0"
             )
         assert ndim is not None
@@ -150,7 +150,7 @@ def lookup(array: str, stored: str, indices: tuple[Value, ...]) -> Value:
 
 def _as_index(thing: Any) -> Value:
     if thing is None or thing is Ellipsis or isinstance(thing, slice):
-        raise trace_error(f"a table cannot be indexed by {thing!r}", "give one integer for each axis")
+        raise trace_error(f"a table cannot be indexed by {shown(thing)}", "give one integer for each axis")
     index = as_value(thing)
     if index.node.dtype == "f32":
         raise trace_error("a table cannot be indexed by a float", "divide with //, or convert with .int()")
@@ -192,7 +192,7 @@ def scalar_from(thing: Any) -> Value:
         return constant(thing.item())
     if not (isinstance(thing, Table) or hasattr(type(thing), "shape")):
         raise trace_error(
-            f"{thing!r} is used as a number",
+            f"{shown(thing)} is used as a number",
             "use numbers, traced values and indexed tables; return the result",
         )
     source = table(thing)

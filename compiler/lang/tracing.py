@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from attnc.errors import ArgumentError, TraceError
+from attnc.errors import ArgumentError, TraceError, shown
 
 from ..graph import KEYS, QUERIES, Node, in_order
 from . import functions
@@ -17,13 +17,28 @@ from .tables import Source, lookup, recorded_sources
 from .value import Value, as_value, cast, constant, constant_of, describe_shape, make, where
 
 Function = Callable[..., Any]
+_Factory = TypeVar("_Factory", bound=Function)
+_CLASS_WORDS = {
+    "Value": "traced value",
+    "Table": "table",
+    "_Row": "partly indexed table",
+    "Operand": "matrix (q, k or v)",
+    "Position": "program's `at`",
+}
 
 
 def program(function: Function) -> Function:
     """Mark `function(q, k, v, at)` as whole-sequence attention for one head of one sequence."""
     if not callable(function):
-        raise ArgumentError(f"program got {function!r}; put @program on a function of (q, k, v, at)")
+        raise ArgumentError(f"program got {shown(function)}; put @program on a function of (q, k, v, at)")
     return function
+
+
+def _in_the_manuals_words(message: str) -> str:
+    """Python's own errors name the tracer's classes, and the functions that enclose a built-in's."""
+    for name, words in _CLASS_WORDS.items():
+        message = re.sub(rf"'{name}'( object)?", f"a {words}", message)
+    return re.sub(r"\w+\.<locals>\.", "", message)
 
 
 def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
@@ -33,13 +48,13 @@ def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
         raise
     except Exception as error:
         raise trace_error(
-            f"the {role} raised {type(error).__name__}: {error}",
+            f"the {role} raised {type(error).__name__}: {_in_the_manuals_words(str(error))}",
             f"it is called once as {signature}, on traced values; docs/language.md lists what they allow",
             raising_line(error) or defining_line(function),
         ) from error
     if result is None or not (isinstance(result, (Value, int, float)) or hasattr(result, "dtype")):
         raise trace_error(
-            f"the {role} returns a {type(result).__name__}",
+            f"the {role} returns a {_CLASS_WORDS.get(type(result).__name__, type(result).__name__)}",
             "return one number, computed from its arguments and fully indexed tables",
             defining_line(function),
         )
@@ -52,6 +67,7 @@ class Position:
     def __init__(self, mask: Function | None, score: Function | None, sinks: bool) -> None:
         self._mask, self._score = mask, score
         self._scored: list[Node] = []
+        self._visible: Value | None = None
         self.batch, self.kv_head = make("batch", (), "i32"), make("kv_head", (), "i32")
         self.head, self.query = make("head", (), "i32", (QUERIES, 1)), make("query", (), "i32", (QUERIES, 1))
         self.key = make("key", (), "i32", (1, KEYS))
@@ -60,9 +76,14 @@ class Position:
         self.scale = make("scale", (), "f32")
         self.sink = lookup("sinks", "f32", (self.head,)) if sinks else None
 
-    @cached_property
+    @property
     def visible(self) -> Value:
         """The spec's mask; True if it has none."""
+        if self._visible is None:
+            self._visible = self._trace_mask()
+        return self._visible
+
+    def _trace_mask(self) -> Value:
         if self._mask is None:
             return constant(True)
         signature = "mask(b, h, q_idx, kv_idx)"
@@ -191,3 +212,19 @@ def is_self_contained(function: Function | None) -> bool:
     # functools.wraps copies the mark to a wrapper, which may capture anything.
     marked = getattr(function, "_self_contained", False) is True and not hasattr(function, "__wrapped__")
     return function is None or marked
+
+
+def factory(call: str) -> Callable[[_Factory], _Factory]:
+    """Mark a function that returns a mask or a score function, when it is called as `call`."""
+
+    def mark(function: _Factory) -> _Factory:
+        function._called_as = call  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+def refuse_factory(subject: str, function: Any) -> None:
+    call = getattr(function, "_called_as", None)
+    if isinstance(call, str) and not hasattr(function, "__wrapped__"):
+        raise ArgumentError(f"{subject} {call.partition('(')[0]}, which was not called; write {call}")

@@ -121,6 +121,22 @@ def test_damage_to_any_file_is_named(bundle, damage, cause):
         path.write_bytes(whole)
 
 
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"], ids=["plain", "marked"])
+def test_text_files_may_be_saved_as_on_windows(bundle, start):
+    clean = dict(attnc.load(bundle).entries)
+    for path in bundle.rglob("*"):
+        if path.is_file() and path.suffix != ".cubin":
+            path.write_bytes(start + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert dict(attnc.load(bundle).entries) == clean
+
+
+def test_a_cubin_with_converted_line_endings_is_explained(bundle):
+    path = next(bundle.rglob("*.cubin"))
+    path.write_bytes(path.read_bytes().replace(b"\n", b"", 1))
+    with pytest.raises(attnc.Error, match=r"line endings.*\*\.cubin binary"):
+        attnc.load(bundle)
+
+
 def edit(bundle, change, signed=True):
     manifest = json.loads((bundle / "manifest.json").read_text())
     change(manifest)

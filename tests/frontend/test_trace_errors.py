@@ -69,6 +69,8 @@ def test_boolean_score():
         (lambda q, k, v, at: (q @ k.T) @ v + (q @ k.T) @ v, "2 times", {}),
         (lambda q, k, v, at: (softmax(q @ k.T) * 2) @ v, "only be multiplied by v", {}),
         (lambda q, k, v, at: softmax(softmax(q @ k.T)) @ v, "only be multiplied by v", {}),
+        (lambda q, k, v, at: softmax(q @ k.T) @ ARRAY, r"by an array of float64\[3, 3\]\n", {}),
+        (lambda q, k, v, at: at.position, "a program's `at` has no attribute", {}),
         (lambda q, k, v, at: softmax(q @ k) @ v, r"q @ k\.T", {}),
         (lambda q, k, v, at: softmax((q * 2) @ k.T) @ v, "only be sliced", {}),
         (lambda q, k, v, at: softmax(q[:, :32] @ k.T) @ v, "32 deep", {}),

@@ -85,6 +85,13 @@ def test_no_tokens(cache):
         (np.zeros(576, BF16), "int4", None, "cache is 'int4'.*fp8_flashmla"),
         (np.zeros(576, BF16), "fp8_token", 1.0, "kv_scale was given"),
         (np.zeros(576, BF16), "fp8", 0.0, "kv_scale is 0.0"),
+        (np.zeros(576, BF16), "fp8", 1e-50, "kv_scale is 1e-50, which FP32"),
+        (np.zeros(576, BF16), "fp8", -1e39, r"kv_scale is -1e\+39, which FP32"),
+        (np.zeros(576, BF16), "fp8", 10**400, "kv_scale is an integer of 1329 bits"),
+        (np.zeros(576, BF16), "fp8", np.float16(0), "kv_scale is 0.0"),
+        (np.zeros(576, BF16), "fp8", np.zeros(1, np.float32), "kv_scale is 0.0"),
+        (np.zeros(576, BF16), "fp8", np.array(np.nan), "kv_scale is nan"),
+        (np.zeros(576, BF16), "fp8", np.array([np.inf]), "kv_scale is inf"),
         (np.zeros(576, BF16), "fp8", np.ones(3), r"kv_scale is .*\[3\]"),
     ],
 )

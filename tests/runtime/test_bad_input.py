@@ -65,6 +65,22 @@ def named(b, h, q_idx, kv_idx):
         ({"kv_lens": [7.0, 1.0]}, "kv_lens is f64"),
         ({"kv_lens": [7, 8]}, r"kv_lens\[1\] is 8; k holds 0 to 7"),
         ({"kv_lens": [7, 2**32]}, r"kv_lens\[1\] is 4294967296"),
+        ({"cache_lens": [-2, 1]}, r"^cache_lens\[0\] is -2"),
+        ({"cache_lens": [1.0, 1.0]}, "^cache_lens is f64"),
+        ({"cache_lens": [[1], 1]}, "^cache_lens is not a list"),
+        ({"cache_lens": "1"}, "^cache_lens cannot be used"),
+        ({**RAGGED, "cache_lens": [1, 1]}, "^cache_lens was given"),
+        ({"kv_offset": -(2**40)}, "give -2147483647 to 2147483640"),
+        ({"scale": np.ones((200, 1))}, r"^scale is an array of float64\[200, 1\];"),
+        ({"num_splits": list(range(999))}, r"^num_splits is \[0, 1, 2, 3, 4, 5, \.\.\.\];"),
+        ({"target": np.ones(99)}, r"^target is an array of float64\[99\];"),
+        ({"mask": attnc.masks.causal}, r"^mask is attnc.masks.causal, .*write attnc.masks.causal\(\)"),
+        ({"score": attnc.scores.softcap}, r"^score is attnc.scores.softcap, .*softcap\(cap\)"),
+        (
+            {"mask": attnc.scores.softcap(1)},
+            r"test_bad_input.py:\d+: error: the mask raised TypeError: <lambda>",
+        ),
+        ({"mask": attnc.masks.any_of(lambda i, j: i > j)}, r"test_bad_input.py:\d+: error: the mask raised"),
         ({"q_lens": [-1, 5]}, r"q_lens\[0\] is -1"),
         ({**PAGED, "kv_lens": [8, 5]}, r"page_table\[1, 1\] is 9; k has 3 pages"),
         ({**PAGED, "kv_lens": [9, 4]}, r"kv_lens\[0\] is 9; page_table holds"),
@@ -150,6 +166,17 @@ def test_call_that_differs_from_the_spec(recorder, fields, change, words):
 def test_spec(fields):
     with pytest.raises(attnc.Error, match=f"^{next(iter(fields))} is"):
         attnc.Attention(**fields)
+
+
+def test_a_count_that_is_too_large_is_told_its_range():
+    with pytest.raises(attnc.Error, match="page_size is 2147483648; give an integer from 1 to 2147483647"):
+        attnc.Attention(page_size=2**31)
+
+
+def test_workspace_bytes_names_an_unknown_argument(recorder):
+    kernel = attnc.compile(attnc.Attention(q_heads=4, kv_heads=2, head_dim=64))
+    with pytest.raises(attnc.Error, match="workspace_bytes got splits="):
+        kernel.workspace_bytes(Q, K, V, splits=2)
 
 
 def test_simulator_refuses_too_much_work_unless_the_mask_hides_it(recorder, monkeypatch):
