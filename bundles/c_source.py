@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
+from attnc.compiler.compiled import without_lines
 from attnc.compiler.lang.tables import Source
 from attnc.compiler.targets import TARGETS
 from attnc.errors import ArgumentError
@@ -19,7 +20,6 @@ from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 
 from .c_formulas import LARGEST_RANK, Nodes
 from .contents import Build, Bundle
-from .manifest import without_lines
 
 _FIXED = Path(__file__).with_name("c")
 _LAUNCHER = (

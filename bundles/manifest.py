@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import PurePath
 from typing import Any
 
-from attnc.compiler.compiled import Compiled, Report
+from attnc.compiler.compiled import Compiled, Report, without_lines
 from attnc.compiler.graph import Node, in_order
 from attnc.compiler.lang.tables import Source
 from attnc.compiler.lang.tracing import Trace
@@ -23,13 +23,6 @@ from attnc.runtime.plan import Launch, Plan, Scalar
 from .contents import Build, Bundle, StoredEntry, formulas_of
 
 Data = dict[str, Any]
-
-# The kernel cache ignores Python lines, so those in its PTX depend on which file compiled it first.
-_LINE_DIRECTIVES = re.compile(r"^[ \t]*(\.(loc|file|section)\s.*|\$L__tmp\d+:)\n", re.MULTILINE)
-
-
-def without_lines(ptx: str) -> str:
-    return _LINE_DIRECTIVES.sub("", ptx)
 
 
 def encode(bundle: Bundle) -> tuple[Data, dict[str, bytes]]:

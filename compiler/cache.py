@@ -1,17 +1,13 @@
 """The on-disk cache of compiled entries.
 
 An entry is one file that names no path and needs neither MLIR nor ptxas to read, so the folder can be moved
-to another machine. It is renamed into place when complete, and checksummed. Whatever goes wrong with the
-cache, the kernel is compiled again.
+to another machine.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import cache
@@ -22,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from attnc.errors import CompileError, Error
 from attnc.runtime import plan
 
+from .cache_files import cache_folder, read, write
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem, fingerprint
 from .startup import numpy_deferred, without_collection
@@ -30,16 +27,7 @@ from .targets import Target
 if TYPE_CHECKING:
     from .schedule import Schedule
 
-_MAGIC = b"attnc kernel 1\n"
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _COMPILER_PACKAGES = ("compiler", "dialects", "passes")
-_SECONDS_UNTIL_ABANDONED = 3600
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("ATTNC_CACHE_DIR"):
-        return Path(os.path.expanduser(folder))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnc")
 
 
 @cache
@@ -65,17 +53,13 @@ def _key(*inputs: object) -> str:
     return hashlib.sha256(json.dumps([compiler_digest(), *inputs], sort_keys=True).encode()).hexdigest()
 
 
-def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
+def _path(key: str, folder: Path | None) -> Path:
+    return (folder or cache_folder()) / f"{key}.kernel"
 
 
 def load(key: str, folder: Path | None = None) -> Compiled | None:
-    try:
-        data = ((folder or cache_folder()) / f"{key}.kernel").read_bytes()
-    except OSError:
-        return None
-    payload = data[len(_MAGIC) + _DIGEST_BYTES :]
-    if not data.startswith(_MAGIC + _checksum(key, payload)):
+    payload = read(_path(key, folder))
+    if payload is None:
         return None
     text, _, cubin = payload.partition(b"\n")
     try:
@@ -89,19 +73,7 @@ def load(key: str, folder: Path | None = None) -> Compiled | None:
 
 def store(key: str, compiled: Compiled, folder: Path | None = None) -> None:
     header = {"ptx": compiled.ptx, "plan": asdict(compiled.plan), "report": asdict(compiled.report)}
-    payload = json.dumps(header).encode() + b"\n" + compiled.cubin
-    folder = folder or cache_folder()
-    partial = folder / f"{key}.{os.urandom(8).hex()}.partial"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_MAGIC + _checksum(key, payload) + payload)
-        partial.replace(folder / f"{key}.kernel")
-        for leftover in folder.glob("*.partial"):
-            if time.time() - leftover.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
-                leftover.unlink()
-    except OSError:  # a read-only or full disk costs only the next process's time
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    write(_path(key, folder), json.dumps(header).encode() + b"\n" + compiled.cubin)
 
 
 def import_pipeline() -> Any:

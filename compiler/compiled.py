@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from attnc.runtime.plan import Plan
 
 from .schedule import Schedule
+
+_LINE_DIRECTIVES = re.compile(r"^[ \t]*(\.(loc|file|section)\s.*|\$L__tmp\d+:)\n", re.MULTILINE)
+
+
+def without_lines(ptx: str) -> str:
+    """Python's lines are for the simulator's reports, and are those of whichever file was compiled first.
+
+    ptxas would answer them by copying the PTX into the cubin.
+    """
+    return _LINE_DIRECTIVES.sub("", ptx)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mlir import ir
-from mlir.dialects import gpu
-from mlir.passmanager import PassManager
 
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.context import new_context, verify
@@ -20,6 +18,7 @@ from attnc.runtime.plan import Plan
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem
 from .importer import MAIN_FUNCTION, import_problem
+from .llvm import TO_LLVM, run_upstream, to_ptx
 from .merge import MERGE_FUNCTION, import_merge
 from .ptxas import assemble
 from .schedule import Schedule
@@ -56,21 +55,13 @@ LEVELS = {
     ),
     "thread": ("lower-to-threads",),
 }
-UPSTREAM = {
-    "lower-to-llvm": "convert-nvgpu-to-nvvm,convert-scf-to-cf,convert-vector-to-llvm,convert-nvvm-to-llvm,"
-    "convert-math-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts,"
-    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",
-}
-PASS_NAMES = (*(name for names in LEVELS.values() for name in names), *UPSTREAM)
-_TO_PTX = "gpu-module-to-binary{format=isa}"
+UPSTREAM = {"lower-to-llvm": TO_LLVM}
+OWN_PASSES = tuple(name for names in LEVELS.values() for name in names)
+PASS_NAMES = (*OWN_PASSES, *UPSTREAM)
 
 for _level, _names in LEVELS.items():
     for _name in _names:
         importlib.import_module(f"attnc.passes.{_level}.{_name.replace('-', '_')}")
-
-
-def _run_upstream(module: ir.Module, passes: str) -> None:
-    PassManager.parse(f"builtin.module({passes})").run(module.operation)
 
 
 def run_passes(module: ir.Module, names: Sequence[str]) -> None:
@@ -78,7 +69,7 @@ def run_passes(module: ir.Module, names: Sequence[str]) -> None:
     verify(module)
     for name in names:
         if name in UPSTREAM:
-            _run_upstream(module, UPSTREAM[name])
+            run_upstream(module, UPSTREAM[name])
         else:
             PASSES[name](Kernel(module))
             verify(module)
@@ -113,10 +104,9 @@ def _compile(
 ) -> Compiled:
     with mlir_scope():
         module = build()
-        run_passes(module, PASS_NAMES)
+        run_passes(module, OWN_PASSES)
         plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
-        _run_upstream(module, _TO_PTX)
-        ptx = gpu.ObjectAttr(module.body.operations[0].attributes["objects"][0]).object.decode().rstrip("\0")
+        ptx = to_ptx(module)
     assembled = assemble(ptx, target.name)
     tmem_columns = max(launch.pop("tmem_columns") for launch in plan["launches"])
     main = next(launch for launch in plan["launches"] if launch["function"] == main_name)

@@ -7,14 +7,15 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from cuda import pathfinder
 
 from attnc.errors import CompileError
 
-# Python lines are for the simulator's reports. ptxas would answer them by copying the PTX into the cubin.
-_LINE_DIRECTIVES = re.compile(r"^[ \t]*\.(loc|file|section)\s.*$", re.MULTILINE)
+from .cache_files import remembered
+from .compiled import without_lines
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,28 @@ def find_tool(name: str, package: str) -> str:
     return path
 
 
-def assemble(ptx: str, target: str) -> Assembled:
+def _run(tool: str, code: str, target: str) -> bytes:
+    """Return the log, a zero byte, and the cubin."""
     with tempfile.TemporaryDirectory(prefix="attnc-") as folder:
-        Path(folder, "kernel.ptx").write_text(_LINE_DIRECTIVES.sub("", ptx))
-        command = [
-            find_tool("ptxas", "nvidia-cuda-nvcc"),
-            f"-arch={target}",
-            "-v",
-            "kernel.ptx",
-            "-o",
-            "kernel.cubin",
-        ]
+        Path(folder, "kernel.ptx").write_text(code)
+        command = [tool, f"-arch={target}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         log = done.stdout + done.stderr
         if done.returncode:
             raise _explain(log)
-        cubin = Path(folder, "kernel.cubin").read_bytes()
+        return log.encode() + b"\0" + Path(folder, "kernel.cubin").read_bytes()
+
+
+@cache
+def _version(tool: str) -> str:
+    return subprocess.run([tool, "--version"], capture_output=True, text=True, check=False).stdout
+
+
+def assemble(ptx: str, target: str) -> Assembled:
+    tool, code = find_tool("ptxas", "nvidia-cuda-nvcc"), without_lines(ptx)
+    output = remembered("ptxas", _version(tool) + target, code.encode(), lambda: _run(tool, code, target))
+    text, _, cubin = output.partition(b"\0")
+    log = text.decode()
     used = re.findall(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", log, re.DOTALL)
     spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
     warnings = tuple(

@@ -118,7 +118,7 @@ def test_two_processes_compile_the_same_kernel(tmp_path):
     code = f"import attnc; print(attnc.compile({SPEC}, 'sm_90a').cubin.hex())"
     first, second = (process.communicate()[0] for process in [python(code, tmp_path), python(code, tmp_path)])
     assert first == second != ""
-    assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"]
+    assert [path.suffix for path in tmp_path.rglob("*.*")] == [".kernel"]
 
 
 def test_moved_cache_needs_no_compiler_and_no_heavy_import(compiler, real, tmp_path):
@@ -154,3 +154,15 @@ def test_key_covers_every_input(real, monkeypatch):
     monkeypatch.setattr(cache, "compiler_digest", lambda: "edited")
     keys.append(cache.cache_key(*real.inputs))
     assert len(set(keys)) == len(keys)
+
+
+def test_llvm_and_ptxas_run_once_for_one_input(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path))
+    pipeline, inputs = cache.import_pipeline(), (MergeProblem(64, "bf16", "bf16", False), TARGETS["sm_90a"])
+    first = pipeline.compile_merge(*inputs)
+    with monkeypatch.context() as broken:
+        broken.setattr("attnc.compiler.llvm.run_upstream", None)
+        broken.setattr("attnc.compiler.ptxas._run", None)
+        assert pipeline.compile_merge(*inputs) == first
+    assert pipeline.compile_merge(replace(inputs[0], sinks=True), inputs[1]).cubin != first.cubin
+    assert [len(list((tmp_path / tool).iterdir())) for tool in ("llvm", "ptxas")] == [2, 2]

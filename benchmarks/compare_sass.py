@@ -1,0 +1,157 @@
+"""Compare the machine code of the benchmark's and the default schedules' kernels with another commit's.
+
+python benchmarks/compare_sass.py COMMIT [PATTERN]
+
+It needs no GPU, and exits with 1 if any function differs. PATTERN picks kernels by their printed names.
+Each tree compiles in a process of its own, through the public API alone.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+MAIN_TARGETS, EVERY_TARGET = ("sm_90a", "sm_100a"), ("sm_90a", "sm_100a", "sm_80")
+DECODE = {"page_size": 16, "max_q_len": 1}
+# What the benchmark leaves out: the spec's fields, the entry (None for the main one), and the targets.
+OTHERS: dict[str, tuple[dict[str, Any], str | None, tuple[str, ...]]] = {
+    "causal": ({"variant": "causal"}, None, ("sm_80",)),
+    "decode": (DECODE, None, ("sm_80",)),
+    "deep": ({"head_dim": 512}, None, ("sm_80",)),
+    "long-split": ({"variant": "causal", "sinks": True}, "long+split", EVERY_TARGET),
+    "short-whole": (DECODE, "short", MAIN_TARGETS),
+    "any-scale": ({"head_dim": 72}, "long+any_scale", MAIN_TARGETS),
+    "f32": ({"dtype": "f32", "head_dim": 64}, None, EVERY_TARGET),
+    "e4m3": ({"dtype": "e4m3"}, None, EVERY_TARGET),
+    "MLA-blocks": ({"cache": "fp8_block64"}, None, MAIN_TARGETS),
+    "MLA-token": ({"cache": "fp8_token", "heads": 16}, None, MAIN_TARGETS),
+}
+Order = tuple[str, dict[str, Any], str | None, str]  # a name, fields, an entry and a target
+
+
+def orders() -> Iterator[Order]:
+    from attnc.commands.bench.cases import CASES
+
+    seen = []
+    for case in CASES.values():
+        fields: dict[str, Any] = {"variant": case.variant, "page_size": case.page_size}
+        if case.cache:
+            fields |= {"heads": case.q_heads, "cache": case.cache, "max_q_len": case.q_len}
+        else:
+            fields |= {"q_heads": case.q_heads, "kv_heads": case.kv_heads, "ragged": case.ragged}
+            fields |= {"head_dim": case.depth, "v_head_dim": case.v_depth}
+            fields |= {"kv_dtype": "e4m3" if case.fp8_cache else None}
+            fields |= {"max_q_len": 1 if case.is_decode else None}
+        if fields not in seen:
+            seen.append(fields)
+            yield from ((f"{case.name} {target}", fields, None, target) for target in MAIN_TARGETS)
+    for name, (fields, entry, targets) in OTHERS.items():
+        yield from ((f"{name} {target}", fields, entry, target) for target in targets)
+
+
+def compile_all(folder: Path) -> None:
+    """Runs on either tree."""
+    import attnc
+
+    assert Path(attnc.__file__).is_relative_to(os.environ["PYTHONPATH"]), "another attnc was imported"
+    masks, scores, causal = attnc.masks, attnc.scores, attnc.masks.causal()
+    ids, slopes = (
+        attnc.table(name="ids", dtype="i32", ndim=2),
+        attnc.table(name="slopes", dtype="f32", ndim=1),
+    )
+    variants: dict[str, dict[str, Any]] = {
+        "full": {},
+        "causal": {"mask": causal},
+        "window": {"mask": masks.sliding_window(1024)},
+        "softcap": {"mask": causal, "score": scores.softcap(50.0)},
+        "alibi": {"mask": causal, "score": scores.alibi(slopes)},
+        "documents": {"mask": masks.all_of(causal, masks.document(ids))},
+    }
+    for name, fields, entry, target in json.load(sys.stdin):
+        functions = variants[fields.pop("variant", "full")]
+        spec = (attnc.MLADecode if "cache" in fields else attnc.Attention)(**fields, **functions)
+        kernel = attnc.compile(spec, target)
+        (folder / name).write_bytes(kernel.entries[entry].cubin if entry else kernel.cubin)
+
+
+def check_out(commit: str, folder: Path) -> None:
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    for package in (path.parent.name for path in folder.glob("*/__init__.py")):
+        link = folder / "attnc" / package
+        if package != "attnc" and not link.exists():  # 34e6c22 has no links
+            link.symlink_to(folder / package)
+
+
+def functions_of(cubin: Path) -> dict[str, list[str]]:
+    from attnc.commands.explain.sass import disassemble
+
+    _, *pieces = re.split(
+        r"^\s*\.section\s+([^,\s]+).*$", disassemble(cubin.read_bytes()), flags=re.MULTILINE
+    )
+    return {
+        section.removeprefix(".text."): re.findall(r"/\*[0-9a-f]+\*/\s+([^;]*);", code)
+        for section, code in zip(pieces[::2], pieces[1::2])
+        if section.startswith(".text.")
+    }
+
+
+def differences(old: Path, new: Path) -> Iterator[str]:
+    if old.read_bytes() == new.read_bytes():
+        return
+    before, after = functions_of(old), functions_of(new)
+    for name in sorted(before.keys() | after.keys()):
+        codes = before.get(name, []), after.get(name, [])
+        if codes[0] != codes[1]:
+            was, now = (
+                Counter(re.sub(r"^@\S+\s+", "", x).split()[0].split(".")[0] for x in c) for c in codes
+            )
+            now.subtract(was)
+            changes = [f"{opcode} {count:+}" for opcode, count in sorted(now.items()) if count]
+            mix = ", ".join(changes) or "the same opcodes"
+            yield f"{name}: {len(codes[0])} to {len(codes[1])} instructions ({mix})"
+
+
+def compare(commit: str, pattern: str) -> int:
+    wanted = [order for order in orders() if re.search(pattern, order[0])]
+    with tempfile.TemporaryDirectory(prefix="attnc-") as scratch:
+        other, old, new = (Path(scratch, name) for name in ("tree", "old", "new"))
+        check_out(commit, other)
+        children = []
+        for tree, folder in ((other, old), (ROOT, new)):
+            folder.mkdir()
+            variables = os.environ | {"PYTHONPATH": str(tree), "ATTNC_TUNING_DIR": "off"}
+            command = [sys.executable, __file__, "--compile-into", str(folder)]
+            children.append(child := subprocess.Popen(command, stdin=subprocess.PIPE, env=variables))
+            assert child.stdin is not None
+            child.stdin.write(json.dumps(wanted).encode())
+            child.stdin.close()
+        if sum(child.wait() != 0 for child in children):
+            return 2
+        changed = {name: found for name, *_ in wanted if (found := list(differences(old / name, new / name)))}
+    for name, found in changed.items():
+        print(name, *found, sep="\n  ")
+    print(f"{len(wanted) - len(changed)} of {len(wanted)} kernels have the same machine code as at {commit}")
+    return int(bool(changed))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--compile-into"]:
+        sys.exit(compile_all(Path(sys.argv[2])))
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("commit")
+    parser.add_argument("pattern", nargs="?", default="")
+    sys.exit(compare(**vars(parser.parse_args())))
