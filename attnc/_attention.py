@@ -57,7 +57,7 @@ def attention(
     `target` in the simulator. docs/api.md describes every argument.
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
-    kernel = _recall.kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score)
+    kernel = _recall.kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score, tables)
     return kernel(
         q,
         k,

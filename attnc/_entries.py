@@ -182,7 +182,8 @@ class Entries(EntrySet):
         return self.compiled(self.main)
 
     def ir(self, after: str) -> str:
-        return str(cache.import_pipeline().ir_after(*self.inputs(self.main), after))
+        with compiling:
+            return str(cache.import_pipeline().ir_after(*self.inputs(self.main), after))
 
     def pipeline_inputs(self) -> list[Inputs]:
         return [self.inputs(variant) for variant in self._variants.values()]

@@ -175,6 +175,8 @@ class _KernelBase(Generic[_Entries]):
                         f"a function reads table {source.name!r}; give tables={{{source.name!r}: array}}"
                     )
                 array = tables[source.name]
+            if source.row_length is not None:
+                source.check_row_length(describe(source.label, array).shape)
             if source.size_of_axis is None:
                 arrays[name] = array
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from attnc.compiler.graph import fingerprint
+from attnc.compiler.lang.sources import given_shape, tables_given
 from attnc.compiler.lang.tracing import Trace, is_self_contained
 from attnc.compiler.targets import Target
 
@@ -35,17 +36,20 @@ class Recall:
             _remember(self.forms, key, form)
         return form
 
-    def kernel_for(self, form: Form, mask: Any, score: Any) -> Any:
+    def kernel_for(self, form: Form, mask: Any, score: Any, tables: Any) -> Any:
         fields, target, shapes = form
         # A remembered kernel keeps its functions alive, so their ids cannot pass to others.
         if known := self._kernels.get((shapes, id(mask), id(score))):
-            return known[0]
+            kernel, rows = known[:2]
+            if not rows or all(given_shape(tables, row.name)[-1:] == (row.row_length,) for row in rows):
+                return kernel
         check_function("mask", mask)
         check_function("score", score)
         spec = self._spec_type(**fields, mask=mask, score=score)
-        trace = self._trace(spec)
-        tables = tuple((source.label, source.size_of_axis) for source in trace.sources.values())
-        key = (shapes, fingerprint(trace.output), tables)
+        with tables_given(tables):
+            trace = self._trace(spec)
+        sources = tuple((source.label, source.size_of_axis) for source in trace.sources.values())
+        key = (shapes, fingerprint(trace.output), sources)
         entries = self._entries.get(key)
         if entries is None:
             entries = self._entries_type(spec, trace, target, None)
@@ -53,7 +57,8 @@ class Recall:
         kernel = self._kernel_type(entries, trace)
         # Any other function is traced at every call, as what it captured may have changed.
         if is_self_contained(mask) and is_self_contained(score):
-            _remember(self._kernels, (shapes, id(mask), id(score)), (kernel, mask, score))
+            rows = [source for source in trace.sources.values() if source.row_length is not None]
+            _remember(self._kernels, (shapes, id(mask), id(score)), (kernel, rows, mask, score))
         return kernel
 
 

@@ -12,7 +12,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from attnc.compiler.compiled import without_lines
-from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.sources import Source
 from attnc.compiler.targets import TARGETS
 from attnc.errors import ArgumentError
 from attnc.runtime.latent import ROTARY
@@ -167,7 +167,12 @@ class _Tables:
         counts = ("q_heads", "kv_heads", "head_dim", "v_head_dim", "out_depth", "page_size", "max_q_len")
         tables = [
             _braces(
-                [string(each.name or ""), _dtype(each.dtype), each.ndim, _or_minus_one(each.size_of_axis)]
+                [
+                    string(each.name or ""),
+                    _dtype(each.dtype),
+                    each.ndim,
+                    *map(_or_minus_one, (each.size_of_axis, each.row_length)),
+                ]
             )
             for each in bundle.trace.sources.values()
         ]

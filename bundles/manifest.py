@@ -10,7 +10,7 @@ from typing import Any
 
 from attnc.compiler.compiled import Compiled, Report, without_lines
 from attnc.compiler.graph import Node, in_order
-from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.sources import Source
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import ELEMENT_BYTES
@@ -186,7 +186,7 @@ def _trace(data: Data) -> Trace:
     sources = {table["array"]: replace(Source(**table), array=None) for table in data["tables"]}
     for name, source in sources.items():
         is_whole = isinstance(source.name, str) and _are_counts(
-            source.ndim, source.size_of_axis or 0, least=0
+            source.ndim, source.size_of_axis or 0, source.row_length or 0, least=0
         )
         _require(is_whole and bool(re.fullmatch(r"table[0-9]+", name)), f"its table {name!r} is malformed")
     operands = frozenset(node.attrs["array"] for node in nodes if node.op == "operand")

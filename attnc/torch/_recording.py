@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from attnc.compiler.graph import KEYS, QUERIES, Node, in_order
-from attnc.compiler.lang import frameworks
-from attnc.compiler.lang.tables import Source, Table, broadcasting, recorded_sources
+from attnc.compiler.lang.protocols import call
+from attnc.compiler.lang.sources import Source, recording, tables_given
+from attnc.compiler.lang.tables import Table, broadcasting
 from attnc.compiler.lang.tracing import Position, self_contained
 from attnc.compiler.lang.value import make
 
@@ -31,6 +32,8 @@ _OWN_STEPS: dict[str, Callable[..., Any]] = {
     "broadcasting": broadcasting,
     "result": lambda value: value,
     "__pos__": lambda value: value,
+    "slice": slice,
+    "ellipsis": lambda: ...,
     **{name: getattr(lang, name) for name in SEQUENCE},
 }
 _SPELLED = {"not": "invert", "shl": "lshift", "shr": "rshift"}  # the graph's ops that have other names
@@ -55,25 +58,38 @@ def record(role: str, function: Any, tables: Mapping[str, Any] | None = None) ->
 
 def _packed(result: Any, tables: Mapping[str, Any] | None) -> Packed:
     steps: list[Any] = []
-    _add_steps(Symbol("result", (result,)), steps, tables or {})
+    pending = [Symbol("result", (result,))]
+    while pending:  # not by recursion, as a function may be thousands of operations deep
+        symbol = pending[-1]
+        waiting = _unrecorded((*symbol.args, *symbol.kwargs.values()))
+        if waiting:
+            pending.extend(waiting[::-1])
+        else:
+            _add_step(pending.pop(), steps, tables or {})
     return pack(steps)
+
+
+def _unrecorded(values: tuple[Any, ...]) -> list[Symbol]:
+    found: list[Symbol] = []
+    for value in values:
+        if isinstance(value, tuple):
+            found += _unrecorded(value)
+        elif isinstance(value, Symbol) and value.step is None:
+            found.append(value)
+    return found
 
 
 @torch.compiler.disable
 def _record_with_tracer(role: str, function: Any, tables: Mapping[str, Any] | None) -> Packed:
     """Where Dynamo is not running, the real tracer can be, and its errors name the author's line."""
-    sources: dict[str, Source] = {}
-    token = recorded_sources.set(sources)
-    try:
+    with tables_given(tables), recording() as recorded:
         if role == "mask":
             result = Position(function, None, False).visible
         else:
             result = Position(None, function, False).score(make("score", (), "f32", (QUERIES, KEYS)))
-    finally:
-        recorded_sources.reset(token)
     symbols: dict[Node, Symbol] = {}
     for node in in_order(result.node):
-        symbols[node] = _from_node(node, tuple(symbols[arg] for arg in node.args), sources)
+        symbols[node] = _from_node(node, tuple(symbols[arg] for arg in node.args), recorded.sources)
     return _packed(symbols[result.node], tables)
 
 
@@ -92,21 +108,21 @@ def _from_node(node: Node, args: tuple[Symbol, ...], sources: dict[str, Source])
     return Symbol("__getitem__", (broadcasting(table) if source.broadcasts else table, args))
 
 
-def _add_steps(value: Any, steps: list[Any], tables: Mapping[str, Any]) -> Any:
-    """Append the steps that `value` needs, and return what stands for it in another step's arguments."""
+def _add_step(value: Any, steps: list[Any], tables: Mapping[str, Any]) -> Any:
+    """Append `value`'s step, if it needs one, and return what stands for it in another's arguments."""
     if isinstance(value, tuple):
-        return tuple([_add_steps(item, steps, tables) for item in value])
+        return tuple([_add_step(item, steps, tables) for item in value])
     if isinstance(value, Table):
         array = _array_of(value, tables)
-        return _add_steps(Symbol("broadcasting", (array,)), steps, tables) if value._broadcasts else array
+        return _add_step(Symbol("broadcasting", (array,)), steps, tables) if value._broadcasts else array
     if not isinstance(value, Symbol):
         return value
     if value.step is None:
         args = value.args
         if value.name not in _OWN_STEPS:
             args = tuple([_as_number(arg) for arg in args])
-        args = _add_steps(args, steps, tables)
-        kwargs = {name: _add_steps(arg, steps, tables) for name, arg in value.kwargs.items()}
+        args = _add_step(args, steps, tables)
+        kwargs = {name: _add_step(arg, steps, tables) for name, arg in value.kwargs.items()}
         value.step = len(steps)
         steps.append((value.name, args, kwargs))
     return {"step": str(value.step)}
@@ -125,9 +141,9 @@ def _array_of(table: Table, tables: Mapping[str, Any]) -> Any:
     return tables[table._name]
 
 
-def replay(role: str, recording: Packed) -> tuple[Callable[..., Any], dict[str, torch.Tensor]]:
+def replay(role: str, packed: Packed) -> tuple[Callable[..., Any], dict[str, torch.Tensor]]:
     """Return the function, and the tables to call it with. It holds no tensor, so it is traced only once."""
-    text, tensors, integers, floats = recording
+    text, tensors, integers, floats = packed
     tables = {f"{role}'s tensor {position}": tensor for position, tensor in enumerate(tensors)}
     declared = tuple([(name, tensor.dtype, tensor.ndim) for name, tensor in tables.items()])
     # As text, NaN equals itself and 0.0 differs from -0.0.
@@ -157,7 +173,7 @@ def _function(
                 values.append(_OWN_STEPS[name](*filled(args)))
             else:
                 keywords = {keyword: filled(arg) for keyword, arg in kwargs.items()}
-                values.append(frameworks.call(name, *filled(args), **keywords))
+                values.append(call(name, *filled(args), **keywords))
         return values[-1]
 
     return self_contained(function)

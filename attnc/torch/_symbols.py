@@ -18,9 +18,12 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attnc.compiler.lang import frameworks
-from attnc.compiler.lang.tables import SCALAR_OF_STORED, Table, broadcasting, table
-from attnc.compiler.lang.value import make
+from attnc.compiler.lang import eager
+from attnc.compiler.lang.protocols import call
+from attnc.compiler.lang.rows import ShortRow
+from attnc.compiler.lang.sources import SCALAR_OF_STORED
+from attnc.compiler.lang.tables import Table, broadcasting, table
+from attnc.compiler.lang.value import as_value, make
 
 from .. import lang
 from ..dtypes import LONG_NAMES, dtype_name
@@ -58,6 +61,10 @@ def resolved(value: Any) -> Any:
     """Return the symbol of a stand-in, and anything else as it is."""
     if isinstance(value, tuple):
         return tuple([resolved(item) for item in value])
+    if isinstance(value, slice):
+        return Symbol("slice", resolved((value.start, value.stop, value.step)))
+    if value is Ellipsis:
+        return Symbol("ellipsis")
     if isinstance(value, np.ndarray):  # Dynamo runs NumPy's functions on tensors, unseen by modes
         value = torch.as_tensor(value)
     if not _has_stand_in((value,)):
@@ -127,11 +134,13 @@ def _example(value: Any) -> Any:
     """Return a constant that decides a result's type as `value` does."""
     if isinstance(value, torch.Tensor):
         return (str(value.dtype),)
+    if isinstance(value, Table):
+        return (value._dtype,)
     if isinstance(value, (torch.dtype, torch.device)):
         return str(resolved(value))
     if value is None or isinstance(value, (bool, str, type)):
         return value
-    return 1 if isinstance(value, int) else 1.0
+    return -1 if isinstance(value, int) else 1.0  # -1 is an axis too
 
 
 @torch.compiler.assume_constant_result
@@ -142,18 +151,31 @@ def _scalar_dtype(stored: str) -> str:
 @torch.compiler.assume_constant_result
 def _result_dtype(name: str, examples: tuple[tuple[int | str, Any], ...]) -> str:
     """Ask the real tracer, so that `x.to(y.dtype)` means what it does there."""
+    # A stand-in may be a row, and a row of one value serves as either.
     values = {
-        key: make("score", (), _scalar_dtype(x[0])) if isinstance(x, tuple) else x for key, x in examples
+        key: ShortRow([make("score", (), _scalar_dtype(x[0]))]) if isinstance(x, tuple) else x
+        for key, x in examples
     }
     args = [values.pop(position) for position in range(len(values)) if position in values]
     try:
-        return frameworks.call(name, *args, **values).node.dtype  # type: ignore[arg-type]
+        return as_value(call(name, *args, **values)).node.dtype  # type: ignore[arg-type]
     except Exception:  # the replay meets the same fault, and reports it as an attnc.Error
         return "f32"
 
 
 def _operation(name: str) -> Callable[..., torch.Tensor]:
-    return lambda *args, **kwargs: _apply(name, args, kwargs)
+    def operation(*args: Any, **kwargs: Any) -> torch.Tensor:
+        given = (*args, *kwargs.values())
+        tensors = [value for value in given if isinstance(value, (torch.Tensor, Table))]
+        if tensors and all(isinstance(value, torch.Tensor) and not value.is_meta for value in tensors):
+            return getattr(eager, name)(*args, **kwargs)
+        return _apply(name, args, kwargs)
+
+    return operation
+
+
+def _operate(_: Table, name: str, operands: tuple[Any, ...]) -> torch.Tensor:
+    return _apply(name, operands, {})
 
 
 def _table_shape(array: Table) -> tuple[torch.Tensor, ...]:
@@ -163,7 +185,7 @@ def _table_shape(array: Table) -> tuple[torch.Tensor, ...]:
 def _broadcasting(array: Any) -> Table:
     source = table(array)
     if source._array is None:
-        copy = Table(name=source._name, dtype=source._dtype, ndim=source.ndim)
+        copy = Table(name=source._name, dtype=source._dtype, ndim=source.ndim, row_length=source._row_length)
     else:
         copy = Table(source._array)
     copy._broadcasts = True
@@ -189,6 +211,7 @@ def _teach_dynamo() -> None:
         )
     # substitute_in_graph does not reach methods.
     Table.__getitem__._torchdynamo_inline = _index  # type: ignore[attr-defined]
+    Table._operate._torchdynamo_inline = _operate  # type: ignore[attr-defined]
     # Dynamo skips the caches of the built-in functions, which only save time.
     skipped = r"(?s)Dynamo detected .*lru_cache.*File .*\b(kernels/(masks|scores)|attnc/torch/_flash)\.py"
     warnings.filterwarnings("ignore", skipped, UserWarning)

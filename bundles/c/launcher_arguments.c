@@ -449,6 +449,7 @@ static attnc_status bind_table(struct binding *b, int name, const struct table *
     int64_t any[ATTNC_MAX_RANK];
     struct layout array;
     for (int axis = 0; axis < ATTNC_MAX_RANK; axis++) any[axis] = ANY_SIZE;
+    if (table->row_length >= 0) any[table->ndim - 1] = table->row_length;
     TRY(read_layout(b, table->name, 1, given, &array));
     TRY(expect(b, &array, table->size_of_axis < 0 ? table->dtype : array.dtype, table->ndim, any));
     if (table->size_of_axis >= 0) {

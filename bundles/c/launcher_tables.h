@@ -81,6 +81,7 @@ struct table {
     const char *name;
     int dtype, ndim;
     int size_of_axis; /* unless it is -1, the kernel reads this size in place of the contents */
+    int row_length;   /* unless it is -1, the size of the last axis, which is compiled in */
 };
 
 struct cache_format {

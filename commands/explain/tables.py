@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.sources import Source
 from attnc.errors import ArgumentError
 
 
@@ -33,6 +33,7 @@ class Tables:
         array = source.array if source.name is None else self._named.get(source.name)
         if array is None:
             raise ArgumentError(f"the mask reads the table {source.name!r}; give it with --tables FILE.npz")
+        source.check_row_length(array.shape)
         if source.size_of_axis is not None:
             return np.asarray(array.shape[source.size_of_axis])
         self.shapes[lookup] = tuple(array.shape)

@@ -13,7 +13,7 @@ from attnc._entries import Entries
 from attnc._kernel import Kernel, MLAKernel
 from attnc._mla_spec import LatentEntries, MLADecode, trace_mla
 from attnc._spec import trace_spec
-from attnc.compiler.lang.tables import Source
+from attnc.compiler.lang.sources import Source
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Role, Schedule
 from attnc.compiler.targets import find_target

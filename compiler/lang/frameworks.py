@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from attnc.dtypes import LONG_NAMES, dtype_name
+from attnc.dtypes import dtype_name
 
 from . import functions as f
+from . import rows
 from .lines import trace_error
-from .tables import SCALAR_OF_STORED, Table
+from .operands import Operand, mix
+from .protocols import FUNCTIONS, Traced
+from .sources import SCALAR_OF_STORED
 from .value import Value, apply, as_value, cast, where
 
 
@@ -21,7 +23,7 @@ def _logical(op: str) -> Callable[..., Value]:
 
 
 def _with_alpha(op: str) -> Callable[..., Value]:
-    return lambda a, b, alpha=1: apply(op, a, b if alpha == 1 else as_value(b) * alpha)
+    return lambda a, b, alpha=1: apply(op, a, b if alpha == 1 else apply("mul", b, alpha))
 
 
 def _scalar_dtype(like: Any, *choices: Any) -> str:
@@ -53,7 +55,25 @@ def _where(condition: Any, input: Any, other: Any) -> Value:
     return where(condition, input, other)
 
 
-_SPELLINGS: dict[str, Callable[..., Any]] = {
+def _extreme(op: str) -> Callable[..., Any]:
+    """`max` takes a second tensor in PyTorch, but a plain integer there is an axis, as in NumPy."""
+    pairwise, reduced = rows.over_rows(partial(apply, op)), rows.reduction(partial(rows.fold, op))
+
+    def extreme(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if "other" in kwargs or (args and not isinstance(args[0], (int, tuple, type(None)))):
+            return pairwise(x, *args, *kwargs.values())
+        return reduced(x, *args, **kwargs)
+
+    return extreme
+
+
+def _product(a: Any, b: Any) -> Value:
+    if isinstance(b, Operand) or (isinstance(a, Value) and not isinstance(b, Traced)):
+        return mix(a, b)
+    return rows.dot(a, b)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": _with_alpha("add"),
     "sub subtract": _with_alpha("sub"),
     "mul multiply": partial(apply, "mul"),
@@ -62,9 +82,9 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "remainder mod": partial(apply, "mod"),
     "neg negative": partial(apply, "neg"),
     "abs absolute fabs": partial(apply, "abs"),
-    "positive clone detach contiguous item": as_value,
-    "minimum min fmin": f.minimum,
-    "maximum max fmax": f.maximum,
+    "pos positive copy clone detach contiguous item": as_value,
+    "minimum fmin": f.minimum,
+    "maximum fmax": f.maximum,
     "eq equal": partial(apply, "eq"),
     "ne not_equal": partial(apply, "ne"),
     "lt less": partial(apply, "lt"),
@@ -114,37 +134,23 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "new_full": lambda x, size, fill_value, **options: _filled(x, fill_value, **options),
     "new_zeros": lambda x, size=(), **options: _filled(x, 0, **options),
     "new_ones": lambda x, size=(), **options: _filled(x, 1, **options),
-    "getitem": lambda array, index: Table(array)[index],
 }
-_FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
+_ON_WHOLE_ROWS: dict[str, Callable[..., Any]] = {
+    "any": rows.reduction(rows.any_of),
+    "all": rows.reduction(rows.all_of),
+    "sum": rows.reduction(rows.total),
+    "mean": rows.reduction(lambda entries: rows.total(entries) / len(entries)),
+    **{f"a{op}": rows.reduction(partial(rows.fold, op)) for op in ("min", "max")},
+    **{op: _extreme(op) for op in ("min", "max")},
+    "dot vdot inner vecdot": rows.dot,
+    "matmul": _product,
+    "isin": rows.isin,
+    "unsqueeze expand_dims": rows.unsqueeze,
+    "squeeze": rows.squeeze,
+    "getitem": rows.subscript,
+}
 
-
-def call(name: str, *args: Any, **kwargs: Any) -> Value:
-    """Trace the NumPy or PyTorch function, operator or method called `name`."""
-    plain = name.removeprefix("special_")
-    if plain.startswith("__"):
-        plain = plain.strip("_")
-        if plain not in _FUNCTIONS and plain.startswith("r"):
-            plain, args = plain[1:], args[::-1]
-    if plain not in _FUNCTIONS:
-        raise trace_error(
-            f"`{name}` cannot be applied to a traced value",
-            "use elementwise functions that return a new value; docs/language.md lists them",
-        )
-    if not args and "input" in kwargs:
-        args = (kwargs.pop("input"),)
-    result: Value = _FUNCTIONS[plain](*args, **kwargs)
-    return result
-
-
-def attribute(value: Value, name: str) -> Any:
-    if name == "where":
-        return lambda condition, other: where(condition, value, other)
-    if name in _FUNCTIONS:
-        return partial(call, name, value)
-    if name == "dtype":
-        long_name = LONG_NAMES[value.node.dtype]
-        return getattr(sys.modules["torch"], long_name) if "torch" in sys.modules else long_name
-    if name == "device":
-        return "cpu"  # scalars made on it combine with tensors of any device
-    raise AttributeError(f"a traced value has no attribute {name!r}")
+FUNCTIONS.update(
+    {name: rows.over_rows(function) for names, function in _ELEMENTWISE.items() for name in names.split()},
+    **{name: function for names, function in _ON_WHOLE_ROWS.items() for name in names.split()},
+)

@@ -97,7 +97,7 @@ def fmod(a: Any, b: Any) -> Value:
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     value = as_value(a)
     if rounding_mode is None:
-        return value / b
+        return apply("div", value, b)
     if rounding_mode == "floor":
         return value // b
     if rounding_mode == "trunc":

@@ -66,4 +66,11 @@ def diagnostic(line: tuple[str, int], message: str, remedy: str) -> str:
 
 
 def trace_error(message: str, remedy: str, line: tuple[str, int] | None = None) -> TraceError:
-    return TraceError(diagnostic(line or current_line(_is_users), message, remedy))
+    error = TraceError(diagnostic(line or current_line(_is_users), message, remedy))
+    vars(error)["wording"] = message, remedy
+    return error
+
+
+def moved(error: TraceError, line: tuple[str, int]) -> TraceError:
+    message, remedy = vars(error)["wording"]
+    return trace_error(message, remedy, line)

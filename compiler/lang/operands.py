@@ -9,8 +9,7 @@ from attnc.errors import shown
 
 from ..graph import KEYS, QUERIES
 from .lines import trace_error
-from .tables import lookup
-from .value import Value, cast, describe_shape, make
+from .value import Value, cast, describe_shape, lookup, make
 
 COLUMN_MULTIPLE = 8  # 16 bytes of a 16-bit type, the unit that TMA addresses
 

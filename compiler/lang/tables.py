@@ -1,36 +1,42 @@
-"""Arrays that traced functions index. Only an array's type and rank are compiled in."""
+"""Arrays that traced functions index."""
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import replace
+from numbers import Number
 from typing import Any
 
-from attnc.dtypes import dtype_name
 from attnc.errors import ArgumentError, shown
 
-from ..graph import STORED_DTYPES
 from .lines import trace_error
-from .value import Value, as_value, broadcast_shape, cast, constant, make
-
-SCALAR_OF_STORED = dict.fromkeys(STORED_DTYPES, "f32") | {
-    **dict.fromkeys(("i8", "u8", "i16", "i32"), "i32"),
-    "bool": "bool",
-    "i64": "i64",
-}
+from .protocols import Operators, Traced, call
+from .rows import Indexable, subscript
+from .sources import SCALAR_OF_STORED, Source, current_recording, record, stored_dtype
+from .value import Value, is_array, lookup
 
 
-class Table:
-    """An array for mask and score functions to index: given now, or by name at each call."""
+class Table(Indexable, Operators):
+    """An array for mask and score functions to index: given now, or by name at each call.
+
+    Outside a trace it stands for its array, so that the same function also runs on real positions.
+    """
 
     def __init__(
-        self, array: Any = None, *, name: str | None = None, dtype: Any = None, ndim: int | None = None
+        self,
+        array: Any = None,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+        ndim: int | None = None,
+        row_length: int | None = None,
     ) -> None:
         if array is not None:
-            if not (name is None and dtype is None and ndim is None):
+            if not (name is None and dtype is None and ndim is None and row_length is None):
                 raise ArgumentError(
-                    "table got both an array and name=, dtype= or ndim=; give one or the other"
+                    "table got both an array and name=, dtype=, ndim= or row_length=; give one or the other"
                 )
             array = _as_array(array)
             dtype, ndim = array.dtype, len(array.shape)
@@ -39,53 +45,102 @@ class Table:
                 f"table got name={shown(name)}, dtype={shown(dtype)}, ndim={shown(ndim)}; "
                 "give an array, or a name, a dtype and a rank that is at least 0"
             )
+        elif row_length is not None and not (ndim and type(row_length) is int and 0 < row_length < 2**31):
+            raise ArgumentError(
+                f"table got row_length={shown(row_length)} and ndim={ndim}; "
+                f"give the size of its last axis, from 1 to {2**31 - 1}"
+            )
         assert ndim is not None
-        self._array, self._name, self._dtype, self.ndim = array, name, dtype_name(dtype), ndim
-        self._broadcasts = False
-        if self._dtype not in STORED_DTYPES:
-            raise ArgumentError(f"a table cannot hold {self._dtype}; use one of {', '.join(STORED_DTYPES)}")
+        self._array, self._name, self._dtype, self.ndim = array, name, stored_dtype(dtype), ndim
+        self._row_length, self._broadcasts = row_length, False
+
+    def _place(self) -> tuple[Source, tuple[Value, ...]]:
+        source = Source(
+            self._array, self._name, self._dtype, self.ndim, self._broadcasts, None, self._row_length
+        )
+        return source, ()
+
+    def _is_real(self) -> bool:
+        return current_recording() is None and self._array is not None
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The sizes, as traced values: the kernel reads them when it runs."""
-        if recorded_sources.get(None) is None and self._array is not None:
+        if self._is_real():
             return tuple(self._array.shape)
-        return tuple(lookup(_record(self, axis), "i32", ()) for axis in range(self.ndim))
+        sizes = (replace(self._place()[0], size_of_axis=axis, row_length=None) for axis in range(self.ndim))
+        return tuple(lookup(record(size), "i32", ()) for size in sizes)
 
     def __getitem__(self, index: Any) -> Any:
-        if recorded_sources.get(None) is None and self._array is not None:
-            return self._array[index]  # so that the same function also runs eagerly
-        return _Row(self, ())[index]
+        if not self._is_real():
+            return subscript(self, index)
+        return _beside(self._array, index if isinstance(index, tuple) else (index,))[index]
+
+    def _operate(self, name: str, operands: tuple[Any, ...]) -> Any:
+        is_tracing = current_recording() is not None
+        for other in operands:
+            is_number = isinstance(other, (Number, Traced)) or is_array(other)
+            is_same_kind = isinstance(other, Table) and (
+                is_tracing or other is self or name not in ("eq", "ne")
+            )
+            if not (is_number or is_same_kind):
+                return NotImplemented
+        if not self._is_real():
+            return call(name, *operands)
+        return getattr(operator, f"__{name}__")(*real_arrays(operands))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self._is_real():
+            return getattr(ufunc, method)(*real_arrays(args), **kwargs)
+        return call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", *args, **kwargs)
+
+    def __hash__(self) -> int:
+        is_number = self.ndim == 0 and current_recording() is not None
+        return hash(self._as_number()) if is_number else id(self)
+
+    def __bool__(self) -> bool:
+        if current_recording() is None:
+            return True
+        raise trace_error(
+            "a table's contents are read when the kernel runs, so it has no truth value",
+            "write where(table[i], a, b), or `table is not None`",
+        )
 
     def __iter__(self) -> Any:
-        raise trace_error("a table's size is not known while tracing, so it cannot be iterated", "index it")
+        raise trace_error(
+            "a table's size is not known while tracing, so it has no length and cannot be iterated",
+            "index it; table.shape has its sizes, as traced values",
+        )
+
+    def __repr__(self) -> str:
+        return f"<a {self.ndim}-d table of {self._dtype}>"
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where a call finds the array behind a lookup's name."""
-
-    array: Any  # None if it is bound by name
-    name: str | None
-    dtype: str
-    ndim: int
-    broadcasts: bool  # any index is valid on an axis of size 1
-    size_of_axis: int | None  # if set, the lookup reads this size instead of the contents
-
-    @property
-    def label(self) -> str:
-        return "a function's table" if self.name is None else f"tables[{self.name!r}]"
+def real_arrays(things: tuple[Any, ...]) -> list[Any]:
+    return [_beside(thing._array, things) if isinstance(thing, Table) else thing for thing in things]
 
 
-# The arrays that the running trace has read, by their lookups' names.
-recorded_sources: ContextVar[dict[str, Source]] = ContextVar("recorded_sources")
+def _beside(array: Any, others: tuple[Any, ...]) -> Any:
+    """Return `array` as a tensor if it meets one, as NumPy and PyTorch do not mix."""
+    if torch := sys.modules.get("torch"):
+        for other in others:
+            if isinstance(other, torch.Tensor) and not isinstance(array, torch.Tensor):
+                return torch.tensor(array, device=other.device)
+    return array
 
 
-def table(array: Any = None, *, name: str | None = None, dtype: Any = None, ndim: int | None = None) -> Table:
+def table(
+    array: Any = None,
+    *,
+    name: str | None = None,
+    dtype: Any = None,
+    ndim: int | None = None,
+    row_length: int | None = None,
+) -> Table:
     """Wrap `array` for mask and score functions to index, or declare one that `tables=` binds by name."""
-    if isinstance(array, Table) and name is None and dtype is None and ndim is None:
+    if isinstance(array, Table) and name is None and dtype is None and ndim is None and row_length is None:
         return array
-    return Table(array, name=name, dtype=dtype, ndim=ndim)
+    return Table(array, name=name, dtype=dtype, ndim=ndim, row_length=row_length)
 
 
 def broadcasting(array: Any) -> Table:
@@ -120,82 +175,3 @@ def _as_array(array: Any) -> Any:
     if not (hasattr(array, "dtype") and hasattr(array, "shape")):
         raise ArgumentError(f"table got a {type(array).__name__}; give a NumPy, PyTorch, JAX or CuPy array")
     return array
-
-
-def _record(table: Table, size_of_axis: int | None = None) -> str:
-    sources = recorded_sources.get(None)
-    if sources is None:
-        raise trace_error("a named table has no contents yet", "index it inside a mask or score function")
-    for name, known in sources.items():
-        if known.array is table._array and known.name == table._name:
-            if (known.dtype, known.ndim) != (table._dtype, table.ndim):
-                raise trace_error(
-                    f"table {table._name!r} is declared as both {known.ndim}-d {known.dtype} "
-                    f"and {table.ndim}-d {table._dtype}",
-                    "give the two tables different names",
-                )
-            if (known.size_of_axis, known.broadcasts) == (size_of_axis, table._broadcasts):
-                return name
-    name = f"table{len(sources)}"
-    sources[name] = Source(
-        table._array, table._name, table._dtype, table.ndim, table._broadcasts, size_of_axis
-    )
-    return name
-
-
-def lookup(array: str, stored: str, indices: tuple[Value, ...]) -> Value:
-    shape = broadcast_shape(indices)
-    return make("lookup", indices, SCALAR_OF_STORED[stored], shape, array=array, stored=stored)
-
-
-def _as_index(thing: Any) -> Value:
-    if thing is None or thing is Ellipsis or isinstance(thing, slice):
-        raise trace_error(f"a table cannot be indexed by {shown(thing)}", "give one integer for each axis")
-    index = as_value(thing)
-    if index.node.dtype == "f32":
-        raise trace_error("a table cannot be indexed by a float", "divide with //, or convert with .int()")
-    return cast(index, "i32") if index.node.dtype == "bool" else index
-
-
-class _Row:
-    """A table with some of its leading indices given, as in the first half of `t[b][q]`."""
-
-    def __init__(self, table: Table, indices: tuple[Value, ...]) -> None:
-        self.table, self.indices = table, indices
-
-    def __getitem__(self, index: Any) -> Any:
-        indices = (*self.indices, *map(_as_index, index if isinstance(index, tuple) else (index,)))
-        if len(indices) > self.table.ndim:
-            raise _wrong_index_count(self.table, len(indices))
-        if len(indices) < self.table.ndim:
-            return _Row(self.table, indices)
-        return lookup(_record(self.table), self.table._dtype, indices)
-
-    def _incomplete(self, *_: Any) -> Any:
-        raise _wrong_index_count(self.table, len(self.indices))
-
-    # Without these, comparing two rows would quietly give False, and iterating would never end.
-    __eq__ = __ne__ = __bool__ = __iter__ = _incomplete
-
-
-def _wrong_index_count(table: Table, count: int) -> Exception:
-    return trace_error(
-        f"an array with {table.ndim} axes is used with {count} indices", "give one index for each axis"
-    )
-
-
-def scalar_from(thing: Any) -> Value:
-    """Trace something that is neither a traced value nor a Python number."""
-    if isinstance(thing, _Row):
-        raise _wrong_index_count(thing.table, len(thing.indices))
-    if type(thing).__module__.partition(".")[0] in ("numpy", "ml_dtypes") and getattr(thing, "ndim", 1) == 0:
-        return constant(thing.item())
-    if not (isinstance(thing, Table) or hasattr(type(thing), "shape")):
-        raise trace_error(
-            f"{shown(thing)} is used as a number",
-            "use numbers, traced values and indexed tables; return the result",
-        )
-    source = table(thing)
-    if source.ndim and (isinstance(thing, Table) or set(thing.shape) != {1}):
-        raise _wrong_index_count(source, 0)
-    return lookup(_record(source), source._dtype, (constant(0),) * source.ndim)

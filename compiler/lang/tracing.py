@@ -11,17 +11,20 @@ from attnc.errors import ArgumentError, TraceError, shown
 
 from ..graph import KEYS, QUERIES, Node, in_order
 from . import functions
-from .lines import defining_line, raising_line, trace_error
+from .lines import defining_line, moved, raising_line, trace_error
 from .operands import Operand, whole_operand
-from .tables import Source, lookup, recorded_sources
-from .value import Value, as_value, cast, constant, constant_of, describe_shape, make, where
+from .protocols import Traced
+from .rows import Indexable
+from .sources import Source, recording
+from .value import Value, as_value, cast, constant, constant_of, describe_shape, is_array, lookup, make, where
 
 Function = Callable[..., Any]
 _Factory = TypeVar("_Factory", bound=Function)
 _CLASS_WORDS = {
     "Value": "traced value",
     "Table": "table",
-    "_Row": "partly indexed table",
+    "PartlyIndexed": "partly indexed table",
+    "ShortRow": "row",
     "Operand": "matrix (q, k or v)",
     "Position": "program's `at`",
 }
@@ -52,13 +55,16 @@ def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
             f"it is called once as {signature}, on traced values; docs/language.md lists what they allow",
             raising_line(error) or defining_line(function),
         ) from error
-    if result is None or not (isinstance(result, (Value, int, float)) or hasattr(result, "dtype")):
+    if not (isinstance(result, (Traced, Indexable, int, float)) or is_array(result)):
         raise trace_error(
             f"the {role} returns a {_CLASS_WORDS.get(type(result).__name__, type(result).__name__)}",
             "return one number, computed from its arguments and fully indexed tables",
             defining_line(function),
         )
-    return as_value(result)
+    try:
+        return as_value(result)
+    except TraceError as error:  # the function has returned, so the line that the error found is its caller's
+        raise moved(error, defining_line(function)) from None
 
 
 class Position:
@@ -155,21 +161,21 @@ def trace_operands(
     score: Function | None,
     sinks: bool,
 ) -> Trace:
-    sources: dict[str, Source] = {}
-    token = recorded_sources.set(sources)
-    try:
+    with recording() as recorded:
         at = Position(mask, score, sinks)
         output = cast(_run("program", "program(q, k, v, at)", function, *operands, at), "f32").node
         nodes = list(in_order(output))
         _check_structure(output, nodes, defining_line(function))
         _check_spec_is_obeyed(at, set(nodes), defining_line(function))
-    finally:
-        recorded_sources.reset(token)
     read = {node.attrs["array"] for node in nodes if node.op == "lookup"}
     return Trace(
         output,
         at.visible.node,
-        {name: source for name, source in sources.items() if name in read},
+        {
+            name: source
+            for name, source in recorded.sources.items()
+            if name in read or source.row_length is not None
+        },
         frozenset(node.attrs["array"] for node in nodes if node.op == "operand"),
         any(node.op == "softmax" for node in nodes),
     )

@@ -1,28 +1,25 @@
-"""Traced values: Python's operators, type promotion and broadcasting."""
+"""Traced values: constants, reads of arrays, type promotion and broadcasting."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any
+
+from attnc.errors import shown
 
 from ..graph import BIT_OPS, COMPARISONS, FLOAT_OPS, KEYS, QUERIES, SCALAR_DTYPES, SHIFT_OPS, Node
 from .lines import current_line, trace_error
+from .protocols import Traced
+from .sources import SCALAR_OF_STORED, Source, record, source_of
 
 _RANK = {dtype: rank for rank, dtype in enumerate(SCALAR_DTYPES)}
 # On booleans NumPy and PyTorch read these as logic.
 _AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
-        return apply(op, other, self) if reflected else apply(op, self, other)
-
-    return method
-
-
-class Value:
+class Value(Traced):
     """A number for each query and key, known only when the kernel runs."""
 
     __slots__ = ("node",)
@@ -30,112 +27,11 @@ class Value:
     def __init__(self, node: Node) -> None:
         self.node = node
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-
-    def __eq__(self, other: object) -> Value:  # type: ignore[override]
-        return apply("eq", self, other)
-
-    def __ne__(self, other: object) -> Value:  # type: ignore[override]
-        return apply("ne", self, other)
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __neg__(self) -> Value:
-        return apply("neg", self)
-
-    def __pos__(self) -> Value:
-        return self
-
-    def __abs__(self) -> Value:
-        return apply("abs", self)
-
-    def __invert__(self) -> Value:
-        return apply("not", self)
-
-    def __pow__(self, exponent: Any) -> Value:
-        return _call("pow", self, exponent)
-
-    def __rpow__(self, base: Any) -> Value:
-        return _call("pow", base, self)
-
-    def __divmod__(self, other: Any) -> tuple[Value, Value]:
-        return self // other, self % other
-
-    def __round__(self) -> Value:
-        return _call("round", self)
-
-    def __floor__(self) -> Value:
-        return _call("floor", self)
-
-    def __ceil__(self) -> Value:
-        return _call("ceil", self)
-
-    def __matmul__(self, operand: Any) -> Value:
-        from .operands import mix
-
-        return mix(self, operand)
-
-    def __bool__(self) -> NoReturn:
-        raise trace_error(
-            "a traced value has no truth value, so `if`, `and`, `or`, `not`, `min`, `max` "
-            "and `a < b < c` cannot use it",
-            "write where(condition, a, b), &, |, ~, minimum, maximum and (a < b) & (b < c)",
-        )
-
-    def __float__(self) -> NoReturn:
-        raise trace_error(
-            "a traced value is not a Python number, so float() and the `math` module cannot use it",
-            "use the function of attnc.lang, NumPy or torch instead, such as np.exp; convert with .float()",
-        )
-
-    def __index__(self) -> NoReturn:
-        raise trace_error(
-            "a traced value is not a Python integer, so it cannot index a list, bound a range or go to int()",
-            "index attnc.table(array) instead; convert with .int()",
-        )
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise trace_error(
-            "a traced value cannot index, or become, a NumPy array", "index attnc.table(array) instead"
-        )
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Value:
-        return _call(
-            ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", *args, **kwargs
-        )
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Value:
-        return _call(function.__name__, *args, **kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Value:
-        return _call(function.__name__, *args, **(kwargs or {}))
-
-    def __getattr__(self, name: str) -> Any:
-        from .frameworks import attribute
-
-        return attribute(self, name)
+    def _scalar_dtype(self) -> str:
+        return self.node.dtype
 
     def __repr__(self) -> str:
         return f"<traced {self.node.dtype} {describe_shape(self.node.shape)}>"
-
-
-def _call(name: str, *args: Any, **kwargs: Any) -> Value:
-    from .frameworks import call
-
-    return call(name, *args, **kwargs)
 
 
 def make(op: str, args: Iterable[Value], dtype: str, shape: tuple[int, int] = (1, 1), **attrs: Any) -> Value:
@@ -190,9 +86,37 @@ def as_value(thing: Any) -> Value:
         return thing
     if isinstance(thing, (int, float)):
         return constant(thing)
-    from .tables import scalar_from
+    if hasattr(type(thing), "_as_number"):  # a table or a row
+        number: Value = thing._as_number()
+        return number
+    if type(thing).__module__.partition(".")[0] in ("numpy", "ml_dtypes") and getattr(thing, "ndim", 1) == 0:
+        return constant(thing.item())
+    if not is_array(thing):
+        raise trace_error(
+            f"{shown(thing)} is used as a number",
+            "use numbers, traced values and indexed tables; return the result",
+        )
+    is_single = all(size == 1 for size in thing.shape)
+    return read(source_of(thing), (constant(0),) * len(thing.shape) if is_single else ())
 
-    return scalar_from(thing)
+
+def is_array(thing: Any) -> bool:
+    return hasattr(type(thing), "shape") and hasattr(thing, "dtype")
+
+
+def lookup(array: str, stored: str, indices: tuple[Value, ...]) -> Value:
+    shape = broadcast_shape(indices)
+    return make("lookup", indices, SCALAR_OF_STORED[stored], shape, array=array, stored=stored)
+
+
+def read(source: Source, indices: tuple[Value, ...]) -> Value:
+    name = record(source)
+    if len(indices) != source.ndim:
+        raise trace_error(
+            f"an array with {source.ndim} axes is used with {len(indices)} indices",
+            "give one index for each axis, or reduce the last with .any(-1), .all(-1), .sum(-1) or dot",
+        )
+    return lookup(name, source.dtype, indices)
 
 
 def cast(thing: Any, dtype: str) -> Value:

@@ -15,6 +15,7 @@ import attnc.torch
 from attnc import lang, masks, scores
 from attnc._spec import trace_spec
 from attnc.compiler.graph import in_order
+from attnc.compiler.lang.sources import tables_given
 from attnc.torch._packing import pack, unpack
 from attnc.torch._recording import record, replay
 
@@ -22,6 +23,7 @@ IDS = torch.arange(40).reshape(2, 20) // 7
 SLOPES = torch.linspace(0.1, 1, 4)
 BIAS = torch.ones(2, 1, 20, 20, dtype=torch.bfloat16)
 LIMIT, ONE = torch.tensor(5), torch.tensor([2.0])
+FEW, SOME = attnc.table(torch.tensor([1, 3])), torch.tensor([2, 5, 7])
 NAMED = attnc.table(name="ids", dtype="i64", ndim=2)
 
 
@@ -66,6 +68,10 @@ MASKS = {
     "method": Window().keep,
     "partial": partial(strided, 3),
     "flex": or_masks(and_masks(noop_mask, masks.causal()), lambda b, h, q, kv: torch.logical_not(q > kv)),
+    "rows": lambda b, h, q, kv: (
+        (IDS[b, 2:5] == kv.unsqueeze(-1)).any(dim=-1) & torch.all(NAMED[b] < q[..., None])
+    ),
+    "members": lambda b, h, q, kv: torch.isin(kv, SOME) | (h == FEW).any(-1),
     "constant": lambda b, h, q, kv: False,
 }
 SCORES = {
@@ -84,13 +90,17 @@ SCORES = {
     "unary": lambda s, b, h, q, kv: abs(+s) ** 2 - 0.5 * (q / 2).floor(),
     "scalars": lambda s, b, h, q, kv: torch.where(q > kv, s, torch.finfo(s.dtype).min) + q.new_zeros(()),
     "made inside": lambda s, *at: scores.bias(BIAS)(scores.relative(NAMED)(s, *at), *at),
+    "dot": lambda s, b, h, q, kv: (
+        torch.dot(BIAS[b, 0, q], BIAS[b, 0, kv]) + s.to(lang.exp(IDS[b]).sum(-1).dtype)
+    ),
     "lang": lambda s, b, h, q, kv: lang.where(kv < lang.kv_len() - 1, lang.clamp(s, max=2), lang.exp2(s)),
 }
 
 
 def mathematics(role, function, tables, addresses=True):
     """Each lookup is described by its array's address, and not by the name that it happened to get."""
-    trace = trace_spec(attnc.Attention(**{role: function}))
+    with tables_given(tables):
+        trace = trace_spec(attnc.Attention(**{role: function}))
     described = {}
     for node in in_order(trace.output):
         attrs = dict(node.attrs)

@@ -1,5 +1,6 @@
 """Traced functions mean what they mean in NumPy and PyTorch."""
 
+import copy
 import math
 
 import numpy as np
@@ -22,12 +23,14 @@ INTEGER = [
     lambda b, h, q, k: np.fmod(k - q, 3) + np.floor(k) + np.int32(3) * q,
     lambda b, h, q, k: ((k - q) / 2).astype(np.int32),
     lambda b, h, q, k: (q > k) * 3 + (k == 2),
+    lambda b, h, q, k: copy.copy(q) + copy.deepcopy([k])[0] + h.copy() + sum(divmod(20, k + 1)),
 ]
 BOOLEAN = [
     lambda b, h, q, k: ~((q >= k) & (k != 2)) | (b == h),
     lambda b, h, q, k: (q > k) * (k > 1) + (k == 8),
     lambda b, h, q, k: np.logical_xor(np.logical_and(k, b), np.logical_not(h)),
     lambda b, h, q, k: np.int64(5) < k,
+    lambda b, h, q, k: np.isin(h, [0, 2]) ^ np.isin(k, range(3), invert=True) ^ np.isin(q, np.array([4, 7])),
     lambda b, h, q, k: (True & (q > k)) | False,
     lambda b, h, q, k: np.isinf(np.where(k > q, -math.inf, 0.0)),
 ]
@@ -86,6 +89,16 @@ def test_flex_attention_combinators():
     near = flex.or_masks(lambda b, h, q, k: q - k < 2, lambda b, h, q, k: k == 0)
     mask = flex.and_masks(lambda b, h, q, k: q >= k, near, flex.noop_mask)
     np.testing.assert_array_equal(visible(mask), (Q >= KV) & ((Q - KV < 2) | (KV == 0)))
+
+
+def test_a_table_with_no_axes_is_a_number():
+    three = attnc.table(np.array(3))
+
+    def mask(b, h, q, k):
+        return (three == 3) & (three + 1 < k) & (np.square(three) != q)
+
+    np.testing.assert_array_equal(visible(mask), KV > 4)
+    np.testing.assert_array_equal(mask(B, H, Q, KV), KV > 4)
 
 
 def test_large_integers_widen():

@@ -1,6 +1,9 @@
 """What cannot be compiled is refused with the author's line and a remedy."""
 
+import functools
 import math
+import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from attnc.lang import exp, softmax, where
 from .traced import traced
 
 ARRAY = np.zeros((3, 3))
-TABLE = attnc.table(ARRAY)
+TABLE, FLAG = attnc.table(ARRAY), attnc.table(np.array(0))
 
 
 def assert_refused(function, words, **options):
@@ -34,8 +37,9 @@ def assert_refused(function, words, **options):
         (lambda q, k: q > k, r"mask\(b, h, q_idx, kv_idx\)"),
         (lambda b, h, q, k: [1, 2][h] > k, "attnc.table"),
         (lambda b, h, q, k: ARRAY[q, k] > 0, "attnc.table"),
-        (lambda b, h, q, k: TABLE[q] == TABLE[k], "2 axes is used with 1"),
-        (lambda b, h, q, k: TABLE[q] > k, "2 axes is used with 1"),
+        (lambda b, h, q, k: TABLE[q] == TABLE[k], "a row of 3 values is used as one"),
+        (lambda b, h, q, k: TABLE[q], "2 axes is used with 1"),
+        (lambda b, h, q, k: TABLE[q] > k, "a row of 3 values is used as one"),
         (lambda b, h, q, k: TABLE[b, q, k] > 0, "2 axes is used with 3"),
         (lambda b, h, q, k: TABLE[q / 2, k] > 0, "by a float"),
         (lambda b, h, q, k: TABLE[:, k] > 0, "by slice"),
@@ -44,12 +48,60 @@ def assert_refused(function, words, **options):
         (lambda b, h, q, k: q // 0 > k, "division by zero"),
         (lambda b, h, q, k: q > 2**70, "does not fit"),
         (lambda b, h, q, k: np.cumsum(q) > k, "`cumsum` cannot"),
-        (lambda b, h, q, k: q.unsqueeze(0) > k, "no attribute 'unsqueeze'"),
+        (lambda b, h, q, k: q.flatten() > k, "no attribute 'flatten'"),
+        (lambda b, h, q, k: (q == k) | (h in {0}), "no hash(?s:.*)isin"),
+        (lambda b, h, q, k: {0: True}.get(h, False), "no hash"),
+        (lambda b, h, q, k: (b, h) in {(0, 0)}, "no hash"),
+        (lambda b, h, q, k: len({q, k}) == 1, "no hash"),
+        (lambda b, h, q, k: functools.cache(abs)(h) > 0, "no hash"),
+        (lambda b, h, q, k: TABLE[q] in {0}, "no hash"),
+        (lambda b, h, q, k: FLAG in {0}, "no hash"),
+        (lambda b, h, q, k: h in [0, 1], "`in`(?s:.*)isin"),
+        (lambda b, h, q, k: h not in (0, 1), "`in`"),
+        (lambda b, h, q, k: h in range(2), "`in`"),
+        (lambda b, h, q, k: h in np.arange(2), "truth value|NumPy array"),
+        (lambda b, h, q, k: h in TABLE, "`in`"),
+        (lambda b, h, q, k: k in TABLE[q], "`in`"),
+        (lambda b, h, q, k: [0, 1].index(h) > 0, "truth value"),
+        (lambda b, h, q, k: any(TABLE[q] > k), r"\.any\(-1\)"),
+        (lambda b, h, q, k: q > k if FLAG else q < k, "table's contents"),
+        (lambda b, h, q, k: k < len(q), "no length"),
+        (lambda b, h, q, k: k < len(TABLE), "a table has no len"),
+        (lambda b, h, q, k: [*q][0] > k, "cannot be iterated"),
+        (lambda b, h, q, k: q[0] > k, "cannot be indexed by 0"),
+        (lambda b, h, q, k: operator.index(q) > k, "not a Python integer"),
+        (lambda b, h, q, k: math.isnan(q), "`math` module"),
+        (lambda b, h, q, k: complex(q) == 0, "not a Python number"),
+        (lambda b, h, q, k: round(q / 3, 1) > k, "whole number"),
+        (lambda b, h, q, k: f"head{h}" == "head0", "become text"),
+        (lambda b, h, q, k: str(h) == "0", "become text"),
+        (lambda b, h, q, k: pickle.dumps(h) == b"", "pickle"),
+        (lambda b, h, q, k: np.array_equal(h, 0), "`array_equal` cannot"),
+        (lambda b, h, q, k: np.max(q - k, 0) > 0, "no axis to reduce(?s:.*)maximum"),
+        (lambda b, h, q, k: (q > k).any(), "no axis to reduce"),
+        (lambda b, h, q, k: TABLE[q].sum(1) > k, "no axis 1"),
+        (lambda b, h, q, k: (TABLE[q] + TABLE[k, :2]).sum() > k, "rows of 2 and 3"),
+        (lambda b, h, q, k: TABLE[q] @ TABLE[k, :1] > k, "rows of 3 and 1"),
+        (lambda b, h, q, k: (TABLE[q] + 1)[h] > k, "index the table first"),
+        (lambda b, h, q, k: attnc.table(np.ones((1, 1, 2)))[q].any(), "3 axes is used with 1"),
+        (lambda b, h, q, k: attnc.table(np.ones((1, 129)))[q].any(), "129 values.*limit is 128"),
+        (lambda b, h, q, k: attnc.table(name="t", dtype="i32", ndim=2)[q].any(), "row_length="),
+        (lambda b, h, q, k: TABLE[q](), "a partly indexed table is not callable"),
         (lambda b, h, q, k: q > "k", "used as a number"),
     ],
 )
 def test_masks(mask, words):
     assert_refused(mask, words, mask=mask)
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["h in torch.arange(2)", "torch.tensor(h) > 0", "torch.as_tensor([h, q]).any()", "torch.max(q, 0) > k"],
+)
+def test_torch_masks(source):
+    mask = eval(f"lambda b, h, q, k: {source}", {"torch": pytest.importorskip("torch")})
+    with pytest.raises(TraceError, match="^<string>:1: error: "):
+        traced(mask=mask)
 
 
 def test_boolean_score():

@@ -19,7 +19,7 @@ CASES = [
     ("bf16", "kv_cache", lambda rows: rows[..., :512], r"kv_cache is .*bf16\[pages, 64, 576\]"),
     ("bf16", "kv_cache", lambda rows: None, "kv_cache cannot be used"),
     ("bf16", "cache", lambda _: "fp4", "cache is 'fp4'.*fp8_native"),
-    ("bf16", "cache", lambda _: ["bf16"], "cache is a list"),
+    ("bf16", "cache", lambda _: ["bf16"], r"cache is \['bf16'\]"),
     ("bf16", "cache", lambda _: "fp8_flashmla", r"kv_cache is .*u8\[pages, 64, 656\]"),
     ("bf16", "scale", lambda _: None, "scale is None"),
     ("bf16", "page_table", lambda _: None, "page_table is None"),

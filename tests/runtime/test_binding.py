@@ -10,6 +10,8 @@ import pytest
 
 import attnc
 from attnc import simulator
+from attnc.compiler.graph import in_order
+from attnc.compiler.lang.tracing import self_contained
 from attnc.runtime.choice import Choice
 from attnc.runtime.simulation import simulating
 
@@ -291,3 +293,28 @@ def test_entries_hold_all_that_a_call_can_need(recorder, ragged, max_q_len, batc
         offsets = np.zeros(batch + 1, np.int32) if ragged else None
         kernel.workspace_bytes(q, k, k, cu_seqlens_q=offsets, num_splits=num_splits, return_partials=partials)
     assert len(recorder.problems) == len(listed)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_rows_of_another_length_get_their_own_kernel(recorder, named):
+    def mask(b, h, q_idx, kv_idx):
+        chosen = attnc.table(name="chosen", dtype="i64", ndim=2) if named else attnc.table(array)
+        return (chosen[q_idx] == kv_idx).any(-1)
+
+    if named:
+        self_contained(mask)  # as an operator's functions are
+    for length in (2, 3, 2):
+        array = np.zeros((7, length), np.int64)
+        attnc.attention(*qkv(), mask=mask, tables={"chosen": array} if named else None)
+    reads = [sum(node.op == "lookup" for node in in_order(each.output)) for each in recorder.problems]
+    assert (reads, len(recorder.launches)) == ([2, 3], 3)
+
+
+def test_a_compiled_kernel_refuses_rows_of_another_length(recorder):
+    chosen = attnc.table(name="chosen", dtype="i64", ndim=2, row_length=2)
+    spec = attnc.Attention(q_heads=4, kv_heads=2, head_dim=64, mask=lambda b, h, i, j: (chosen[i] == j).any())
+    kernel = attnc.compile(spec)
+    kernel(*qkv(), tables={"chosen": np.zeros((9, 2), np.int64)})
+    with pytest.raises(attnc.Error, match=r"tables\['chosen'\] has shape \[9, 3\].*rows of 2"):
+        kernel(*qkv(), tables={"chosen": np.zeros((9, 3), np.int64)})
+    assert len(recorder.launches) == 1
