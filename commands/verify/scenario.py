@@ -1,4 +1,4 @@
-"""Seeded random arguments for `attnc.attention`, with NaN wherever a right kernel does not look."""
+"""Seeded random arguments for `attnc.attention`. The tests and every command get theirs here."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from attnc.dtypes import LONG_NAMES
-
-from .arithmetic import numpy_dtype
+from . import storage
+from .arrays import NUMPY, Arrays
 from .latent import has_fp8_mmas, mla_reference
 from .reference import Expected, reference
 from .variants import MASKS, SCORES, Extents, Twins
 
-JUNK_PAGE = 2**31 - 5
-PADDING_TOKENS = 3
+# What Q is multiplied by, and how far the scores rise from a sequence's first key to its last.
+SPREADS = {"normal": (1, 0), "sharp": (4, 0), "drifting": (3, 60)}
+FP8_SCALES = (0.02, 0.07)
+LARGEST_UNDER_FP8_SCALES = 8.0
 
 Arguments = dict[str, Any]
 
@@ -34,92 +35,91 @@ class Scenario:
     score: str | None = None  # a key of SCORES
     sinks: bool = False
     ragged: bool = False  # otherwise unequal lengths are padded
+    ragged_keys: bool | None = None  # by default, unpaged keys are stored as the queries are
     page_size: int | None = None
     fp8_scales: str | None = None  # "tensor" or "head", for an e4m3 cache, and for an e4m3 q
     out_dtype: str | None = None
+    q_offset: int | Sequence[int] | None = None
+    kv_offset: int | Sequence[int] | None = None
+    spread: str = "normal"  # a key of SPREADS
+    traps: bool = True  # NaN and junk page ids wherever a right kernel does not look
     seed: int = 0
 
-    def arguments(self) -> Arguments:
-        """Return NumPy arrays, and Twins for the functions."""
+    def arguments(self, arrays: Arrays = NUMPY) -> Arguments:
+        """Return `arrays`' kind of arrays, and Twins for the functions."""
         random = np.random.default_rng(self.seed)
         q_lens, kv_lens = np.array(self.q_lens, np.int32), np.array(self.kv_lens, np.int32)
-        at = Extents(q_lens, kv_lens, self.heads, random)
-        arguments: Arguments = {}
+        stale = np.nan if self.traps else 0.0
 
-        dtype = numpy_dtype(LONG_NAMES[self.dtype])
-        q = self._stored([at.normal(n, self.heads, self.depth) for n in q_lens])
-        if self.ragged:
-            arguments["cu_seqlens_q"] = _offsets(q_lens)
-        elif len(set(self.q_lens)) > 1:
-            arguments["q_lens"] = q_lens
+        q = arrays.normal(random, int(q_lens.sum()), self.heads, self.depth)
+        queries, small = self._store_queries(q_lens)
+        keys, of_keys = self._store_keys(kv_lens, random)
+        small |= of_keys
 
-        if self.page_size:
-            arguments["page_table"] = _shuffled_pages(-(-kv_lens // self.page_size), random)
-        if self.ragged and not self.page_size:
-            arguments["cu_seqlens_k"] = _offsets(kv_lens)
-        elif self.page_size or len(set(self.kv_lens)) > 1:
-            arguments["kv_lens"] = kv_lens
-        for name, depth in (("k", self.depth), ("v", self.v_depth or self.depth)):
-            sequences = [at.normal(n, self.kv_heads, depth) for n in kv_lens]
-            if self.page_size:
-                values = _paged(sequences, arguments["page_table"], self.page_size)
-            else:
-                values = self._stored(sequences)
-            if self.fp8_scales or self.dtype == "e4m3":
-                arguments |= self._quantized(name, values, random)
-            else:
-                arguments[name] = values.astype(dtype)
-        arguments |= self._quantized("q", q, random) if self.dtype == "e4m3" else {"q": q.astype(dtype)}
-        if self.out_dtype:
-            arguments["out_dtype"] = self.out_dtype
+        k = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.depth)
+        self._spread(q, k, kv_lens, arrays)
+        is_fp8_cache = bool(self.fp8_scales) or self.dtype == "e4m3"
+        arguments = self._typed("k", keys.holding(k, arrays, stale), is_fp8_cache, random, arrays)
+        del k  # it may be gigabytes
+        v = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.v_depth or self.depth)
+        arguments |= self._typed("v", keys.holding(v, arrays, stale), is_fp8_cache, random, arrays)
+        arguments |= self._typed("q", queries.holding(q, arrays, stale), self.dtype == "e4m3", random, arrays)
 
+        for name in ("q_offset", "kv_offset"):
+            if (offset := getattr(self, name)) is not None:
+                small[name] = offset if isinstance(offset, int) else np.array(offset, np.int32)
+        at = Extents(q_lens, kv_lens, self.heads, random, small.get("q_offset"), small.get("kv_offset"))
         if self.sinks:
             # Near the log of the denominator, a sink that is dropped or counted twice shows.
-            arguments["sinks"] = at.normal(self.heads) + np.float32(np.log(at.keys) - 1)
+            small["sinks"] = at.normal(self.heads) + np.float32(np.log(at.keys) - 1)
+        arguments |= placed(small, arrays.put)
+        if self.out_dtype:
+            arguments["out_dtype"] = self.out_dtype
         if self.mask:
             arguments["mask"] = MASKS[self.mask](at)
         if self.score:
             arguments["score"] = SCORES[self.score](at)
         return arguments
 
-    def _quantized(self, name: str, values: np.ndarray, random: np.random.Generator) -> Arguments:
-        per_head = self.fp8_scales == "head"
-        scales = random.uniform(0.02, 0.07, values.shape[-2] if per_head else 1).astype(np.float32)
-        return {
-            name: (values / scales[:, None]).astype(numpy_dtype(LONG_NAMES["e4m3"])),
-            f"{name}_scale": scales if per_head else float(scales[0]),
-        }
-
-    def _stored(self, sequences: list[np.ndarray]) -> np.ndarray:
+    def _store_queries(self, lengths: np.ndarray) -> tuple[storage.Storage, Arguments]:
         if self.ragged:
-            return np.concatenate(sequences)
-        lengths = {len(sequence) for sequence in sequences}
-        tokens = max(lengths) + (PADDING_TOKENS if len(lengths) > 1 else 0)
-        padded = np.full((len(sequences), tokens, *sequences[0].shape[1:]), np.nan, np.float32)
-        for row, sequence in zip(padded, sequences):
-            row[: len(sequence)] = sequence
-        return padded
+            return storage.ragged(lengths), {"cu_seqlens_q": storage.offsets(lengths)}
+        return storage.dense(lengths, self.traps), {"q_lens": lengths} if np.ptp(lengths) else {}
 
+    def _store_keys(
+        self, lengths: np.ndarray, random: np.random.Generator
+    ) -> tuple[storage.Storage, Arguments]:
+        if self.page_size:
+            pages = storage.paged(lengths, self.page_size, random, self.traps)
+            return pages, {"page_table": pages.page_table, "kv_lens": lengths}
+        if self.ragged if self.ragged_keys is None else self.ragged_keys:
+            return storage.ragged(lengths), {"cu_seqlens_k": storage.offsets(lengths)}
+        return storage.dense(lengths, self.traps), {"kv_lens": lengths} if np.ptp(lengths) else {}
 
-def _offsets(lengths: np.ndarray) -> np.ndarray:
-    return np.cumsum([0, *lengths], dtype=np.int32)
+    def _spread(self, q: Any, k: Any, kv_lens: np.ndarray, arrays: Arrays) -> None:
+        """The last column makes the drift, under the default scale. MLA's values leave that column out."""
+        gain, rise = SPREADS[self.spread]
+        q *= gain
+        if rise:
+            sequence, place = storage.positions(kv_lens)
+            progress = place / np.maximum(kv_lens[sequence] - 1, 1) - 0.5
+            q[..., -1] = size = (rise * self.depth**0.5) ** 0.5
+            k[..., -1] = arrays.put((size * progress[:, None]).astype(np.float32))
 
-
-def _shuffled_pages(counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Leave page 0 unused: it is where a clamped or zeroed id points."""
-    table = np.full((len(counts), counts.max() + 2), JUNK_PAGE, np.int32)
-    table[:, -1] = -7
-    table[np.arange(table.shape[1]) < counts[:, None]] = 1 + random.permutation(counts.sum())
-    return table
-
-
-def _paged(sequences: list[np.ndarray], table: np.ndarray, page_size: int) -> np.ndarray:
-    used = sum(-(-len(sequence) // page_size) for sequence in sequences)
-    pool = np.full((used + 2, page_size, *sequences[0].shape[1:]), np.nan, np.float32)
-    for pages, sequence in zip(table, sequences):
-        tokens = np.arange(len(sequence))
-        pool[pages[tokens // page_size], tokens % page_size] = sequence
-    return pool
+    def _typed(
+        self, name: str, values: Any, is_fp8: bool, random: np.random.Generator, arrays: Arrays
+    ) -> Arguments:
+        if not is_fp8:
+            return {name: arrays.cast(values, self.dtype)}
+        per_head = self.fp8_scales == "head"
+        scales = random.uniform(*FP8_SCALES, values.shape[-2] if per_head else 1).astype(np.float32)
+        if self.spread != "normal":
+            largest = np.nanmax(abs(arrays.get(values)), initial=LARGEST_UNDER_FP8_SCALES)
+            scales *= largest / LARGEST_UNDER_FP8_SCALES
+        return {
+            name: arrays.cast(values / arrays.put(scales)[:, None], "e4m3"),
+            f"{name}_scale": arrays.put(scales) if per_head else float(scales[0]),
+        }
 
 
 def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:

@@ -23,12 +23,14 @@ class Twins:
 
 @dataclass(frozen=True)
 class Extents:
-    """What a variant's arrays must cover, under the default offsets."""
+    """What a variant's arrays must cover."""
 
     q_lens: np.ndarray
     kv_lens: np.ndarray
     heads: int
     random: np.random.Generator
+    q_offset: Any = None  # as the call gives them
+    kv_offset: Any = None
 
     @property
     def batch(self) -> int:
@@ -42,8 +44,27 @@ class Extents:
     def keys(self) -> int:
         return int(self.kv_lens.max(initial=1))
 
+    @property
+    def first_queries(self) -> np.ndarray:
+        return np.broadcast_to(
+            self.kv_lens - self.q_lens if self.q_offset is None else self.q_offset, self.batch
+        )
+
+    @property
+    def first_keys(self) -> np.ndarray:
+        return np.broadcast_to(0 if self.kv_offset is None else self.kv_offset, self.batch)
+
+    @property
+    def positions(self) -> int:
+        return int(
+            np.maximum(self.first_queries + self.q_lens, self.first_keys + self.kv_lens).max(initial=1)
+        )
+
     def row(self, b: Any, q_idx: Any) -> Any:
-        return q_idx - (self.kv_lens - self.q_lens)[b]
+        return q_idx - self.first_queries[b]
+
+    def column(self, b: Any, kv_idx: Any) -> Any:
+        return kv_idx - self.first_keys[b]
 
     def normal(self, *shape: int) -> np.ndarray:
         return self.random.standard_normal(shape, np.float32)
@@ -75,11 +96,11 @@ def documents(ids: np.ndarray) -> Twins:
 
 
 def _random_ids(at: Extents) -> np.ndarray:
-    return np.cumsum(at.random.random((at.batch, at.keys)) < 1 / 90, axis=1, dtype=np.int32)
+    return np.cumsum(at.random.random((at.batch, at.positions)) < 1 / 90, axis=1, dtype=np.int32)
 
 
 def _prefix_lm(at: Extents) -> Twins:
-    lengths = (at.kv_lens - at.random.integers(0, at.q_lens // 2 + 1)).astype(np.int32)
+    lengths = (at.first_keys + at.kv_lens - at.random.integers(0, at.q_lens // 2 + 1)).astype(np.int32)
     return Twins(lambda put: masks.prefix_lm(put(lengths)), lambda b, h, i, j: (j < lengths[b]) | (j <= i))
 
 
@@ -91,7 +112,8 @@ def _tree(at: Extents) -> Twins:
     bits = (is_ancestor.astype(np.int64) << np.arange(at.queries)).sum(-1)
 
     def plain(b: Any, h: Any, i: Any, j: Any) -> Any:
-        return (at.row(b, j) < 0) | is_ancestor[b, at.row(b, i), np.maximum(at.row(b, j), 0)]
+        node = at.row(b, j)
+        return (node < 0) | (node < at.q_lens[b]) & is_ancestor[b, at.row(b, i), node.clip(0, at.queries - 1)]
 
     return Twins(lambda put: masks.tree(put(bits)), plain)
 
@@ -111,7 +133,7 @@ def _user_documents(at: Extents) -> Twins:
 
 
 def _user_blocks(at: Extents) -> Twins:
-    keep = at.random.random((at.heads, at.keys // 48 + 1, at.keys // 48 + 1)) < 0.6
+    keep = at.random.random((at.heads, at.positions // 48 + 1, at.positions // 48 + 1)) < 0.6
     return user_function(lambda keep: lambda b, h, i, j: keep[h, i // 48, j // 48], keep)
 
 
@@ -119,7 +141,9 @@ def _user_local_indices(at: Extents) -> Twins:
     def mask(b: Any, h: Any, i: Any, j: Any) -> Any:
         return j - lang.kv_offset() < lang.kv_len() - (lang.q_len() - (i - lang.q_offset())) // 2
 
-    return built_in(mask, lambda b, h, i, j: j < at.kv_lens[b] - (at.q_lens[b] - at.row(b, i)) // 2)
+    return built_in(
+        mask, lambda b, h, i, j: at.column(b, j) < at.kv_lens[b] - (at.q_lens[b] - at.row(b, i)) // 2
+    )
 
 
 def _alibi(at: Extents) -> Twins:
@@ -129,7 +153,10 @@ def _alibi(at: Extents) -> Twins:
 
 def _bias(at: Extents) -> Twins:
     bias = at.normal(at.batch, at.heads, at.queries, at.keys)
-    return Twins(lambda put: scores.bias(put(bias)), lambda s, b, h, i, j: s + bias[b, h, at.row(b, i), j])
+    return Twins(
+        lambda put: scores.bias(put(bias)),
+        lambda s, b, h, i, j: s + bias[b, h, at.row(b, i), at.column(b, j)],
+    )
 
 
 def _relative(at: Extents) -> Twins:
@@ -142,7 +169,7 @@ def _relative(at: Extents) -> Twins:
 
 
 def _user_temperature(at: Extents) -> Twins:
-    gains, per_key = 1 + at.normal(at.batch, at.heads) / 4, at.normal(at.keys).astype(np.float16)
+    gains, per_key = 1 + at.normal(at.batch, at.heads) / 4, at.normal(at.positions).astype(np.float16)
     return user_function(
         lambda gains, per_key: lambda s, b, h, i, j: s * gains[b, h] + per_key[j], gains, per_key
     )
