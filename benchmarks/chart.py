@@ -1,4 +1,4 @@
-"""Draw a run's speeds against their targets. Needs matplotlib, and no GPU.
+"""Draw a run's ratios to the best peer. Needs matplotlib, and no GPU.
 
 python benchmarks/chart.py RUN.json docs/performance.png    # from `attnc bench --json RUN.json`
 """
@@ -6,36 +6,33 @@ python benchmarks/chart.py RUN.json docs/performance.png    # from `attnc bench 
 from __future__ import annotations
 
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
-from attnc.commands.bench.cases import PEERS
+from attnc.commands.bench.lineup import PEERS
 
-MET, SHORT = "#2a7ab0", "#e0a030"
+AHEAD, BEHIND = "#2a7ab0", "#e0a030"
 
 
 def draw(run: dict[str, Any]) -> Figure:
-    goals = {case["name"]: case["target"] for case in run["cases"] if re.fullmatch(r"[PVDM]\d", case["name"])}
-    labels = [f"{name}, against {PEERS.get(goal['of'], goal['of'])}" for name, goal in goals.items()]
-    measured, targets = ([goal[key] for goal in goals.values()] for key in ("measured", "ratio"))
+    cases = sorted((case for case in run["cases"] if case["ratio"]), key=lambda case: case["ratio"])
+    ratios = [case["ratio"] for case in cases]
+    lengths = [ratio - 1 for ratio in ratios]
 
-    figure = Figure(figsize=(7.5, 6.5), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.21 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(labels, measured, color=[MET if goal["met"] else SHORT for goal in goals.values()])
-    ticks = axes.scatter(targets, labels, marker="|", s=190, color="black", zorder=2, label="Target")
-    for row, (ratio, target) in enumerate(zip(measured, targets)):
-        axes.text(max(ratio, target) + 0.03, row, f"{ratio:.3f}", va="center", fontsize=9)
-    axes.set(xlabel="attnc's speed, as a multiple of the other's", ylim=(len(labels) - 0.4, -0.6))
-    axes.set_title(run["machine"], fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(
-        handles=[Patch(color=MET, label="Met"), Patch(color=SHORT, label="Short"), ticks], frameon=False
-    )
+    colors = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
+    bars = axes.barh([case["workload"] for case in cases], lengths, left=1, color=colors)
+    labels = [f"{case['ratio']:.2f} {PEERS[case['best_peer']].title}" for case in cases]
+    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(min(ratios) - 0.55, max(ratios) + 0.4), ylim=(-0.7, len(cases) - 0.3))
+    axes.set_xlabel(f"attnc's speed over the best peer's, on one {run['machine'].partition(',')[0]}")
+    axes.tick_params("y", labelsize=8, length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
     return figure
 
 

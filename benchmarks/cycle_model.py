@@ -15,18 +15,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from machine_code import ALL_CASES, spec_for
+from machine_code import ALL_CASES
 
 import attnc
 from attnc.commands.bench.cases import Case
-from attnc.commands.bench.results import OURS
+from attnc.commands.bench.lineup import OURS
+from attnc.commands.bench.specs import situation_of, spec_of
 from attnc.commands.explain.cycles import CARDS, UNITS, Card, Estimate, estimate
 from attnc.commands.explain.stages import Inputs
 from attnc.commands.explain.structure import structure_of
 from attnc.commands.explain.tables import Tables
 from attnc.commands.explain.tiles import classify
 from attnc.compiler.cache import load_or_compile
-from attnc.runtime.choice import Situation
 
 # One case for each shape of schedule, and for each kind of work in the softmax.
 FAMILIES = (
@@ -48,9 +48,8 @@ def print_heads(*heads: str) -> None:
 
 def entry_of(case: Case, card: Card) -> tuple[Inputs, Tables]:
     """The entry that the case's call gets."""
-    kernel = attnc.compile(spec_for(case), card.target)
-    situation = Situation(case.batch, case.q_len, case.batch * case.q_len, max(case.kv_lens), card.sms)
-    variant = kernel._entries.choose(situation._replace(ragged_keys=case.ragged))
+    kernel = attnc.compile(spec_of(case), card.target)
+    variant = kernel._entries.choose(situation_of(case, card.sms))
     return Inputs(*kernel._entries.inputs(variant)), Tables(kernel._sources, {})
 
 
@@ -58,8 +57,8 @@ def predict(case: Case, card: Card) -> tuple[Estimate, float]:
     """Return the seconds too, with the trips dealt evenly to the SMs and nothing else taking any time."""
     inputs, tables = entry_of(case, card)
     found, work = estimate(*inputs, q_len=case.q_len, card=card), structure_of(inputs).work
-    lengths = Counter(case.kv_lens).items()
-    trips = sum(count * classify(inputs, case.q_len, keys, 0, tables).trips for keys, count in lengths)
+    lengths = Counter(zip(case.q_lens, case.kv_lens)).items()
+    trips = sum(count * classify(inputs, *pair, 0, tables).trips for pair, count in lengths)
     cycles = trips * work.head_blocks * work.ctas * found.cycles[found.limit] / card.sms
     return found, cycles / (card.mhz * 1e6)
 

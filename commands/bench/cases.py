@@ -1,37 +1,34 @@
-"""The benchmark's cases, each with the floor that it must reach and the target of its tuning."""
+"""The benchmark's workloads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from attnc.errors import ArgumentError
 
 HOST = "host"
-PEERS = {"cudnn": "cuDNN", "flex": "Flex", "fa2": "FA2", "flashinfer": "FlashInfer", "flashmla": "FlashMLA"}
-BEST_PEER = "best peer"
 LATENT_TOKEN_BYTES = {"bf16": 1152, "fp8_native": 576, "fp8_flashmla": 656}
-
-
-@dataclass(frozen=True)
-class Goal:
-    ratio: float
-    of: str  # a peer, BEST_PEER, a ceiling ("GEMM" or "read"), or the name of another case
+SOFTCAP = 50.0
+DOCUMENT_TOKENS = 1500
+MOST_DRAFT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    q_len: int
+    title: str
+    q_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]
-    q_heads: int
-    kv_heads: int
-    depth: int
-    v_depth: int
-    variant: str
-    floor: Goal | None
-    target: Goal | None
-    peers: tuple[str, ...]
+    q_heads: int = 32
+    kv_heads: int = 8
+    depth: int = 128
+    v_depth: int = 128
+    variant: str = "causal"  # or "full"; or a user function: "window", "softcap", "alibi" or "documents"
+    window: int = 0  # the keys that a query sees under that variant
+    spread: str = "normal"  # of the scores, as a Scenario names it
     page_size: int | None = None
     ragged: bool = False
     fp8_cache: bool = False
@@ -42,129 +39,169 @@ class Case:
         return len(self.kv_lens)
 
     @property
+    def q_len(self) -> int:
+        return max(self.q_lens)
+
+    @property
     def is_decode(self) -> bool:
-        return self.q_len == 1
+        return self.q_len <= MOST_DRAFT_TOKENS
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.q_lens == self.kv_lens
+
+    @property
+    def has_equal_lengths(self) -> bool:
+        return len(set(zip(self.q_lens, self.kv_lens))) == 1
+
+    @property
+    def has_user_function(self) -> bool:
+        return self.variant not in ("full", "causal")
 
     @property
     def counts_bytes(self) -> bool:
         """Whether its rate is GB/s of cache read. With many heads, MLA is bound by its FLOPs."""
         return self.is_decode and not (self.cache and self.q_heads > 64)
 
+    def _visible_keys(self) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+        """Yield, for each sequence, where each query's keys start and stop."""
+        for q_len, kv_len in zip(self.q_lens, self.kv_lens):
+            position = np.arange(kv_len - q_len, kv_len)
+            starts = {
+                "window": np.maximum(position + 1 - self.window, 0),
+                "documents": position - position % DOCUMENT_TOKENS,
+            }
+            stops = np.full(q_len, kv_len) if self.variant == "full" else position + 1
+            yield starts.get(self.variant, 0 * position), stops
+
     @property
-    def compared_case(self) -> str | None:
-        """The case that this one's goals are ratios of. The two are timed in alternation."""
-        return next((goal.of for goal in (self.floor, self.target) if goal and goal.of in CASES), None)
+    def flops(self) -> int:
+        pairs = sum(int((stops - starts).sum()) for starts, stops in self._visible_keys())
+        return 2 * pairs * self.q_heads * (self.depth + self.v_depth)
 
     @property
     def cache_bytes(self) -> int:
+        tokens = sum(int(stops[-1] - starts[0]) for starts, stops in self._visible_keys())
         if self.cache:
-            return sum(self.kv_lens) * LATENT_TOKEN_BYTES[self.cache]
-        return sum(self.kv_lens) * self.kv_heads * (self.depth + self.v_depth) * (1 if self.fp8_cache else 2)
+            return tokens * LATENT_TOKEN_BYTES[self.cache]
+        return tokens * self.kv_heads * (self.depth + self.v_depth) * (1 if self.fp8_cache else 2)
 
     def __str__(self) -> str:
-        shortest, longest = min(self.kv_lens), max(self.kv_lens)
-        keys = str(longest) if shortest == longest else f"{shortest}..{longest}"
+        size = f"{self.batch} × {_span(self.kv_lens)}"
+        if self.cache:
+            return f"{size}, {self.q_heads} heads"
         depth = str(self.depth) if self.depth == self.v_depth else f"{self.depth}/{self.v_depth}"
-        words = [f"{self.batch} x {keys}", f"{self.q_heads}/{self.kv_heads} heads", f"depth {depth}"]
-        words += [] if self.is_decode else [self.variant]
-        words += [f"pages of {self.page_size}"] if self.page_size else []
-        words += ["ragged"] if self.ragged else []
-        words += ["FP8 cache"] if self.fp8_cache else []
-        words += [f"{self.q_len} query token(s)", f"{self.cache} cache"] if self.cache else []
-        return ", ".join(words)
+        return f"{size}, {self.q_heads}/{self.kv_heads} heads of {depth}"
+
+
+def _span(lengths: Sequence[int]) -> str:
+    return "–".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
 
 
 def _prefill(
-    name: str,
-    size: tuple[int, int],
-    heads: tuple[int, int],
-    depth: int,
-    variant: str,
-    floor: Goal,
-    target: Goal,
+    name: str, title: str, lengths: list[int], heads: tuple[int, int] = (32, 8), depth: int = 128
 ) -> Case:
-    batch, tokens = size
-    peers = ("cudnn", "flex", "fa2")
-    return Case(name, tokens, (tokens,) * batch, *heads, depth, depth, variant, floor, target, peers)
+    return Case(name, title, tuple(lengths), tuple(lengths), *heads, depth, depth)
+
+
+def _encoder(name: str, title: str, lengths: list[int], heads: int, depth: int) -> Case:
+    return replace(_prefill(name, title, lengths, (heads, heads), depth), variant="full")
 
 
 def _decode(
-    name: str, kv_lens: list[int], heads: tuple[int, int], depth: int, floor: Goal, target: Goal
+    name: str, title: str, kv_lens: list[int], heads: tuple[int, int] = (32, 8), depth: int = 128
 ) -> Case:
-    peers = ("cudnn", "flashinfer")
-    return Case(name, 1, tuple(kv_lens), *heads, depth, depth, "full", floor, target, peers, page_size=16)
+    return Case(name, title, (1,) * len(kv_lens), tuple(kv_lens), *heads, depth, depth, "full", page_size=16)
 
 
-def _latent(name: str, size: tuple[int, int], heads: int, tokens: int, floor: Goal, target: float) -> Case:
-    (batch, keys), variant = size, "causal" if tokens > 1 else "full"
-    goals, peers = (floor, Goal(target, BEST_PEER)), ("flashmla", "flashinfer")
-    return Case(name, tokens, (keys,) * batch, heads, 1, 576, 512, variant, *goals, peers, 64, cache="bf16")
+def _latent(name: str, title: str, kv_lens: list[int], heads: int = 128) -> Case:
+    return replace(_decode(name, title, kv_lens, (heads, 1), 576), v_depth=512, page_size=64, cache="bf16")
+
+
+def _unequal(count: int) -> list[int]:
+    return [600 + 911 * i % 7000 for i in range(count)]
+
+
+def _prefill_cases() -> list[Case]:
+    p3 = _prefill("P3", "Causal prefill", [8192] * 4)
+    packed = [20 + 53 * i % 300 for i in range(256)]
+    return [
+        _encoder("P1", "No mask, depth 64", [8192] * 4, 32, 64),
+        _encoder("P2", "No mask, depth 128", [8192] * 4, 16, 128),
+        p3,
+        _prefill("P4", "Many short prompts", [1024] * 32),
+        _prefill("P5", "Causal prefill, depth 256", [8192] * 2, (16, 8), 256),
+        _prefill("P6", "Causal prefill, depth 512", [8192], (32, 4), 512),
+        replace(_prefill("P7", "MLA prefill", [8192], (64, 64), 192), v_depth=128),
+        replace(p3, name="P8", title="Sharp scores", spread="sharp"),
+        replace(p3, name="P9", title="Scores that rise with position", spread="drifting"),
+        replace(p3, name="P3-paged", title="Prefill over pages of 16", page_size=16),
+        replace(p3, name="P3-ragged", title="Prefill as a ragged batch", ragged=True),
+        replace(_encoder("E7", "Packed encoder batch, no mask", packed, 16, 64), ragged=True),
+        _encoder("E8", "Vision encoder, no mask", [197] * 256, 12, 64),
+        _prefill("E9", "One short prompt", [512]),
+        _prefill("O1", "Long prompts of odd sizes", [5000] * 3, (28, 4)),
+        _prefill("O2", "Short prompts of odd sizes", [1300] * 21, (40, 8)),
+        replace(p3, name="V1", title="Sliding window of 1,024", variant="window", window=1024),
+        replace(p3, name="V2", title="Soft cap", variant="softcap"),
+        replace(p3, name="V3", title="ALiBi", variant="alibi"),
+        replace(p3, name="V4", title="Packed documents of 1,500", variant="documents"),
+    ]
+
+
+def _decode_cases() -> list[Case]:
+    d1 = _decode("D1", "Paged decode", [8192] * 64)
+    e1 = _decode("E1", "Chunks of 1,500 and 512 with 96 decodes", [6000, 2048, *_unequal(96)])
+    e2 = _decode("E2", "Decode as a ragged batch", _unequal(96))
+    e3 = _decode("E3", "Speculative decode of 4 tokens", _unequal(32), (64, 8))
+    e5 = _decode("E5", "Decode under a window of 128", _unequal(96), (64, 8), 64)
+    return [
+        d1,
+        _decode("D2", "Decode of one long sequence", [131072]),
+        _decode("D3", "Decode of one short sequence", [4096]),
+        _decode("D4", "A few long among many short", [32768] * 4 + [512 + 37 * i for i in range(124)]),
+        _decode("D5", "Decode, depth 64", [8192] * 64, (64, 8), 64),
+        _decode("D6", "Decode, depth 512", [8192] * 16, (32, 4), 512),
+        replace(d1, name="D1-fp8", title="Decode from an FP8 cache", fp8_cache=True),
+        replace(d1, name="D1-page1", title="Decode over pages of 1", page_size=1),
+        replace(e1, q_lens=(1500, 512, *[1] * 96), variant="causal", ragged=True),
+        replace(e2, variant="causal", ragged=True),
+        replace(e3, q_lens=(4,) * 32, variant="causal"),
+        _decode("E4", "Decode of many short sequences", [512] * 256),
+        replace(e5, variant="window", window=128),
+        _decode("E6", "Decode with one KV head", [2048] * 8, (8, 1)),
+        _decode("O3", "Decode of odd sizes", [11111] * 37, (28, 4)),
+        _decode("O4", "Long decode of odd sizes", [50001] * 3, (40, 8)),
+    ]
 
 
 def _latent_cases() -> list[Case]:
-    m1 = _latent("M1", (128, 8192), 16, 1, Goal(0.80, "read"), 1.03)
-    m2 = _latent("M2", (128, 8192), 128, 1, Goal(0.65, "GEMM"), 1.03)
-    peers = ("flashmla",)
+    m1 = _latent("M1", "MLA decode, few heads", [8192] * 128, heads=16)
+    m2 = _latent("M2", "MLA decode", [8192] * 128)
     return [
         m1,
         m2,
-        _latent("M3", (128, 8192), 128, 2, Goal(0.65, "GEMM"), 1.05),
-        _latent("M4", (1, 32768), 128, 1, Goal(0.75, BEST_PEER), 1.10),
-        replace(m1, name="M1-fp8", cache="fp8_native", floor=None, target=Goal(1.7, "M1"), peers=peers),
-        replace(m2, name="M2-fp8", cache="fp8_native", floor=None, target=Goal(1.3, "M2"), peers=peers),
-        replace(m1, name="M1-656", cache="fp8_flashmla", floor=None, target=None, peers=()),
+        replace(m2, name="M3", title="MLA decode of 2 tokens", q_lens=(2,) * 128, variant="causal"),
+        _latent("M4", "MLA decode of one sequence", [32768]),
+        replace(m1, name="M1-fp8", title="MLA decode in FP8, few heads", cache="fp8_native"),
+        replace(m2, name="M2-fp8", title="MLA decode in FP8", cache="fp8_native"),
+        replace(m1, name="M1-656", title="MLA decode from 656-byte tokens", cache="fp8_flashmla"),
+        _latent("O5", "MLA decode of odd sizes", [5555] * 75),
+        _latent("O6", "MLA decode of unequal lengths", [1000 + 1237 * i % 8000 for i in range(64)]),
     ]
 
 
-def _all_cases() -> list[Case]:
-    p3 = _prefill("P3", (4, 8192), (32, 8), 128, "causal", Goal(0.90, "cudnn"), Goal(1.08, "cudnn"))
-    p7 = _prefill("P7", (1, 8192), (64, 64), 192, "causal", Goal(0.85, "cudnn"), Goal(1.05, "cudnn"))
-    d1 = _decode("D1", [8192] * 64, (32, 8), 128, Goal(0.90, "read"), Goal(1.00, "cudnn"))
-    o5 = _latent("O5", (75, 5555), 128, 1, Goal(0.65, "GEMM"), 1.03)
-    skewed = [32768] * 4 + [512 + 37 * i for i in range(124)]
-    return [
-        _prefill("P1", (4, 8192), (32, 32), 64, "full", Goal(0.85, "cudnn"), Goal(1.05, "cudnn")),
-        _prefill("P2", (4, 8192), (16, 16), 128, "full", Goal(0.90, "cudnn"), Goal(1.02, "cudnn")),
-        p3,
-        _prefill("P4", (32, 1024), (32, 8), 128, "causal", Goal(0.85, "cudnn"), Goal(1.10, "cudnn")),
-        _prefill("P5", (2, 8192), (16, 8), 256, "causal", Goal(0.85, "cudnn"), Goal(1.03, "cudnn")),
-        _prefill("P6", (1, 8192), (32, 4), 512, "causal", Goal(0.55, "GEMM"), Goal(0.80, "GEMM")),
-        replace(p7, v_depth=128),
-        replace(p3, name="V1", variant="window", floor=Goal(1.1, "flex"), target=Goal(1.5, "flex")),
-        replace(p3, name="V2", variant="softcap", floor=Goal(1.5, "flex"), target=Goal(2.3, "flex")),
-        replace(p3, name="V3", variant="alibi", floor=Goal(1.1, "flex"), target=Goal(1.4, "flex")),
-        replace(p3, name="V4", variant="documents", floor=Goal(1.1, "flex"), target=Goal(1.6, "flex")),
-        replace(p3, name="P3-paged", page_size=16, floor=Goal(0.95, "P3"), target=None, peers=()),
-        replace(p3, name="P3-ragged", ragged=True, floor=Goal(0.95, "P3"), target=None, peers=()),
-        d1,
-        _decode("D2", [131072], (32, 8), 128, Goal(0.80, "read"), Goal(1.03, "cudnn")),
-        _decode("D3", [4096], (32, 8), 128, Goal(0.80, "cudnn"), Goal(1.15, "cudnn")),
-        _decode("D4", skewed, (32, 8), 128, Goal(0.75, "read"), Goal(0.95, "read")),
-        _decode("D5", [8192] * 64, (64, 8), 64, Goal(0.85, "read"), Goal(1.00, "cudnn")),
-        _decode("D6", [8192] * 16, (32, 4), 512, Goal(0.80, "read"), Goal(0.93, "read")),
-        replace(d1, name="D1-fp8", fp8_cache=True, floor=None, target=Goal(1.8, "D1"), peers=("flashinfer",)),
-        replace(d1, name="D1-page1", page_size=1, floor=None, target=Goal(0.85, "D1"), peers=("flashinfer",)),
-        *_latent_cases(),
-        # Off the grid of round numbers, each with the goals of the case that it is nearest to.
-        _prefill("O1", (3, 5000), (28, 4), 128, "causal", Goal(0.90, "cudnn"), Goal(1.08, "cudnn")),
-        _prefill("O2", (21, 1300), (40, 8), 128, "causal", Goal(0.85, "cudnn"), Goal(1.10, "cudnn")),
-        _decode("O3", [11111] * 37, (28, 4), 128, Goal(0.90, "read"), Goal(1.00, "cudnn")),
-        _decode("O4", [50001] * 3, (40, 8), 128, Goal(0.80, "read"), Goal(1.03, "cudnn")),
-        o5,
-        replace(o5, name="O6", kv_lens=tuple(1000 + 1237 * i % 8000 for i in range(64))),
-    ]
-
-
-CASES = {case.name: case for case in _all_cases()}
+CASES = {case.name: case for case in (*_prefill_cases(), *_decode_cases(), *_latent_cases())}
+FAMILIES = ", ".join(sorted({name[0] for name in CASES}))
 
 
 def select(words: Iterable[str]) -> list[str]:
-    """Turn names, and the letters P, V, D, M and O for whole families, into case names."""
+    """Turn names, and first letters for whole families, into case names."""
     known = [*CASES, HOST]
     chosen: list[str] = []
     for word in words:
         matches = [name for name in known if word.lower() in (name.lower(), name[0].lower())]
         if not matches:
-            raise ArgumentError(f"there is no case {word!r}; use P, V, D, M, O or any of {', '.join(known)}")
+            raise ArgumentError(f"there is no case {word!r}; use any of {FAMILIES}, {', '.join(known)}")
         chosen += [name for name in matches if name not in chosen]
     return chosen

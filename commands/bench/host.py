@@ -15,9 +15,9 @@ from attnc.errors import Error
 
 from .results import HostCost
 
-COLD = HostCost("Cold compile of one kernel, whole process, 2 cores", "s", floor=10, target=3)
-CACHED = HostCost("Cached kernel, from process start to ready", "s", floor=1, target=0.4)
-CALL = HostCost("Python time per call of a compiled kernel", "us", floor=60, target=20)
+COLD = HostCost("Cold compile of one kernel, whole process, 2 cores", "s")
+CACHED = HostCost("Cached kernel, from process start to ready", "s")
+CALL = HostCost("Python time per call of a compiled kernel", "µs")
 
 _COMPILE_ON_TWO_CORES = """
 import os, sys

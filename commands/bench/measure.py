@@ -1,90 +1,48 @@
-"""Check and time one case on the GPU."""
+"""Check and time one case. A contender that crashes or hangs is reported, and the others start again."""
 
 from __future__ import annotations
 
-import subprocess
-import sys
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import torch
+from ..worker import CallFailed, Worker
+from .cases import Case
+from .lineup import PEERS
+from .results import CaseResult, Outcome
 
-from attnc.errors import Error
-
-from .cases import CASES, Case
-from .contenders import PEER_CALLS, Call, UnsupportedError, attnc_call
-from .latent import LATENT_PEER_CALLS, LatentWorkload
-from .results import OURS, CaseResult, Outcome
-from .timing import Graph, time_in_turns
-from .workload import Workload
-
-REASON_CHARACTERS = 300
+SECONDS_TO_ENTER, SECONDS_PER_TURN = 120.0, 20.0
+# A peer that takes this much longer than the best in the first round cannot be the best, and stops there.
+OUT_OF_THE_RACE = 1.15
+REASON_CHARACTERS = 200
 
 
-def describe_machine() -> str:
-    cudnn = torch.backends.cudnn.version() or 0
-    cudnn_version = f"{cudnn // 10000}.{cudnn // 100 % 100}"
-    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn_version}."
-
-
-def workload_of(case: Case) -> Workload:
-    return LatentWorkload(case) if case.cache else Workload(case)
-
-
-def _peer_call(case: Case, peer: str) -> Callable[[Workload], Call]:
-    return LATENT_PEER_CALLS[peer] if case.cache else PEER_CALLS[peer]
-
-
-def measure_case(
-    case: Case, peers: Sequence[str], schedules: Mapping[str, Any], rounds: int, ceilings: dict[str, float]
-) -> CaseResult:
-    work = workload_of(case)
-    entrants: dict[str, tuple[Workload, Callable[[Workload], Call]]] = {OURS: (work, attnc_call)}
-    entrants |= {name: (work, partial(attnc_call, schedule=each)) for name, each in schedules.items()}
-    entrants |= {peer: (work, _peer_call(case, peer)) for peer in case.peers if peer in peers}
-    if case.compared_case:
-        entrants[case.compared_case] = (workload_of(CASES[case.compared_case]), attnc_call)
-
-    outcomes, graphs = {}, {}
-    for name, (its_work, prepare) in entrants.items():
+def measure_case(station: Worker, case: Case, contenders: Mapping[str, Any], rounds: int) -> CaseResult:
+    """`contenders` maps each name to its schedule, or to None."""
+    failed: dict[str, Outcome] = {}
+    outcomes: dict[str, Outcome] = {}
+    while left := [name for name in contenders if name not in failed]:
+        blamed, outcomes = left, {}
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # PyTorch warns once for each back end that it did not pick
-                graphs[name] = Graph(prepare(its_work))
-        except Exception as error:  # the peers refuse with exceptions of many types
-            outcomes[name] = Outcome(refusal=_reason(error))
-        else:
-            check = its_work.problem_with_peer if name in case.peers else its_work.problem_with
-            outcomes[name] = Outcome(wrong=check(graphs[name].result()))
-    for name, seconds in time_in_turns(graphs, rounds).items():
-        outcomes[name].rounds, outcomes[name].sm_mhz = seconds, graphs[name].sm_mhz
-    return CaseResult(case, work.flops, outcomes, ceilings)
+            station.call("begin", case, seconds=SECONDS_TO_ENTER)
+            for name in left:
+                blamed = [name]
+                outcomes[name] = station.call("enter", name, contenders[name], seconds=SECONDS_TO_ENTER)
+            for number in range(rounds):
+                # The clock swings over seconds. In a fixed order, the same contender can meet every trough.
+                for name in _in_the_race(outcomes)[:: -1 if number % 2 else 1]:
+                    blamed = [name]
+                    outcomes[name].add(*station.call("turn", name, seconds=SECONDS_PER_TURN))
+            break
+        except CallFailed as failure:
+            failed |= {name: Outcome(refusal=str(failure)) for name in blamed}
+    outcomes |= failed
+    for outcome in outcomes.values():
+        outcome.refusal = outcome.refusal and " ".join(outcome.refusal.split())[:REASON_CHARACTERS]
+    return CaseResult(case, {name: outcomes[name] for name in contenders})
 
 
-def _reason(error: Exception) -> str:
-    kind = "" if isinstance(error, Error | UnsupportedError) else f"{type(error).__name__}: "
-    return (kind + " ".join(str(error).split()))[:REASON_CHARACTERS]
-
-
-def fill_caches(cases: Sequence[Case], peers: Sequence[str], jobs: int) -> None:
-    """Compile side by side, each case in its own process. Failures show later, when the case runs."""
-
-    def run(case: Case) -> None:
-        code = f"from {__name__} import compile_case; compile_case({case.name!r}, {list(peers)!r})"
-        subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, check=False)
-
-    with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(run, cases))
-
-
-def compile_case(name: str, peers: Sequence[str]) -> None:
-    work = workload_of(CASES[name])
-    compiled_peers = [peer for peer in ("flex", "flashinfer") if peer in peers and peer in work.case.peers]
-    for prepare in (attnc_call, *(_peer_call(work.case, peer) for peer in compiled_peers)):
-        try:
-            prepare(work)()
-        except Exception as error:  # one refusal must not keep the others from compiling
-            print(_reason(error), file=sys.stderr)
+def _in_the_race(outcomes: Mapping[str, Outcome]) -> list[str]:
+    firsts = {name: each.rounds[0] for name, each in outcomes.items() if name in PEERS and each.rounds}
+    best = min((seconds for name, seconds in firsts.items() if not outcomes[name].wrong), default=0)
+    beaten = [name for name, seconds in firsts.items() if seconds > OUT_OF_THE_RACE * best]
+    return [name for name, each in outcomes.items() if not each.refusal and name not in beaten]

@@ -1,4 +1,4 @@
-"""What a run measured, and how that compares with the floors and targets."""
+"""What a run measured."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .cases import BEST_PEER, PEERS, Case, Goal
-
-OURS = "attnc"
+from .cases import Case
+from .lineup import OURS, PEERS
 
 
 @dataclass
@@ -24,63 +23,57 @@ class Outcome:
     def seconds(self) -> float | None:
         return statistics.median(self.rounds) if self.rounds else None
 
+    def add(self, seconds: float, sm_mhz: int | None) -> None:
+        self.rounds.append(seconds)
+        self.sm_mhz += [sm_mhz] if sm_mhz else []
+
 
 @dataclass
 class CaseResult:
     case: Case
-    flops: int
     outcomes: dict[str, Outcome]
-    ceilings: dict[str, float]
+
+    @property
+    def unit(self) -> str:
+        return "GB/s" if self.case.counts_bytes else "TFLOPS"
 
     def rate(self, contender: str) -> float | None:
-        """GB/s of cache read, or TFLOPS."""
-        seconds = self.outcomes.get(contender, Outcome()).seconds
-        if seconds is None:
-            return None
-        return (
-            self.case.cache_bytes / seconds / 1e9 if self.case.counts_bytes else self.flops / seconds / 1e12
-        )
+        work = self.case.cache_bytes / 1e9 if self.case.counts_bytes else self.case.flops / 1e12
+        seconds = self.outcomes[contender].seconds
+        return work / seconds if seconds else None
 
-    def ratio(self, goal: Goal, contender: str = OURS) -> float | None:
-        if goal.of == BEST_PEER:
-            peers = [name for name in PEERS if name in self.outcomes and not self.outcomes[name].wrong]
-            ratios = [self.ratio(Goal(goal.ratio, name), contender) for name in peers]
-            return min(filter(None, ratios), default=None)
-        # Dividing rates, not times, would leave out that an FP8 cache has half the bytes.
-        if goal.of in self.outcomes:
-            ours, theirs = self.outcomes[contender].seconds, self.outcomes[goal.of].seconds
-            return theirs / ours if ours and theirs else None
-        rate, ceiling = self.rate(contender), self.ceilings.get(goal.of)
-        return rate / ceiling if rate and ceiling else None
+    def _right_times(self) -> dict[str, float]:
+        return {name: each.seconds for name, each in self.outcomes.items() if each.seconds and not each.wrong}
 
-    def met(self, goal: Goal, contender: str = OURS) -> bool | None:
-        """None when what the goal refers to was not measured."""
-        outcome, ratio = self.outcomes[contender], self.ratio(goal, contender)
-        if outcome.refusal or outcome.wrong:
-            return False
-        return None if ratio is None else ratio >= goal.ratio
+    @property
+    def best_peer(self) -> str | None:
+        """The fastest peer whose result is right."""
+        times = self._right_times()
+        return min((name for name in times if name in PEERS), key=times.__getitem__, default=None)
+
+    def ratio(self, contender: str = OURS) -> float | None:
+        """How many times as fast as the best peer. A wrong result has no ratio."""
+        times, peer = self._right_times(), self.best_peer
+        return times[peer] / times[contender] if peer and contender in times else None
 
     @property
     def own_contenders(self) -> list[str]:
         """attnc with its default schedule, then with each extra one."""
-        return [name for name in self.outcomes if name not in PEERS and name != self.case.compared_case]
+        return [name for name in self.outcomes if name not in PEERS]
 
     def to_data(self) -> dict[str, Any]:
-        goals = {"floor": self.case.floor, "target": self.case.target}
         return {
             "name": self.case.name,
+            "workload": self.case.title,
             "shape": str(self.case),
-            "flops": self.flops,
+            "flops": self.case.flops,
             "cache_bytes": self.case.cache_bytes,
-            "unit": "GB/s" if self.case.counts_bytes else "TFLOPS",
+            "unit": self.unit,
+            "best_peer": self.best_peer,
+            "ratio": self.ratio(),
             "contenders": {
-                name: {**asdict(outcome), "seconds": outcome.seconds}
-                | ({} if name == self.case.compared_case else {"rate": self.rate(name)})
+                name: {**asdict(outcome), "seconds": outcome.seconds, "rate": self.rate(name)}
                 for name, outcome in self.outcomes.items()
-            },
-            **{
-                name: goal and {**asdict(goal), "measured": self.ratio(goal), "met": self.met(goal)}
-                for name, goal in goals.items()
             },
         }
 
@@ -89,8 +82,6 @@ class CaseResult:
 class HostCost:
     what: str
     unit: str
-    floor: float
-    target: float
     value: float | None = None
     refusal: str | None = None
 

@@ -1,19 +1,13 @@
-"""Run the benchmark.
-
-From Python, extra schedules race the default one, each under its own name:
-
-    from .run import bench
-    from .tables import markdown
-
-    print(markdown(bench(["P3"], peers=["cudnn"], schedules={"deeper rings": schedule})))
-"""
+"""Run the benchmark."""
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -21,23 +15,28 @@ from attnc.compiler.targets import DEFAULT_TARGET
 from attnc.errors import ArgumentError, DeviceError
 
 from . import host
-from .cases import CASES, HOST, PEERS, select
+from .cases import CASES, HOST, select
+from .lineup import OURS, PEERS, peers_for
+from .measure import measure_case
 from .results import Run
+from .stations import fill_caches, new_station
 from .tables import progress_line
+
+SECONDS_PER_STEP = 600.0
 
 
 def bench(
     cases: Sequence[str] = (*CASES, HOST),
     *,
-    peers: Sequence[str] = tuple(PEERS),
-    rounds: int = 3,
+    peers: Sequence[str] | None = None,
+    rounds: int = 4,
     schedules: Mapping[str, Any] | None = None,
     jobs: int = 1,
     on_progress: Callable[[Run], None] | None = None,
 ) -> Run:
-    """Measure `cases`. With `jobs` above 1, that many processes compile them first."""
+    """Measure `cases`. Each library first compiles in `jobs` processes. `schedules` race the default one."""
     names = select(cases)
-    if unknown := [peer for peer in peers if peer not in PEERS]:
+    if unknown := [peer for peer in peers or () if peer not in PEERS]:
         raise ArgumentError(f"there is no peer {unknown[0]!r}; use any of {', '.join(PEERS)}")
     if rounds < 1:
         raise ArgumentError(f"rounds is {rounds}; use 1 or more")
@@ -47,24 +46,27 @@ def bench(
         costs = [*host.start_costs(DEFAULT_TARGET, rounds), replace(host.CALL, refusal=f"needs {missing}")]
         return Run(f"No GPU; compiled for {DEFAULT_TARGET}.", rounds, host=costs)
 
-    # Inductor's pool of workers takes longer to start than one FlexAttention kernel takes to compile.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    from . import contenders, measure, timing
+    chosen, start = [CASES[name] for name in names if name != HOST], time.monotonic()
 
-    target = contenders.device_target()
-    run = Run(measure.describe_machine(), rounds)
-    chosen = [CASES[name] for name in names if name != HOST]
-    if jobs > 1 and len(chosen) > 1:
-        measure.fill_caches(chosen, peers, jobs)
-    if chosen:
-        run.ceilings = timing.measure_ceilings(rounds)
-    for case in chosen:
-        run.cases.append(measure.measure_case(case, peers, schedules or {}, rounds, run.ceilings))
-        print(progress_line(run.cases[-1]), file=sys.stderr, flush=True)
-        if on_progress:
-            on_progress(run)
-    if HOST in names:
-        run.host = [*host.start_costs(target, rounds), host.call_cost(target)]
+    def say(line: str) -> None:
+        print(f"{time.monotonic() - start:4.0f} s  {line}", file=sys.stderr, flush=True)
+
+    with closing(new_station()) as station:
+        with ThreadPoolExecutor(1) as pool:
+            machine = pool.submit(station.call, "describe", seconds=SECONDS_PER_STEP)
+            fill_caches(chosen, peers, max(jobs, 1))
+        run = Run(machine.result(), rounds)
+        if chosen:
+            say("compiled")
+            run.ceilings = station.call("ceilings", rounds, seconds=SECONDS_PER_STEP)
+        for case in chosen:
+            contenders = {OURS: None, **(schedules or {}), **dict.fromkeys(peers_for(case, peers))}
+            run.cases.append(measure_case(station, case, contenders, rounds))
+            say(progress_line(run.cases[-1]))
+            if on_progress:
+                on_progress(run)
+        if HOST in names:
+            run.host = station.call("host_costs", rounds, seconds=SECONDS_PER_STEP)
     return run
 
 

@@ -5,18 +5,44 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnc import Attention, MLADecode, compile, masks
-from attnc.errors import ArgumentError
+import numpy as np
+
+from attnc import Attention, MLADecode, compile, masks, table
 from attnc.runtime.choice import Situation
 
-from .cases import CASES, HOST, Case, select
+from .cases import CASES, DOCUMENT_TOKENS, HOST, SOFTCAP, Case, select
 
 Function = Callable[..., Any]
 
 
+def functions_of(
+    case: Case, put: Function = table, tanh: Function = np.tanh
+) -> tuple[Function | None, Function | None]:
+    """Return the mask and score. With PyTorch's `put` and `tanh`, Flex and the reference run them too."""
+
+    def causal(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return kv_idx <= q_idx
+
+    if case.variant == "window":
+        window = case.window
+        return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (q_idx - kv_idx < window), None
+    if case.variant == "softcap":
+        return causal, lambda s, b, h, q_idx, kv_idx: SOFTCAP * tanh(s / SOFTCAP)
+    if case.variant == "alibi":
+        slopes = put(np.exp2(-8 * np.arange(1, case.q_heads + 1, dtype=np.float32) / case.q_heads))
+        return causal, lambda s, b, h, q_idx, kv_idx: s + slopes[h] * (kv_idx - q_idx)
+    if case.variant == "documents":
+        ids = put(np.tile(np.arange(case.q_len, dtype=np.int32) // DOCUMENT_TOKENS, (case.batch, 1)))
+        return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (ids[b, q_idx] == ids[b, kv_idx]), None
+    return causal if case.variant == "causal" else None, None
+
+
 def spec_of(case: Case, mask: Function | None = None, score: Function | None = None) -> Attention | MLADecode:
-    """`mask` and `score` are the workload's, which the V cases need."""
-    mask = masks.causal() if case.variant == "causal" else mask
+    """`mask` and `score` take the place of the case's own, whose arrays are on the host."""
+    if case.variant == "causal":
+        mask = masks.causal()
+    elif mask is None:
+        mask, score = functions_of(case)
     if case.cache is not None:
         assert case.page_size is not None
         return MLADecode(
@@ -31,10 +57,20 @@ def spec_of(case: Case, mask: Function | None = None, score: Function | None = N
         kv_dtype="e4m3" if case.fp8_cache else None,
         page_size=case.page_size,
         ragged=case.ragged,
-        max_q_len=1 if case.is_decode else None,
+        max_q_len=case.q_len if case.is_decode else None,
         mask=mask,
         score=score,
     )
+
+
+def situation_of(case: Case, sm_count: int) -> Situation:
+    """What picks the entry. In a call, a ragged sequence is known only to be no longer than them all."""
+    total_q, ragged_keys = sum(case.q_lens), case.ragged and not case.page_size
+    queries = total_q if case.ragged and not case.is_decode else case.q_len
+    keys = (
+        sum(case.kv_lens) if ragged_keys else max(case.kv_lens) + -max(case.kv_lens) % (case.page_size or 1)
+    )
+    return Situation(case.batch, queries, total_q, keys, sm_count, ragged_keys=ragged_keys)
 
 
 def precompile(
@@ -42,9 +78,5 @@ def precompile(
 ) -> None:
     """Put in the kernel cache each entry that `cases` will ask for on a GPU with `sm_count` SMs."""
     for case in (CASES[name] for name in select(cases) if name != HOST):
-        if case.variant not in ("full", "causal"):
-            raise ArgumentError(f"{case.name}'s functions capture tensors of the GPU; leave it out")
         entries = compile(spec_of(case), target, schedule)._entries
-        keys = max(case.kv_lens) + -max(case.kv_lens) % (case.page_size or 1)
-        situation = Situation(case.batch, case.q_len, case.batch * case.q_len, keys, sm_count)
-        entries.compiled(entries.choose(situation._replace(ragged_keys=case.ragged)))
+        entries.compiled(entries.choose(situation_of(case, sm_count)))

@@ -1,91 +1,135 @@
-"""A run as Markdown."""
+"""A run as Markdown: the tables of docs/performance.md, of which the first is the README's."""
 
 from __future__ import annotations
 
-from .cases import PEERS, Case, Goal
-from .results import OURS, CaseResult, HostCost, Run
+from .cases import Case
+from .lineup import OURS, PEERS
+from .results import CaseResult, Run
+
+HEADLINES = ("P3", "P6", "V2", "V4", "E7", "D1", "D3", "E1", "M2", "M2-fp8")
+EVEN = 0.03  # ratios this near to 1 count as neither ahead nor behind
 
 
 def markdown(run: Run) -> str:
     parts = [run.machine]
     if run.ceilings:
         gemm, read = run.ceilings["GEMM"], run.ceilings["read"]
-        parts.append(
-            f"Medians of {run.rounds} round(s). Ceilings: GEMM {gemm:.0f} TFLOPS, read {read:.0f} GB/s."
-        )
-    for title in dict.fromkeys(_title(result.case) for result in run.cases):
-        results = [result for result in run.cases if _title(result.case) == title]
-        parts += [f"### {title}", _case_table(results)]
+        parts[0] += f"\nMedians of {run.rounds} round{'s' * (run.rounds > 1)}. "
+        parts[0] += f"Ceilings: GEMM {gemm:,.0f} TFLOPS, read {read:,.0f} GB/s."
+    parts += _comparisons(run.cases)
+    for title in dict.fromkeys(_section(result.case) for result in run.cases):
+        parts += [
+            f"## {title}",
+            _all_contenders([each for each in run.cases if _section(each.case) == title]),
+        ]
     if run.host:
-        rows = [_host_row(cost) for cost in run.host]
-        parts += ["### Host costs", _table(["What", "Measured", "Floor", "Target"], rows)]
-    notes = _notes(run)
-    return "\n\n".join([*parts, "\n".join(notes)] if notes else parts)
-
-
-def _title(case: Case) -> str:
-    family = "MLA decode" if case.cache else "Decode" if case.is_decode else "Prefill"
-    return f"{family} ({'GB/s of cache read' if case.counts_bytes else 'TFLOPS'})"
+        rows = [
+            [cost.what, "" if cost.value is None else f"{cost.value:.3g} {cost.unit}"] for cost in run.host
+        ]
+        parts += ["## Host costs", _table(["What", "Time"], rows)]
+    if notes := _notes(run):
+        parts += ["## Refused or wrong", "\n".join(notes)]
+    return "\n\n".join(parts)
 
 
 def progress_line(result: CaseResult) -> str:
-    cells = [
-        f"{name} {_speed(result, name)}" for name in result.outcomes if name != result.case.compared_case
+    cells = [f"{name} {_figure(result, name)}" for name in result.outcomes]
+    return f"{result.case.name}: {', '.join(cells)} {_unit(result.case)}; ratio {_ratio(result) or 'none'}"
+
+
+def _comparisons(results: list[CaseResult]) -> list[str]:
+    """The summary always holds the worst ratio, so that the choice of headlines cannot hide it."""
+    ratios = {result.case.name: round(ratio, 2) for result in results if (ratio := result.ratio())}
+    if not ratios:
+        return []
+    by_name = {result.case.name: result for result in results}
+    ranked = sorted(ratios, key=ratios.__getitem__)
+    behind = [name for name in ranked if ratios[name] < 1 - EVEN]
+    ahead = [name for name in ranked if ratios[name] > 1 + EVEN]
+    shown = dict.fromkeys([*(name for name in HEADLINES if name in by_name), ranked[0]])
+    parts = [
+        "## Summary",
+        _against_the_best([by_name[name] for name in shown]),
+        f"Of {len(ratios)} workloads that a peer runs, attnc is ahead of the best peer on {len(ahead)}, "
+        f"within {EVEN:.0%} on {len(ratios) - len(ahead) - len(behind)}, and behind on {len(behind)}.",
     ]
-    return f"{result.case.name}: {', '.join(cells)}"
+    if behind:
+        parts += ["## Where attnc is behind", _against_the_best([by_name[name] for name in behind])]
+    return parts
 
 
-def _case_table(results: list[CaseResult]) -> str:
+def _against_the_best(results: list[CaseResult]) -> str:
+    rows = [
+        [
+            result.case.title,
+            str(result.case),
+            f"{_figure(result, OURS)} {_unit(result.case)}",
+            f"{PEERS[peer].title} {_figure(result, peer)}" if (peer := result.best_peer) else "None",
+            _ratio(result),
+        ]
+        for result in results
+    ]
+    return _table(["Workload", "Shape", OURS, "Best peer", "Ratio"], rows)
+
+
+def _all_contenders(results: list[CaseResult]) -> str:
     peers = [peer for peer in PEERS if any(peer in result.outcomes for result in results)]
+    has_rates = not results[0].case.is_prefill  # a prefill's figure is its rate
     rows = [
         [
             result.case.name,
-            str(result.case) if name == OURS else f"schedule {name}",
-            _speed(result, name),
-            *(_speed(result, peer) if name == OURS else "" for peer in peers),
-            _goal(result, result.case.floor, name),
-            _goal(result, result.case.target, name),
+            *([result.case.title, str(result.case)] if name == OURS else [f"Schedule {name}", ""]),
+            _figure(result, name),
+            *(_peer_figure(result, peer) if name == OURS else "" for peer in peers),
+            _ratio(result, name),
+            *[f"{rate:,.0f} {result.unit}" if (rate := result.rate(name)) else ""] * has_rates,
         ]
         for result in results
         for name in result.own_contenders
     ]
-    return _table(["Case", "Shape", OURS, *(PEERS[peer] for peer in peers), "Floor", "Target"], rows)
+    names = [OURS, *(PEERS[peer].title for peer in peers)]
+    return _table(["Case", "Workload", "Shape", *names, "Ratio", *["attnc's rate"] * has_rates], rows)
 
 
-def _speed(result: CaseResult, contender: str) -> str:
-    outcome = result.outcomes.get(contender)
-    if outcome is None:
-        return ""
+def _section(case: Case) -> str:
+    if case.is_prefill:
+        family = "Masks and score functions" if case.has_user_function else "Prefill"
+    else:
+        family = "MLA decode" if case.cache else "Decode and serving steps"
+    return f"{family}, in {_unit(case)}"
+
+
+def _unit(case: Case) -> str:
+    return "TFLOPS" if case.is_prefill else "µs"
+
+
+def _figure(result: CaseResult, contender: str) -> str:
+    outcome = result.outcomes[contender]
     if outcome.seconds is None:
-        return "refuses"
-    time = f" ({outcome.seconds * 1e6:.1f} us)" if result.case.is_decode or result.case.cache else ""
-    return f"{'WRONG at ' if outcome.wrong else ''}{result.rate(contender):.0f}{time}"
+        return "–"
+    value = (result.rate(contender) or 0) if result.case.is_prefill else outcome.seconds * 1e6
+    return f"{'WRONG at ' if outcome.wrong else ''}{value:,.{1 if value < 100 else 0}f}"
 
 
-def _goal(result: CaseResult, goal: Goal | None, contender: str) -> str:
-    if goal is None:
+def _peer_figure(result: CaseResult, peer: str) -> str:
+    if peer not in result.outcomes:
         return ""
-    ratio, met = result.ratio(goal, contender), result.met(goal, contender)
-    verdict = {True: "met", False: "not met", None: "not measured"}[met]
-    return f"{goal.ratio:.2f} {PEERS.get(goal.of, goal.of)}: {verdict}" + (f" ({ratio:.3f})" if ratio else "")
+    return f"**{_figure(result, peer)}**" if peer == result.best_peer else _figure(result, peer)
 
 
-def _host_row(cost: HostCost) -> list[str]:
-    def against(limit: float) -> str:
-        verdict = "not measured" if cost.value is None else "met" if cost.value <= limit else "not met"
-        return f"{limit:g} {cost.unit}: {verdict}"
-
-    measured = "" if cost.value is None else f"{cost.value:.2f} {cost.unit}"
-    return [cost.what, measured, against(cost.floor), against(cost.target)]
+def _ratio(result: CaseResult, contender: str = OURS) -> str:
+    ratio = result.ratio(contender)
+    return f"{ratio:.2f}" if ratio else ""
 
 
 def _notes(run: Run) -> list[str]:
-    cases_by_note: dict[str, list[str]] = {}
+    cases_by_note: dict[tuple[str, str], list[str]] = {}
     for result in run.cases:
         for name, outcome in result.outcomes.items():
             if reason := outcome.refusal or outcome.wrong:
-                cases_by_note.setdefault(f"{PEERS.get(name, name)}: {reason}", []).append(result.case.name)
-    notes = [f"- {', '.join(cases)}, {note}" for note, cases in cases_by_note.items()]
+                title = PEERS[name].title if name in PEERS else name
+                cases_by_note.setdefault((title, reason), []).append(result.case.name)
+    notes = [f"- {title} on {', '.join(cases)}: {reason}" for (title, reason), cases in cases_by_note.items()]
     return notes + [f"- {cost.what}: {cost.refusal}" for cost in run.host if cost.refusal]
 
 

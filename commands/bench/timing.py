@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-WARM_UP_MS = 100.0
-SUSTAINED_MS = 300.0
+WARM_UP_MS = 50.0
+SUSTAINED_MS = 200.0
+REPLAYS_AHEAD = 4
 FLUSH_BYTES = 256 << 20  # several times the L2
 GEMM_SIZE = 8192
 READ_BYTES = 2 << 30
@@ -26,7 +27,6 @@ class Graph:
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
-        self.sm_mhz: list[int] = []  # the clock at the end of each sustained run
         call()  # compiles, loads and plans, none of which can be captured
         torch.cuda.synchronize()
         self.graph = torch.cuda.CUDAGraph()
@@ -43,36 +43,37 @@ class Graph:
 
 def time_in_turns(graphs: Mapping[str, Graph], rounds: int) -> dict[str, list[float]]:
     """Return each graph's median seconds per replay, for each round."""
-    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     seconds: dict[str, list[float]] = {name: [] for name in graphs}
     for number in range(rounds):
         # The clock swings over seconds. In a fixed order, the same contender can meet every trough.
         for name, graph in list(graphs.items())[:: -1 if number % 2 else 1]:
-            _replay_for(WARM_UP_MS, graph, flush)
-            replays = _replay_for(SUSTAINED_MS, graph, flush, reads_clock=True)
-            seconds[name].append(statistics.median(replays) / 1e3)
+            seconds[name].append(take_turn(graph)[0])
     return seconds
 
 
-def _replay_for(duration_ms: float, graph: Graph, flush: Any, reads_clock: bool = False) -> list[float]:
-    """Return each replay's milliseconds. The host stays ahead, so the GPU never rests in between."""
-    ahead = 4
+def take_turn(graph: Graph) -> tuple[float, int | None]:
+    """Return the median seconds of a replay, and the clock at the end if it can be read.
+
+    The host stays ahead, so the GPU never rests between replays.
+    """
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     pairs: list[tuple[Any, Any]] = []
-    while True:
+    elapsed, warming = 0.0, 0
+    while elapsed < WARM_UP_MS + SUSTAINED_MS:
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.zero_()
         start.record()
         graph.graph.replay()
         stop.record()
         pairs.append((start, stop))
-        if len(pairs) > ahead:
-            finished = pairs[-ahead][1]
+        if len(pairs) >= REPLAYS_AHEAD:
+            finished = pairs[-REPLAYS_AHEAD][1]
             finished.synchronize()
-            if pairs[0][0].elapsed_time(finished) >= duration_ms:
-                if reads_clock and find_spec("pynvml"):
-                    graph.sm_mhz.append(torch.cuda.clock_rate())
-                torch.cuda.synchronize()
-                return [start.elapsed_time(stop) for start, stop in pairs]
+            elapsed = pairs[0][0].elapsed_time(finished)
+            warming += elapsed < WARM_UP_MS
+    sm_mhz = torch.cuda.clock_rate() if find_spec("pynvml") else None
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(stop) for start, stop in pairs[warming:]) / 1e3, sm_mhz
 
 
 def measure_ceilings(rounds: int) -> dict[str, float]:

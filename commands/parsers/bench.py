@@ -9,32 +9,32 @@ from pathlib import Path
 
 from attnc.errors import ArgumentError
 
-from ..bench.cases import CASES, HOST, PEERS
+from ..bench.cases import CASES, FAMILIES, HOST
+from ..bench.lineup import PEERS
 from ..bench.results import Run
 
 
 def add(commands: argparse._SubParsersAction) -> None:
-    bench = commands.add_parser("bench", help="time attnc beside cuDNN, FlexAttention and others")
+    bench = commands.add_parser("bench", help="time attnc beside FlashAttention, cuDNN and others")
     bench.add_argument(
         "--cases",
         type=_words,
         default=[*CASES, HOST],
         metavar="A,B",
-        help=f"P, V, D, M or O for a family, or any of {', '.join(CASES)}, {HOST} (default: all)",
+        help=f"any of {FAMILIES} for a family, or of {', '.join(CASES)}, {HOST} (default: all)",
     )
     bench.add_argument(
         "--peers",
         type=_words,
-        default=list(PEERS),
         metavar="A,B",
-        help=f"any of {', '.join(PEERS)}, or none (default: all)",
+        help=f"any of {', '.join(PEERS)}, or none (default: on each case, those that may be fastest)",
     )
-    bench.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
+    bench.add_argument("--rounds", type=int, default=4, help="turns for each contender (default: 4)")
     bench.add_argument(
         "--jobs",
         type=int,
-        default=min(12, (os.cpu_count() or 1) * 3 // 4),
-        help="processes that compile before the timing starts (default: %(default)s)",
+        default=min(8, (os.cpu_count() or 1) // 3 + 1),
+        help="processes in which each library compiles before the timing starts (default: %(default)s)",
     )
     bench.add_argument(
         "--json",

@@ -16,8 +16,8 @@ from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.errors import ArgumentError, Error
 
+from ..worker import CallFailed, Worker
 from .job import Job
-from .worker import CallFailed, Worker
 
 SECONDS_TO_COMPILE = 300.0
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from attnc.errors import Error
 
+from ..worker import CallFailed, Worker
 from .compiling import Compilers
 from .search import FINALISTS, Candidate, Lead, Search
-from .worker import CallFailed, Worker
 
 FINAL_ROUNDS = 5
 GROUP = 8  # candidates that are timed after each fresh time of the default, as the GPU's clock drifts

@@ -15,6 +15,7 @@ from attnc.tunings import identity, store
 from attnc.tunings.record import Record
 
 from ..needs_compiler import require_compiler
+from ..worker import Worker
 from .compiling import Compilers, keep, prepared_kernels
 from .job import Job
 from .judges import Estimator, Stopwatch, check_default
@@ -22,7 +23,6 @@ from .moves import Move, moves_from
 from .report import describe, ranking
 from .search import Candidate, Search
 from .trials import Trials
-from .worker import Worker
 
 
 def _say(progress: str) -> None:

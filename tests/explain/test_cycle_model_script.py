@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 from attnc.commands.bench.cases import CASES
-from attnc.commands.bench.results import OURS, CaseResult, Outcome, Run
+from attnc.commands.bench.lineup import OURS
+from attnc.commands.bench.results import CaseResult, Outcome, Run
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/cycle_model.py"
 
 
 def test_predictions_follow_the_work_the_card_and_the_measured_clock(tmp_path):
     outcomes = {"P3": Outcome([4e-3]), "D1": Outcome([1e-3]), "P6": Outcome(refusal="did not run")}
-    results = [CaseResult(CASES[name], 1, {OURS: outcome}, {}) for name, outcome in outcomes.items()]
+    results = [CaseResult(CASES[name], {OURS: outcome}) for name, outcome in outcomes.items()]
     run = Run("NVIDIA H200", 1, cases=results).to_data()
     run["cases"][0]["contenders"][OURS]["sm_mhz"] = 1500
     (tmp_path / "run.json").write_text(json.dumps(run))

@@ -17,7 +17,7 @@ from attnc.commands.tune.judges import Stopwatch
 from attnc.commands.tune.report import describe, ranking
 from attnc.commands.tune.search import Lead, Search
 from attnc.commands.tune.trials import Trials
-from attnc.commands.tune.worker import CallFailed, Worker
+from attnc.commands.worker import CallFailed, Worker
 from attnc.compiler import cache
 
 from .jobs import job, request
