@@ -10,8 +10,10 @@ from attnc.compiler.schedule import Schedule
 
 from ..verify.accuracy import judge
 from ..verify.arithmetic import arithmetic_for
+from ..verify.arrays import NUMPY, Arrays, TorchArrays
+from ..verify.scenario import first_sequence
 from .expected import expected_of
-from .inputs import Arrays, Inputs, NumpyArrays, TorchArrays
+from .inputs import Inputs
 from .job import Job, Request, Workload
 
 # Rows outside the sample are compared with the default's. This share of a row's largest value is far more
@@ -26,7 +28,7 @@ class Trials:
     def __init__(self, request: Request, device: str | None) -> None:
         """`device` is PyTorch's. With none, a small workload runs in the simulator."""
         self._job = job = Job(request)
-        arrays: Arrays = NumpyArrays() if device is None else TorchArrays(device)
+        arrays: Arrays = NUMPY if device is None else TorchArrays(device)
         self._inputs = Inputs(job, _small(job) if device is None else job.workload, arrays)
         self._expected = expected_of(job, self._inputs)
         self._default_out = self._run(job.default)[0]
@@ -51,7 +53,7 @@ class Trials:
         if _differs_grossly(out, self._default_out):
             return "a row is not finite, or is far from the default schedule's"
         if self._job.spec.batch_invariant and work.batch > 1:
-            alone = self._kernel(schedule)(**self._inputs.first_sequence_alone())
+            alone = self._kernel(schedule)(**first_sequence(self._inputs.arguments))
             if not bool((alone == out[: len(alone)]).all()):
                 return "a sequence's bits depend on the rest of the batch"
         return None

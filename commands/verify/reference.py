@@ -136,9 +136,9 @@ def reference(
     pieces = [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
     for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
         pages = None if page_table is None else page_table[b]
-        keys = _dequantized(arithmetic, _tokens(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
-        values = _dequantized(arithmetic, _tokens(arithmetic, v, b, kv_start, kv_len, pages), v_scale)
-        queries = _tokens(arithmetic, q, b, q_start, q_len, None)
+        keys = _dequantized(arithmetic, tokens_of(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
+        values = _dequantized(arithmetic, tokens_of(arithmetic, v, b, kv_start, kv_len, pages), v_scale)
+        queries = tokens_of(arithmetic, q, b, q_start, q_len, None)
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
         first_key = 0 if kv_offsets is None else kv_offsets[b]
         for chunk in _chunks(rows, q_len, arithmetic.scores_at_once // (heads * max(kv_len, 1))):
@@ -180,7 +180,7 @@ def _per_sequence(value: Any, batch: int) -> list[int] | None:
     return list(plain) if isinstance(plain, list | tuple) else [plain] * batch
 
 
-def _tokens(arithmetic: Arithmetic, array: Any, sequence: int, start: int, length: int, pages: Any) -> Any:
+def tokens_of(arithmetic: Arithmetic, array: Any, sequence: int, start: int, length: int, pages: Any) -> Any:
     """Return one sequence as [tokens, heads, depth]."""
     if pages is not None:
         page_size = array.shape[1]

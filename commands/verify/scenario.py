@@ -97,14 +97,15 @@ class Scenario:
         return storage.dense(lengths, self.traps), {"kv_lens": lengths} if np.ptp(lengths) else {}
 
     def _spread(self, q: Any, k: Any, kv_lens: np.ndarray, arrays: Arrays) -> None:
-        """The last column makes the drift, under the default scale. MLA's values leave that column out."""
+        """The last column makes the drift, in values that BF16 holds, so that no wider type rounds them."""
         gain, rise = SPREADS[self.spread]
         q *= gain
         if rise:
             sequence, place = storage.positions(kv_lens)
             progress = place / np.maximum(kv_lens[sequence] - 1, 1) - 0.5
-            q[..., -1] = size = (rise * self.depth**0.5) ** 0.5
-            k[..., -1] = arrays.put((size * progress[:, None]).astype(np.float32))
+            q[..., -1] = size = round((rise * self.depth**0.5) ** 0.5)
+            keys = rise * self.depth**0.5 / size * progress[:, None]
+            k[..., -1] = arrays.put(NUMPY.cast(keys, "bf16").astype(np.float32))
 
     def _typed(
         self, name: str, values: Any, is_fp8: bool, random: np.random.Generator, arrays: Arrays
@@ -131,6 +132,18 @@ def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
         return put(value) if isinstance(value, np.ndarray) else value
 
     return {name: place(value) for name, value in arguments.items()}
+
+
+def first_sequence(arguments: Arguments) -> Arguments:
+    """Return the arguments of a batch that has only sequence 0."""
+    kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "q_offset", "kv_offset", "q"), 1)
+    if "page_table" not in arguments:
+        kept["k"] = kept["v"] = 1
+    for offsets, names in (("cu_seqlens_q", "q"), ("cu_seqlens_k", "kv")):
+        if offsets in arguments:
+            kept |= {offsets: 2, **dict.fromkeys(names, int(arguments[offsets][1]))}
+    arrays = (name for name in kept if getattr(arguments.get(name), "ndim", 0))
+    return arguments | {name: arguments[name][: kept[name]] for name in arrays}
 
 
 def expected_for(arguments: Arguments, target: str = "", **options: Any) -> Expected:

@@ -10,7 +10,8 @@ import pytest
 import attnc
 from attnc._targets import best_target
 from attnc.commands.verify.accuracy import judge
-from attnc.commands.verify.arithmetic import dtype_name, numpy_dtype
+from attnc.commands.verify.arithmetic import numpy_dtype
+from attnc.commands.verify.arrays import TorchArrays
 from attnc.commands.verify.scenario import expected_for, placed
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import LONG_NAMES
@@ -119,24 +120,16 @@ class Gpu(Backend):
         import torch
 
         self.torch, self.device = torch, torch.device("cuda", device)
+        self.arrays = TorchArrays(self.device)
         self.target = target or best_target(torch.cuda.get_device_capability(device)).name
         self.options = {"target": target} if target else {}
 
     def put(self, array):
-        """Copy the whole buffer under a view, so that its strides, offset and surroundings survive."""
-        torch, owner = self.torch, array
-        if array.size == 0:
-            return self.empty(array.shape, array.dtype)
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        raw = torch.from_numpy(owner.ravel("K").view(np.uint8).copy()).to(self.device)
-        strides = [stride // array.itemsize for stride in array.strides]
-        offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
-        return raw.view(getattr(torch, array.dtype.name)).as_strided(array.shape, strides, offset)
+        return self.arrays.put(array)
 
     def get(self, tensor):
         assert tensor.device == self.device
-        return tensor.cpu().double().numpy().astype(numpy_dtype(dtype_name(tensor)))
+        return self.arrays.get(tensor)
 
     def empty(self, shape, dtype):
         return self.torch.empty(shape, dtype=getattr(self.torch, np.dtype(dtype).name), device=self.device)

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from attnc.commands.tune.expected import expected_of
-from attnc.commands.tune.inputs import Inputs, NumpyArrays
+from attnc.commands.tune.inputs import Inputs
 from attnc.commands.tune.trials import Trials
+from attnc.commands.verify.arrays import NUMPY
 from attnc.commands.verify.latent import mla_reference
 from attnc.commands.verify.reference import reference
+from attnc.commands.verify.scenario import first_sequence
 
 from ..support.backends import Gpu
 from .jobs import IDS, job, request, saved_ids
@@ -32,7 +34,7 @@ def tables_for(name, folder):
 @pytest.mark.parametrize("name", PLAIN)
 def test_the_graphs_reference_agrees_with_the_plain_one(name, tmp_path):
     tuned = job(name, kv_lens=(150, 90), target="sm_100a", **tables_for(name, tmp_path))
-    inputs = Inputs(tuned, tuned.workload, NumpyArrays())
+    inputs = Inputs(tuned, tuned.workload, NUMPY)
     ours = expected_of(tuned, inputs)
     plain = (mla_reference if "cache" in PLAIN[name] else reference)(**inputs.arguments, **PLAIN[name])
     np.testing.assert_array_equal([ours.sequences, ours.tokens], [plain.sequences, plain.tokens])
@@ -98,16 +100,16 @@ def test_a_lost_row_outside_the_sample_is_found(causal, monkeypatch, value):
 
 def test_bits_that_depend_on_the_batch_are_found(monkeypatch):
     trials = Trials(request("invariant", kv_lens=(150, 90)), None)
-    alone = trials._inputs.first_sequence_alone()
+    alone = first_sequence(trials._inputs.arguments)
     monkeypatch.setattr(
-        trials._inputs, "first_sequence_alone", lambda: alone | {"scale": alone["scale"] * 1.01}
+        "attnc.commands.tune.trials.first_sequence", lambda _: alone | {"scale": alone["scale"] * 1.01}
     )
     assert "depend on the rest of the batch" in trials.fault_of(trials._job.default)
 
 
 def test_a_large_workload_is_sampled_from_its_first_longest_and_last_sequences():
     tuned = job("causal", batch=5, q_len=2000, kv_lens=(2000, 2000, 2100))
-    expected = expected_of(tuned, Inputs(tuned, tuned.workload, NumpyArrays()))
+    expected = expected_of(tuned, Inputs(tuned, tuned.workload, NUMPY))
     assert set(expected.sequences) == {0, 2, 4}
     assert {0, 1999} <= set(expected.tokens) and len(expected.tokens) < 2000
     assert expected.out.shape == (len(expected.tokens), 4, 64)
