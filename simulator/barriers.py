@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from .errors import IllegalInstruction, Place, Race
 from .lanes import Array
+from .operations import Operation
 from .ordering import DONE, PROXY, REACHED, Access, Agents, join
-
-if TYPE_CHECKING:
-    from .operations import Operation
 
 _MAX_COUNT = 2**20 - 1
 

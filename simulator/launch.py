@@ -94,7 +94,7 @@ def launch(
     memory = memory.copy()
     registers = registers or program.entry.directives.get("maxnreg", (0,))[0]
     state = Grid(
-        program=program,
+        image=program.image,
         size=grid,
         block=block,
         cluster=cluster,
@@ -132,7 +132,7 @@ def launch(
     # GPU arithmetic never traps.
     with bar, np.errstate(all="ignore"):
         for index in indices:
-            Scheduler(Cluster(state, index), chance, policy).run(heartbeat)
+            Scheduler(program, Cluster(state, index), chance, policy).run(heartbeat)
             bar.update()
     state.traffic.check_ended_last()
     return Result(state.trace or Trace(), frozenset(state.forms), state.instructions, state.traffic)

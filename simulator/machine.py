@@ -5,26 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import undefined
 from .barriers import MBarrier, Rendezvous
 from .errors import IllegalInstruction, Misaligned, OutOfBounds, Place, Race, Uninitialized
+from .image import Image
 from .lanes import WARP_SIZE, Array, Lanes, lanes_of
 from .memory import Memory
 from .operations import Operation, Stream, Wait
 from .ordering import DONE, REACHED, Access, Agents
 from .shared_memory import OFFSET_MASK, RANK_SHIFT, SHARED_BASE, SharedMemory
-from .special_registers import special_register
 from .tensor_memory import TensorMemory
 from .trace import Trace
 from .traffic import Traffic
 from .warpgroup import Warpgroup, WgmmaRegisters
-
-if TYPE_CHECKING:
-    from .program import Program
 
 Dim3 = tuple[int, int, int]
 RowIndex = Array | slice | int
@@ -36,7 +32,7 @@ _SPARE_AGENTS_PER_CTA = 320
 class Grid:
     """What all the clusters of a launch share."""
 
-    program: Program
+    image: Image
     size: Dim3
     block: Dim3
     cluster: Dim3
@@ -105,7 +101,7 @@ class Cta:
             for outer, size, inner in zip(cluster.index, grid.cluster, self.index_in_cluster, strict=True)
         )
         self.index: Dim3 = (x, y, z)
-        self.shared = SharedMemory(grid.program.layout.static_shared_bytes + grid.dynamic_shared_bytes)
+        self.shared = SharedMemory(grid.image.layout.static_shared_bytes + grid.dynamic_shared_bytes)
         self.named_barriers: dict[int, Rendezvous] = {}
         self.warpgroups: dict[int, Warpgroup] = {}
         # Per thread of one warp, the registers that `setmaxnreg.dec` has given back.
@@ -150,17 +146,15 @@ class Warp:
         self.role = grid.roles.get(number)
         self.live = (1 << min(WARP_SIZE, math.prod(grid.block) - number * WARP_SIZE)) - 1
         self.paths = [Path(0, lanes_of(self.live))]
-        self.statement = grid.program.statements[0]
+        self.statement = grid.image.statements[0]
 
         # One row of 32 lanes for each 32 bits of register; see `Rows`.
-        self.rows: Array = grid.program.initial_rows.copy()
+        self.rows: Array = grid.image.initial_rows.copy()
         self.views = (self.rows, self.rows.view(np.int32), self.rows.view(np.float32))
-        for name, row in grid.program.preset_rows.items():
-            self.rows[row] = special_register(name, self)
         self.marks: Array | None = None
-        self.local = np.full((WARP_SIZE, grid.program.layout.local_bytes), 0xFF, np.uint8)
+        self.local = np.full((WARP_SIZE, grid.image.layout.local_bytes), 0xFF, np.uint8)
         self.local_marks = np.full(self.local.shape, undefined.NEVER_WRITTEN, undefined.MARK)
-        self.wgmma = WgmmaRegisters(len(self.rows)) if grid.program.uses_wgmma else None
+        self.wgmma = WgmmaRegisters(len(self.rows)) if grid.image.uses_wgmma else None
         self.registers = grid.registers
         self.registers_known = grid.registers_known
 
@@ -219,7 +213,7 @@ class Warp:
     def require_defined(self, marks: Array | None, use: str) -> None:
         if marks is not None:
             raise Uninitialized(
-                f"uninitialized data {use}\n  {undefined.origin(marks, self.grid.program.statements)}"
+                f"uninitialized data {use}\n  {undefined.origin(marks, self.grid.image.statements)}"
             )
 
     def touch_global(self, starts: Array, nbytes: int, *, write: bool) -> None:

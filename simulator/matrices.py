@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from . import undefined
-from .arithmetic.formula import SMALL_FLOATS
 from .errors import IllegalInstruction, Unsupported
 from .lanes import Array
-from .ptx import Statement, type_bits
+from .ptx import SMALL_FLOATS, type_bits
 from .shared_memory import CHUNK, Cells, SharedMemory, cells_at, swizzled
+from .statements import Statement
 
 K_BYTES = 32
 _CORE_ROWS = 8

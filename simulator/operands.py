@@ -6,23 +6,21 @@ import re
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .errors import IllegalInstruction, Unsupported
+from .image import Layout
 from .lanes import ALL_LANES, Array, Lanes
-from .ptx import Entry, Statement, Variable, split_operands, type_bits
-from .shared_memory import SHARED_BASE
+from .machine import Warp
+from .operations import Wait
+from .ptx import split_operands, type_bits
 from .special_registers import ADDRESS_OF, HIGH_HALF, SPECIAL_REGISTER
-
-if TYPE_CHECKING:
-    from .machine import Warp
-    from .operations import Wait
+from .statements import Statement
 
 # 32 bits of an operand: the name of a register or of its high half, or a constant.
 Cell = str | int
-Run = Callable[["Warp", Lanes], "Wait | None"]
+Run = Callable[[Warp, Lanes], Wait | None]
 
 SINK = "_"
 _OFFSET = re.compile(r"([^+\s-]+)\s*(?:\+\s*(-?\s*\w+)|(-\s*\w+))?")
@@ -40,29 +38,6 @@ class Rows:
 
     def array(self, cells: Iterable[Cell]) -> Array:
         return np.array([self.of(cell) for cell in cells], np.intp)
-
-
-class Layout:
-    """Where an entry's parameters and variables are, each within its state space."""
-
-    def __init__(self, entry: Entry) -> None:
-        self.variables = {variable.name: variable for variable in (*entry.parameters, *entry.variables)}
-        self.offsets: dict[str, int] = {}
-        shared = [variable for variable in entry.variables if variable.space == "shared"]
-        self.parameter_bytes = self._place(entry.parameters, 0)
-        self.local_bytes = self._place([item for item in entry.variables if item.space == "local"], 0)
-        end = self._place([variable for variable in shared if variable.nbytes], SHARED_BASE)
-        # All the arrays of unstated size are the dynamic shared memory, which follows the static.
-        dynamic = [variable for variable in shared if not variable.nbytes]
-        end += -end % max((variable.alignment for variable in dynamic), default=1)
-        self._place(dynamic, end)
-        self.static_shared_bytes = end - SHARED_BASE
-
-    def _place(self, variables: list[Variable], end: int) -> int:
-        for variable in variables:
-            self.offsets[variable.name] = end = end + -end % variable.alignment
-            end += variable.nbytes
-        return end
 
 
 class Qualifiers:

@@ -10,12 +10,14 @@ import numpy as np
 from .arithmetic import ARITHMETIC, decode_arithmetic
 from .control_flow import convergence_order
 from .errors import IllegalInstruction, SimulationError, Unsupported
+from .image import Image, Layout
 from .instructions import decode_instruction
 from .lanes import WARP_SIZE, Array
-from .operands import Binder, Layout, Qualifiers, Rows, Run, Value
-from .ptx import Statement, parse
+from .operands import Binder, Qualifiers, Rows, Run, Value
+from .ptx import parse
 from .segments import Segment
 from .special_registers import ADDRESS_OF, SPECIAL_REGISTER
+from .statements import Statement
 
 # A NaN as f32 and as either half, so that a register that was never written does not pass for a number.
 UNWRITTEN_REGISTER = 0x7FFFFFAD
@@ -48,13 +50,11 @@ class Step:
 class Program:
     def __init__(self, ptx: str, name: str) -> None:
         self.entry = parse(ptx, name)
-        self.statements = self.entry.statements
         self.layout = Layout(self.entry)
-        self.uses_wgmma = any(statement.opcode.startswith("wgmma") for statement in self.statements)
         self.steps: list[Step] = []
         self._rows = Rows()
         step_of = {}
-        for statement in self.statements:
+        for statement in self.entry.statements:
             step_of[statement.index] = len(self.steps)
             try:
                 self._decode(statement)
@@ -72,7 +72,9 @@ class Program:
         ]
         for step, order in zip(self.steps, convergence_order(successors), strict=True):
             step.order = order
-        self._lay_out_rows()
+        self.preset_rows: dict[str, int] = {}
+        uses_wgmma = any(statement.opcode.startswith("wgmma") for statement in self.entry.statements)
+        self.image = Image(self.entry.statements, self.layout, self._lay_out_rows(), uses_wgmma)
 
     def _decode(self, statement: Statement) -> None:
         binder = Binder(statement, self._rows, self.layout, Qualifiers(statement.opcode))
@@ -100,16 +102,16 @@ class Program:
         step.writes = np.array(binder.written, np.intp)
         self.steps.append(step)
 
-    def _lay_out_rows(self) -> None:
+    def _lay_out_rows(self) -> Array:
         numbers = self._rows.numbers
         temporaries = max((step.segment.temporaries for step in self.steps if step.segment), default=0)
-        self.initial_rows = np.full((len(numbers) + temporaries, WARP_SIZE), UNWRITTEN_REGISTER, np.uint32)
-        self.preset_rows: dict[str, int] = {}
+        initial_rows = np.full((len(numbers) + temporaries, WARP_SIZE), UNWRITTEN_REGISTER, np.uint32)
         for cell, row in numbers.items():
             if isinstance(cell, int):
-                self.initial_rows[row] = cell
+                initial_rows[row] = cell
             elif cell.startswith(ADDRESS_OF) or SPECIAL_REGISTER.fullmatch(cell):
                 self.preset_rows[cell] = row
+        return initial_rows
 
 
 def _decode_branch(binder: Binder, step: Step) -> None:

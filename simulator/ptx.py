@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 from .errors import InvalidLaunch, Unsupported
+from .statements import Scope, Statement
 
-_QUOTED_CHARACTERS = 150
+SMALL_FLOATS: dict[str, Any] = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?', re.MULTILINE)
 _BODY_ITEM = re.compile(
@@ -23,59 +33,6 @@ _VARIABLE = re.compile(
 _MODULE_VARIABLE = re.compile(
     r"^[ \t]*(?:\.(?:extern|visible|weak)\s+)*(\.(?:shared|global|const)\s[^;]*);", re.MULTILINE
 )
-_NUMBERED = re.compile(r"(.*?)(\d+)")
-
-
-@dataclass
-class Scope:
-    """The registers and labels of one `{ }` block."""
-
-    parent: Scope | None
-    number: int
-    registers: dict[str, int] = field(default_factory=dict)
-    register_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
-    labels: dict[str, int] = field(default_factory=dict)
-    branch_tables: dict[str, list[str]] = field(default_factory=dict)
-
-    def register(self, name: str) -> tuple[str, int] | None:
-        """A register's name, made unique in the entry, and its width in bits."""
-        bits = self.registers.get(name)
-        if bits is None and self.register_ranges and (numbered := _NUMBERED.fullmatch(name)):
-            width, count = self.register_ranges.get(numbered[1], (0, 0))
-            if int(numbered[2]) < count:
-                bits = self.registers[name] = width
-        if bits is not None:
-            return (f"{name}@{self.number}" if self.number else name), bits
-        return self.parent.register(name) if self.parent else None
-
-    def label(self, name: str) -> int | None:
-        if name in self.labels:
-            return self.labels[name]
-        return self.parent.label(name) if self.parent else None
-
-    def branch_table(self, name: str) -> list[str] | None:
-        if name in self.branch_tables:
-            return self.branch_tables[name]
-        return self.parent.branch_table(name) if self.parent else None
-
-
-@dataclass(eq=False, slots=True)
-class Statement:
-    index: int
-    line: int
-    text: str
-    source: str | None
-    scope: Scope
-    guard: str | None = None
-    opcode: str = ""
-    operands: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        text = " ".join(self.text.split())
-        if len(text) > _QUOTED_CHARACTERS:
-            text = f"{text[: _QUOTED_CHARACTERS - 55]} ... {text[-50:]}"
-        source = f" (from {self.source})" if self.source else ""
-        return f"PTX line {self.line}{source}: {text}"
 
 
 @dataclass

@@ -13,7 +13,8 @@ from .lanes import Lanes, lanes_of, true_lanes
 from .machine import Cluster, Cta, Path, Warp
 from .operations import Operation
 from .ordering import DONE
-from .program import Step
+from .program import Program, Step
+from .special_registers import preset
 from .trace import InFlight, Moment
 
 Policy = Literal["random", "late", "early"]
@@ -27,9 +28,10 @@ _LOADS = ("tma_load", "cp_async")
 
 
 class Scheduler:
-    def __init__(self, cluster: Cluster, chance: random.Random, policy: Policy) -> None:
+    def __init__(self, program: Program, cluster: Cluster, chance: random.Random, policy: Policy) -> None:
+        preset(cluster, program.preset_rows)
         self.cluster = cluster
-        self.steps = cluster.grid.program.steps
+        self.steps = program.steps
         self.chance = chance
         self.policy = policy
         # Uneven speeds let some warps run far ahead of others, which a fair choice would rarely do.

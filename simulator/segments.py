@@ -8,17 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .arithmetic.formula import SELECT, Assignment, Formula
 from .lanes import Array, Lanes
+from .machine import RowIndex, Warp
 from .operands import SINK, Cell, Rows
-from .ptx import Statement
-
-if TYPE_CHECKING:
-    from .machine import RowIndex, Warp
+from .statements import Statement
 
 Step = Callable[[tuple[Array, ...]], None]
 

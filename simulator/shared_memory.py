@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .barriers import MBarrier
 from .errors import Misaligned, MissingFence, OutOfBounds, Race
 from .lanes import Array
 from .ordering import DONE, PROXY, Access, AccessLog, Conflict, Footprint
 from .undefined import MARK, NEVER_WRITTEN
-
-if TYPE_CHECKING:
-    from .barriers import MBarrier
 
 # The system keeps the first kilobyte, which leaves the kernel's own memory aligned for any swizzle.
 SHARED_BASE = 1024

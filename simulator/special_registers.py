@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from .lanes import ALL_LANES, LANE_IDS, WARP_SIZE, Array
+from .machine import Cluster, Warp
 from .shared_memory import RANK_SHIFT
-
-if TYPE_CHECKING:
-    from .machine import Warp
 
 SPECIAL_REGISTER = re.compile(
     r"%(?:n?(?:tid|ctaid|clusterid)|cluster_n?ctaid)\.[xyz]"
@@ -21,13 +19,19 @@ ADDRESS_OF = "&"
 HIGH_HALF = ":high"
 
 
-def special_register(name: str, warp: Warp) -> Array | int:
+def preset(cluster: Cluster, rows: Mapping[str, int]) -> None:
+    for warp in cluster.warps:
+        for name, row in rows.items():
+            warp.rows[row] = _value(name, warp)
+
+
+def _value(name: str, warp: Warp) -> Array | int:
     grid, cta = warp.grid, warp.cta
     if name.startswith(ADDRESS_OF):
         variable = name[1:].removesuffix(HIGH_HALF)
         if variable in grid.variable_addresses:
             return grid.variable_addresses[variable] >> (32 if name.endswith(HIGH_HALF) else 0) & ALL_LANES
-        return cta.rank << RANK_SHIFT | grid.program.layout.offsets[variable]
+        return cta.rank << RANK_SHIFT | grid.image.layout.offsets[variable]
     family, _, axis = name[1:].partition(".")
     if axis:
         thread = warp.number * WARP_SIZE + LANE_IDS

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from .lanes import Array
-from .ptx import Statement
+from .statements import Statement
 
 MARK = np.uint16
 NEVER_WRITTEN = 0xFFFF

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .errors import Race
 from .lanes import Array
+from .matrices import Factor
 from .operations import Operation, Stream
-from .ptx import Statement
-
-if TYPE_CHECKING:
-    from .matrices import Factor
+from .statements import Statement
 
 WARPS_PER_GROUP = 4
 

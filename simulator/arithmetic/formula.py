@@ -7,22 +7,15 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..lanes import Array
-from ..ptx import type_bits
+from ..ptx import SMALL_FLOATS, type_bits
 
 Function = Callable[..., Any]
 # Indices into `Warp.views`.
 UNSIGNED, SIGNED, FLOAT = range(3)
 _VIEWS = {"pred": UNSIGNED, "b32": UNSIGNED, "u32": UNSIGNED, "s32": SIGNED, "f32": FLOAT}
-SMALL_FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-}
 
 
 def _any_input(values: list[Array], marks: list[Array]) -> Array:

@@ -20,7 +20,8 @@ from ..matrices import K_BYTES, Factor, SharedMatrix, from_words, shared_matrix
 from ..operands import Binder, Run, elements
 from ..operations import Stream
 from ..ordering import DONE, TENSOR, Access
-from ..ptx import Statement, type_bits
+from ..ptx import type_bits
+from ..statements import Statement
 from ..tensor_memory import EVERY_LANE, LANES
 from .copies import arrive_after, multicast_receivers
 from .mbarrier import barrier_operand
