@@ -51,3 +51,29 @@ module attributes {attn.schedule = {aliases = [["b", "a"]]}} {
     return
   }
 }
+
+// -----
+
+!a = memref<128x128xf32, {channel = "a", space = "tmem"}>
+!tile = tensor<128x128xf32>
+!guest = memref<128x128xf32, {channel = "b", space = "tmem"}>
+
+// CHECK:       error: b cannot lie over a: they are live together
+module attributes {attn.schedule = {aliases = [["b", "a"]]}} {
+  func.func @read_again_in_else(%x: !tile, %c: i1) {
+    "pipe.channel"() {name = "a", space = "tmem", depth = 1} : () -> ()
+    "pipe.channel"() {name = "b", space = "tmem", depth = 1} : () -> ()
+    "pipe.role"() ({
+      %a = "pipe.acquire"() : () -> !a
+      %b = "pipe.acquire"() : () -> !guest
+      "pipe.write"(%a, %x) : (!a, !tile) -> ()
+      "pipe.write"(%b, %x) : (!guest, !tile) -> ()
+      scf.if %c {
+      } else {
+        %clobbered = "pipe.read"(%a) : (!a) -> !tile
+      }
+      gpu.yield
+    }) {name = "all", first_warp = 0, warps = 4} : () -> ()
+    return
+  }
+}

@@ -99,3 +99,119 @@ func.func @other_order() {
   }) {name = "user", first_warp = 1, warps = 1} : () -> ()
   return
 }
+
+// -----
+
+!a = memref<1x1xi32, {channel = "a", space = "smem"}>
+
+// CHECK:       error: deadlock: unlucky waits for a slot of a that never comes
+// CHECK-NEXT:  help: hand over the same slots in both branches, or branch on one condition in every role
+func.func @waits_in_else(%c: i1) {
+  "pipe.channel"() {name = "a", space = "smem", depth = 1} : () -> ()
+  "pipe.role"() ({
+    scf.if %c {
+    } else {
+      %a = "pipe.wait"() : () -> !a
+      "pipe.release"(%a) : (!a) -> ()
+    }
+    gpu.yield
+  }) {name = "unlucky", first_warp = 0, warps = 1} : () -> ()
+  return
+}
+
+// -----
+
+!a = memref<1x1xi32, {channel = "a", space = "smem"}>
+
+// CHECK:       error: deadlock: hopeful waits for a slot of a that never comes
+func.func @other_conditions(%c: i1, %d: i1) {
+  "pipe.channel"() {name = "a", space = "smem", depth = 1} : () -> ()
+  "pipe.role"() ({
+    scf.if %c {
+      %a = "pipe.acquire"() : () -> !a
+      "pipe.commit"(%a) : (!a) -> ()
+    }
+    gpu.yield
+  }) {name = "maker", first_warp = 0, warps = 1} : () -> ()
+  "pipe.role"() ({
+    scf.if %d {
+      %a = "pipe.wait"() : () -> !a
+      "pipe.release"(%a) : (!a) -> ()
+    }
+    gpu.yield
+  }) {name = "hopeful", first_warp = 1, warps = 1} : () -> ()
+  return
+}
+
+// -----
+
+!a = memref<1x1xi32, {channel = "a", space = "smem"}>
+
+// A reader that skips its slots never frees them.
+// CHECK:       error: deadlock: ignored waits for a slot of a that never comes
+func.func @reader_skips(%c: i1, %n: i32) {
+  "pipe.channel"() {name = "a", space = "smem", depth = 2} : () -> ()
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  "pipe.role"() ({
+    scf.for %i = %c0 to %n step %c1 : i32 {
+      %a = "pipe.acquire"() : () -> !a
+      "pipe.commit"(%a) : (!a) -> ()
+    }
+    gpu.yield
+  }) {name = "ignored", first_warp = 0, warps = 1} : () -> ()
+  "pipe.role"() ({
+    scf.for %i = %c0 to %n step %c1 : i32 {
+      scf.if %c {
+        %a = "pipe.wait"() : () -> !a
+        "pipe.release"(%a) : (!a) -> ()
+      }
+    }
+    gpu.yield
+  }) {name = "user", first_warp = 1, warps = 1} : () -> ()
+  return
+}
+
+// -----
+
+!a = memref<1x1xi32, {channel = "a", space = "smem"}>
+
+// Either branch is right if it is always taken. The fault needs a condition that changes.
+// CHECK:       error: in the shared ring a, maker puts x where user expects y
+func.func @changes_in_the_loop(%n: i32, %m: i32) {
+  "pipe.channel"() {name = "a", space = "smem", depth = 2} : () -> ()
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  "pipe.role"() ({
+    scf.for %i = %c0 to %n step %c1 : i32 {
+      %c = arith.cmpi slt, %i, %m : i32
+      scf.if %c {
+        %x = "pipe.acquire"() {item = "x"} : () -> !a
+        "pipe.commit"(%x) : (!a) -> ()
+      }
+    }
+    scf.for %i = %c0 to %n step %c1 : i32 {
+      %c = arith.cmpi slt, %i, %m : i32
+      scf.if %c {
+      } else {
+        %y = "pipe.acquire"() {item = "y"} : () -> !a
+        "pipe.commit"(%y) : (!a) -> ()
+      }
+    }
+    gpu.yield
+  }) {name = "maker", first_warp = 0, warps = 1} : () -> ()
+  "pipe.role"() ({
+    scf.for %i = %c0 to %n step %c1 : i32 {
+      %c = arith.cmpi slt, %i, %m : i32
+      scf.if %c {
+        %x = "pipe.wait"() {item = "x"} : () -> !a
+        "pipe.release"(%x) : (!a) -> ()
+      } else {
+        %y = "pipe.wait"() {item = "y"} : () -> !a
+        "pipe.release"(%y) : (!a) -> ()
+      }
+    }
+    gpu.yield
+  }) {name = "user", first_warp = 1, warps = 1} : () -> ()
+  return
+}

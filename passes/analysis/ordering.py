@@ -3,6 +3,9 @@
 The roles are run against each other with no data: only their channel ops, over work items of assorted
 lengths that wrap every ring. Roles repeat with a period shorter than those runs, so an order that holds
 throughout them holds always. A role's warps count as one, since all of them wait and all of them signal.
+
+A branch that hands over slots is run both ways, in separate runs (`branches.py`). Of one that only reads and
+writes them, both sides run in turn, which covers either.
 """
 
 from __future__ import annotations
@@ -17,11 +20,12 @@ from attnc.dialects import pipe, tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.traversal import blocks_of, ops_in, walk
-from attnc.dialects.types import Slot
+from attnc.dialects.traversal import blocks_of, last_in, ops_in, walk
+from attnc.dialects.types import Slot, is_slot
 from attnc.dialects.values import constant_of
 
 from ..registry import channels_of, find
+from .branches import Course, courses
 from .slots import accessed_slots
 
 Use = tuple[str, int]  # a channel, and how many of its slots were used before this one
@@ -36,6 +40,7 @@ _KINDS = {
 
 
 _WANTED = {"acquire": "free", "wait": "full"}
+_BRANCH_HELP = "help: hand over the same slots in both branches, or branch on one condition in every role"
 
 
 @dataclass(eq=False)
@@ -53,38 +58,49 @@ class Event:
 
 
 class _Tracer:
-    def __init__(self, role: pipe.Role, trip_counts: list[int]) -> None:
-        self.role, self.trip_counts, self.trips = role.name, trip_counts, trip_counts[-1]
+    def __init__(
+        self, role: pipe.Role, trip_counts: list[int], forks: list[ir.Operation], course: Course
+    ) -> None:
+        self.role, self.trip_counts, self.trips = role.name, trip_counts, max(trip_counts)
+        self._forks, self._course = forks, course
         self.events: list[Event] = []
         self.taken: Counter[tuple[str, str]] = Counter()
         self.uses: dict[ir.Value, Use | None] = {}
         self._relevant: dict[ir.Block, list[ir.Operation]] = {}
         self._loops: dict[ir.Operation, ForLoop] = {}
-        self._run(role.body)
+        self._run(role.body, ())
 
-    def _run(self, block: ir.Block) -> None:
+    def _run(self, block: ir.Block, iterations: tuple[int, ...]) -> None:
         if block not in self._relevant:
             self._relevant[block] = [op for op in ops_in(block) if any(map(_concerns_slots, walk(op)))]
             self._loops.update((op, ForLoop(op)) for op in self._relevant[block] if op.name == "scf.for")
         for op in self._relevant[block]:
             if op.name == "scf.for":
-                self._run_loop(self._loops[op])
+                self._run_loop(self._loops[op], iterations)
             elif op.name == "scf.while":
-                for trips in self.trip_counts:
+                for item, trips in enumerate(self.trip_counts):
                     self.trips = trips
                     for inner in blocks_of(op):
-                        self._run(inner)
-                self._run(blocks_of(op)[0])
+                        self._run(inner, (*iterations, item))
+                self._run(blocks_of(op)[0], (*iterations, len(self.trip_counts)))
             elif op.name == "scf.if":
-                self._run(blocks_of(op)[0])
+                self._run_branch(op, iterations)
             else:
                 self._step(op)
 
-    def _run_loop(self, loop: ForLoop) -> None:
+    def _run_branch(self, op: ir.Operation, iterations: tuple[int, ...]) -> None:
+        sides = blocks_of(op)
+        if op in self._forks:
+            sides = sides[:1] if self._course(op, iterations) else sides[1:]
+        for side in sides:
+            self._run(side, iterations)
+            self.uses.update(zip(op.results, map(self.uses.get, last_in(side).operands), strict=True))
+
+    def _run_loop(self, loop: ForLoop, iterations: tuple[int, ...]) -> None:
         state = [self.uses.get(value) for value in loop.initial]
-        for _ in range(constant_of(loop.lower) or 0, self.trips):
+        for trip in range(constant_of(loop.lower) or 0, self.trips):
             self.uses.update(zip(loop.carried, state, strict=True))
-            self._run(loop.body)
+            self._run(loop.body, (*iterations, trip))
             state = [self.uses.get(value) for value in loop.yielded]
         self.uses.update(zip(loop.op.results, state, strict=True))
 
@@ -104,25 +120,38 @@ class _Tracer:
 
 
 def _concerns_slots(op: ir.Operation) -> bool:
-    return bool(op.name in _KINDS or tile.Slice.match(op) or accessed_slots(op))
+    return bool(_changes_slots_held(op) or tile.Slice.match(op) or accessed_slots(op))
+
+
+def _changes_slots_held(op: ir.Operation) -> bool:
+    return op.name in _KINDS or (op.name == "scf.if" and any(is_slot(result.type) for result in op.results))
+
+
+def orderings(function: ir.Operation) -> list[Ordering]:
+    """Return one for each course that the branches may take. A fact must hold in them all."""
+    forks = [op for op in walk(function) if op.name == "scf.if" and any(map(_changes_slots_held, walk(op)))]
+    return [Ordering(function, forks, course) for course in courses(forks)]
 
 
 class Ordering:
     """Raises the error for a deadlock, or for a shared ring whose two ends disagree."""
 
-    def __init__(self, function: ir.Operation) -> None:
+    def __init__(self, function: ir.Operation, forks: list[ir.Operation], course: Course) -> None:
+        self._help = [_BRANCH_HELP] if forks else []
         self.depths = {name: channel.depth for name, channel in channels_of(function).items()}
         deepest = max(self.depths.values(), default=1)
         trip_counts = [1, 2, 3, 1, 1, deepest + 2, *[1] * deepest, 2]
-        self._traces = [_Tracer(role, trip_counts).events for role in find(function, pipe.Role)]
-        self._connect([event for trace in self._traces for event in trace])
+        roles = find(function, pipe.Role)
+        self._traces = [_Tracer(role, trip_counts, forks, course).events for role in roles]
+        # A slot needs a release from each role that can wait for it, whether or not it does on this course.
+        readers = Counter(name for role in roles for name in {w.channel for w in find(role.op, pipe.Wait)})
+        self._connect([event for trace in self._traces for event in trace], readers)
         self.events = self._interleave()
 
-    def _connect(self, events: list[Event]) -> None:
+    def _connect(self, events: list[Event], readers: Counter[str]) -> None:
         by_use: dict[tuple[str, Use], list[Event]] = defaultdict(list)
         for event in events:
             by_use[event.kind, event.use].append(event)
-        readers = Counter(channel for channel, _ in {(e.channel, e.role) for e in events if e.kind == "wait"})
         for event in events:
             channel, number = event.use
             if event.kind == "wait":
@@ -138,7 +167,9 @@ class Ordering:
                 continue
             if len(event.needs) != expected:
                 raise error_at(
-                    event.op, f"deadlock: {event.role} waits for a slot of {channel} that never comes"
+                    event.op,
+                    f"deadlock: {event.role} waits for a slot of {channel} that never comes",
+                    *self._help,
                 )
 
     def _interleave(self) -> list[Event]:
@@ -156,6 +187,7 @@ class Ordering:
                     "the schedule deadlocks",
                     *(f"{e.role} waits for a {_WANTED[e.kind]} slot of {e.channel}" for e in stuck),
                     "help: deepen one of those rings, or change the order of the steps",
+                    *self._help,
                 )
         return list(done)
 

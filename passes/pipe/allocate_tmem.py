@@ -17,7 +17,7 @@ from attnc.dialects.attributes import set_attribute
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import round_up
 
-from ..analysis.ordering import Event, Ordering, Use, precedes
+from ..analysis.ordering import Event, Ordering, Use, orderings, precedes
 from ..analysis.slots import slot_sizes
 from ..analysis.steps import covers
 from ..registry import Kernel, channels_of, register_pass
@@ -43,8 +43,8 @@ def _allocate(kernel: Kernel, function: ir.Operation, channels: dict[str, pipe.C
         for name in channels
         if covers(guest, name)
     }
-    if hosts:
-        _prove_aliases(function, channels, hosts)
+    for ordering in orderings(function) if hosts else ():
+        _prove_aliases(ordering, channels, hosts)
     owners, used = [channel for name, channel in channels.items() if name not in hosts], 0
     for channel in owners:
         sharing = [channel, *(channels[guest] for guest, host in hosts.items() if host == channel.name)]
@@ -64,9 +64,8 @@ def _allocate(kernel: Kernel, function: ir.Operation, channels: dict[str, pipe.C
     set_attribute(function, "tmem_columns", 1 << (used - 1).bit_length())
 
 
-def _prove_aliases(function: ir.Operation, channels: dict[str, pipe.Channel], hosts: dict[str, str]) -> None:
+def _prove_aliases(ordering: Ordering, channels: dict[str, pipe.Channel], hosts: dict[str, str]) -> None:
     """Order within a role counts too: a warp touches only its own lanes, and MMAs run as issued."""
-    ordering = Ordering(function)
     clocks = ordering.clocks(lambda event: event.channel in channels)
     lives: dict[Use, list[Event]] = defaultdict(list)
     for event in ordering.events:

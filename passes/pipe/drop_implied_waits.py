@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from attnc.dialects import pipe
 
-from ..analysis.ordering import Ordering, precedes
+from ..analysis.ordering import Ordering, orderings, precedes
 from ..analysis.slots import channels_used_by
 from ..registry import Kernel, channels_of, register_pass
 
@@ -19,13 +19,13 @@ from ..registry import Kernel, channels_of, register_pass
 @register_pass("drop-implied-waits")
 def drop_implied_waits(kernel: Kernel) -> None:
     for function in kernel.functions:
-        ordering, channels = Ordering(function), channels_of(function)
+        runs, channels = orderings(function), channels_of(function)
         in_tmem = [name for name, channel in channels.items() if channel.space == "tmem"]
         evidence = {(name, kind) for name in in_tmem for kind in ("acquire", "wait")}
         asynchronous = channels_used_by(function, pipe.TmaLoad, pipe.Gather, pipe.Tcgen05Mma, pipe.Wgmma)
         ordinary = [name for name in channels if in_tmem and name not in {*in_tmem, *asynchronous}]
         for name in (*in_tmem, *ordinary):
-            if _is_implied(ordering, name, evidence - {(name, "acquire")}):
+            if all(_is_implied(ordering, name, evidence - {(name, "acquire")}) for ordering in runs):
                 channels[name].self_timed = True
                 evidence.discard((name, "acquire"))
 
