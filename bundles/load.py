@@ -17,7 +17,7 @@ from attnc.runtime.driver import open_gpu
 from attnc.runtime.entry import Entry
 
 from . import folder as folders
-from . import manifest
+from . import known_faults, manifest
 from .contents import Build, Bundle
 
 
@@ -42,6 +42,7 @@ class StoredEntries(EntrySet):
     """As a mapping, it has the entries of the first target."""
 
     def __init__(self, bundle: Bundle, targets: list[str]) -> None:
+        self._name = bundle.name
         self._builds = {target: bundle.builds[target] for target in targets}
         self.architecture = _AnyOf([TARGETS[target] for target in targets])
         super().__init__(bundle.signature, bundle.cache_format, self.architecture)
@@ -73,7 +74,9 @@ class StoredEntries(EntrySet):
             if compiled is None:
                 needs = ", ".join(f"{rule}={flag}" for rule, flag in zip(build.rules, flags))
                 raise ArgumentError(f"this bundle has no entry with {needs}; build it again")
-            self._runnable[target.name, flags] = Entry(compiled.ptx, compiled.cubin, compiled.plan, target)
+            omissions = known_faults.admit(self._name, compiled.ptx)
+            entry = Entry(compiled.ptx, compiled.cubin, compiled.plan, target, omissions)
+            self._runnable[target.name, flags] = entry
         return self._runnable[target.name, flags]
 
     def __getitem__(self, name: str) -> Compiled:

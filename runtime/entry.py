@@ -25,8 +25,11 @@ class Architecture(Protocol):
 
 
 class Entry:
-    def __init__(self, ptx: str, cubin: bytes, plan: Plan, target: Architecture) -> None:
+    def __init__(
+        self, ptx: str, cubin: bytes, plan: Plan, target: Architecture, omissions: tuple[str, ...] = ()
+    ) -> None:
         self.ptx, self.packer = ptx, Packer(plan)
+        self.omissions = omissions  # of the simulator's checks, for the code of an old bundle
         self._cubin, self._target = cubin, target
         self._functions: dict[tuple[Gpu, str], Any] = {}
         self._clustered = [launch for launch in plan.launches if launch.cluster > 1]

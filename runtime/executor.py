@@ -286,7 +286,7 @@ class Executor:
         if prepared.zeroed_bytes:
             ctypes.memset(addresses["workspace"], 0, prepared.zeroed_bytes)
         launches = entry.packer.pack(prepared.names | addresses, simulation.encode_tensor_map)
-        simulation.run(entry.ptx, launches, regions)
+        simulation.run(entry.ptx, launches, regions, entry.omissions)
         return _results(call, arrays, held)
 
 

@@ -50,7 +50,11 @@ class Simulation:
             )
 
     def run(
-        self, ptx: str, launches: list[PackedLaunch], regions: Mapping[str, tuple[int, int, bool]]
+        self,
+        ptx: str,
+        launches: list[PackedLaunch],
+        regions: Mapping[str, tuple[int, int, bool]],
+        omissions: tuple[str, ...] = (),
     ) -> None:
         """Run `launches` in order. `regions` has each array's address, size and whether it may be written."""
         from attnc import simulator
@@ -74,7 +78,7 @@ class Simulation:
                     seed=self.seed,
                     roles={role: range(*warps) for role, warps in launch.roles.items()},
                     overlaps=result if packed.overlaps else None,
-                    **{"progress": True, **self.options},
+                    **{"progress": True, "omissions": omissions, **self.options},
                 )
             if self.results is not None:
                 self.results.append(result)

@@ -1,4 +1,4 @@
-"""mbarriers, and the counting barriers behind `bar.sync` and `barrier.cluster`."""
+"""mbarriers, the counting barriers behind `bar.sync` and `barrier.cluster`, and a pair's joint steps."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class MBarrier:
         self.incoming: list[Operation] = []
         # The latest arrival of a tcgen05.commit or a cp.async, at the tick of the phase that counts it.
         self.last_async_arrival: Access | None = None
+        # Each other CTA's warp's latest arrival, and the tick of the phase that counts it.
+        self.remote_arrivals: dict[int, tuple[Access, int]] = {}
         self.initialization: Access | None = None
         self.destroyed_by: Place | None = None
         self._gathered = agents.clock()
@@ -50,7 +52,10 @@ class MBarrier:
         made = self.initialization
         assert made is not None
         if clock[DONE, made.agent.index] < made.tick:
-            raise Race(f"this use of {self.name} is not ordered after its initialization\n  by {made.place}")
+            raise Race(
+                f"this use of {self.name} is not ordered after its initialization\n"
+                f"  by {made.place}\n  help: {made.agent.remedy}"
+            )
 
     def arrive(self, count: int, clock: Array) -> None:
         """Count arrivals that release `clock`."""
@@ -58,7 +63,7 @@ class MBarrier:
             raise IllegalInstruction(
                 f"{count} arrivals on {self.name}, whose phase expects {self.pending} more"
             )
-        if self._check_phases and self.phase and clock[DONE, self.agent.index] < self.tick - 1:
+        if self._check_phases and self.phase and clock[REACHED, self.agent.index] < self.tick - 1:
             raise Race(
                 f"this arrival in phase {self.phase} of {self.name} is not ordered after any wait for phase "
                 f"{self.phase - 1}, as the ISA requires"
@@ -87,10 +92,10 @@ class MBarrier:
     def has_passed(self, parity: int) -> bool:
         return self.phase & 1 != parity
 
-    def observe(self, clock: Array, access: Access) -> None:
-        """Give a warp that has seen the last phase complete what that phase's arrivals released."""
-        join(clock, self._released)
+    def observe(self, access: Access) -> Array:
+        """Note that a warp has seen the last phase complete, and return what its arrivals released."""
         self._waiters[access.agent.index] = access
+        return self._released
 
     def unseen_arrival(self, known: Array) -> Place | None:
         """An asynchronous arrival that may be still to come, for all that the clock row `known` says."""
@@ -99,6 +104,13 @@ class MBarrier:
                 return operation.place
         last = self.last_async_arrival
         return last.place if last and known[self.agent.index] < last.tick else None
+
+    def unseen_remote_arrival(self, known: Array) -> Place | None:
+        """Another CTA's arrival that the clock `known` covers neither by a release nor by its phase."""
+        for access, tick in self.remote_arrivals.values():
+            if known[DONE, access.agent.index] < access.tick and known[REACHED, self.agent.index] < tick:
+                return access.place
+        return None
 
     def state(self) -> str:
         counted = f" and {self.pending_bytes} bytes" if self.pending_bytes else ""
@@ -115,7 +127,7 @@ class MBarrier:
                         f"phase {self.phase} of {self.name} can complete before the previous phase is seen\n"
                         f"  by {waiter.place}"
                     )
-        self._gathered[(DONE, PROXY), self.agent.index] = self.tick
+        self._gathered[(DONE, PROXY, REACHED), self.agent.index] = self.tick
         self._released = self._gathered.copy()
         self._waiters = {}
         self.tick += 1
@@ -133,3 +145,14 @@ class Rendezvous:
     arrived: set[int] = field(default_factory=set)
     votes: list[bool] = field(default_factory=list)
     complete: bool = False
+
+
+@dataclass(eq=False)
+class PairStep:
+    """An instruction that one warp of each CTA of a pair executes. It carries no clock between them."""
+
+    operands: tuple[int, ...]
+    first: Place
+    complete: bool = False
+    # Where an allocation starts, once either warp has made it for both.
+    column: int | None = None

@@ -28,6 +28,7 @@ OMISSIONS = {
     "wgmma_fence": "wgmma.fence after registers are computed",
     "phase_order": "a wait between one phase of an mbarrier and the next",
     "producer_tail": "a wait for each asynchronous arrival before the CTA exits",
+    "peer_start": "a cluster barrier before the first instruction that needs another CTA",
 }
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 232_448

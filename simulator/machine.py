@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from . import undefined
-from .barriers import MBarrier, Rendezvous
+from .barriers import MBarrier, PairStep, Rendezvous
+from .collectors import Collectors
 from .errors import IllegalInstruction, Misaligned, OutOfBounds, Place, Race, Uninitialized
+from .fences import Fences
 from .image import Image
 from .lanes import WARP_SIZE, Array, Lanes, lanes_of
 from .memory import Memory
@@ -24,6 +27,7 @@ from .warpgroup import Warpgroup, WgmmaRegisters
 
 Dim3 = tuple[int, int, int]
 RowIndex = Array | slice | int
+STAY_FOR_PEERS = "end with a cluster barrier that is not .relaxed, or have that CTA wait for a later arrival"
 _STREAMS_PER_WARP = 6
 _SPARE_AGENTS_PER_CTA = 320
 
@@ -60,6 +64,8 @@ class Cluster:
         self.overlapped_launch = self.agents.new("execute griddepcontrol.wait")
         self.in_flight: list[Operation] = []
         self.rendezvous: Rendezvous | None = None
+        # By the pair's number, the instruction, and how many of those came before.
+        self.pair_steps: dict[tuple[int, str, int], PairStep] = {}
         # Loop iterations since anything happened that another warp could see.
         self.idle_iterations = 0
         self.ctas = [Cta(self, rank, warps) for rank in range(size)]
@@ -73,14 +79,6 @@ class Cluster:
         if stream:
             stream.queue.append(operation)
         return operation
-
-    def cta(self, rank: int) -> Cta:
-        if rank >= len(self.ctas):
-            raise OutOfBounds(f"this refers to CTA {rank} of a cluster of {len(self.ctas)}")
-        cta = self.ctas[rank]
-        if not cta.running:
-            raise Race(f"this refers to CTA {rank} of the cluster, which has exited")
-        return cta
 
     def settle(self) -> None:
         """Open the cluster barrier if every running warp has arrived."""
@@ -106,8 +104,11 @@ class Cta:
         self.warpgroups: dict[int, Warpgroup] = {}
         # Per thread of one warp, the registers that `setmaxnreg.dec` has given back.
         self.spare_registers = 0
-        # How many paired tensor memory allocations and deallocations this CTA has reached.
-        self.pair_steps = 0
+        self.collectors = Collectors()
+        # How often this CTA has reached each instruction that a pair executes together.
+        self.pair_steps_reached: Counter[str] = Counter()
+        # The last time that each warp of another CTA relied on this one being there.
+        self.visits: dict[Warp, Access] = {}
         self.running = warps
         self.warps = [Warp(self, number) for number in range(warps)]
 
@@ -160,6 +161,7 @@ class Warp:
 
         self.agent = self.cluster.agents.new("order the two warps with a barrier")
         self.clock = self.cluster.agents.clock()
+        self.fences = Fences(self.clock)
         self.tick = 0
         self.advance_clock()
         # What this warp's tcgen05 instructions are ordered after.
@@ -168,6 +170,7 @@ class Warp:
         self.streams: dict[tuple[str, int], Stream] = {}
         self.failed_test: tuple[int, ...] | None = None
         self.cluster_rendezvous: Rendezvous | None = None
+        self._started_peers: set[Cta] = set()
 
     def place(self) -> Place:
         return Place(self.role, self.cta.index, self.number, self.statement)
@@ -220,6 +223,32 @@ class Warp:
         waited = bool(self.clock[DONE, self.cluster.overlapped_launch.index])
         self.grid.traffic.record(starts, nbytes, write=write, waited=waited)
 
+    def peer(self, rank: int) -> Cta:
+        """Another CTA of the cluster, which this warp must know to have started."""
+        ctas = self.cluster.ctas
+        if rank >= len(ctas):
+            raise OutOfBounds(f"this refers to CTA {rank} of a cluster of {len(ctas)}")
+        peer = ctas[rank]
+        if peer not in self._started_peers:
+            heard = any(self.clock[REACHED, warp.agent.index] for warp in peer.warps)
+            if not heard and "peer_start" not in self.grid.omissions:
+                raise Race(
+                    f"this needs CTA {rank} of the cluster, which may not have started\n"
+                    "  help: execute barrier.cluster.arrive and barrier.cluster.wait first"
+                )
+            self._started_peers.add(peer)
+        if not peer.running:
+            raise Race(f"this needs CTA {rank} of the cluster, which has exited\n  help: {STAY_FOR_PEERS}")
+        return peer
+
+    def visit(self, rank: int) -> Cta:
+        """A CTA whose memory this instruction uses. Another than the warp's own must outlast that."""
+        if rank == self.cta.rank:
+            return self.cta
+        peer = self.peer(rank)
+        peer.visits[self] = self.access()
+        return peer
+
     def shared_at(self, address: int, *, remote: bool) -> tuple[Cta, int]:
         """The CTA and the offset that a shared address refers to."""
         rank = address >> RANK_SHIFT
@@ -227,7 +256,7 @@ class Warp:
             return self.cta, address & OFFSET_MASK
         if not remote:
             raise OutOfBounds(f"shared address {address:#x} is not in this CTA's shared memory")
-        return self.cluster.cta(rank), address & OFFSET_MASK
+        return self.visit(rank), address & OFFSET_MASK
 
     def mbarrier(self, cta: Cta, offset: int) -> MBarrier:
         barrier = cta.shared.barriers.get(offset)

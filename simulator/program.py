@@ -12,6 +12,7 @@ from .control_flow import convergence_order
 from .errors import IllegalInstruction, SimulationError, Unsupported
 from .image import Image, Layout
 from .instructions import decode_instruction
+from .instructions.tensor_allocation import check_one_cta_group
 from .lanes import WARP_SIZE, Array
 from .operands import Binder, Qualifiers, Rows, Run, Value
 from .ptx import parse
@@ -50,6 +51,7 @@ class Step:
 class Program:
     def __init__(self, ptx: str, name: str) -> None:
         self.entry = parse(ptx, name)
+        check_one_cta_group(self.entry.statements)
         self.layout = Layout(self.entry)
         self.steps: list[Step] = []
         self._rows = Rows()

@@ -6,13 +6,11 @@ import random
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
-from .errors import Deadlock, IllegalInstruction, Race, SimulationError, TensorMemoryFault
+from .errors import Deadlock, IllegalInstruction, SimulationError
+from .exits import check_exit
 from .lanes import Lanes, lanes_of, true_lanes
-from .machine import Cluster, Cta, Path, Warp
+from .machine import Cluster, Path, Warp
 from .operations import Operation
-from .ordering import DONE
 from .program import Program, Step
 from .special_registers import preset
 from .trace import InFlight, Moment
@@ -199,7 +197,7 @@ class Scheduler:
             cta.settle(barrier)
         self.cluster.settle()
         if not cta.running:
-            _check_released(cta)
+            check_exit(cta)
 
     def _moment(self, warp: Warp, step: Step) -> Moment:
         in_flight = dict.fromkeys(
@@ -276,27 +274,3 @@ def _merge_paths(warp: Warp) -> None:
         if path.wait is None and (first := at.setdefault(path.pc, path)) is not path:
             first.lanes, first.parked = lanes_of(first.lanes.bits | path.lanes.bits), False
             warp.paths.remove(path)
-
-
-def _check_released(cta: Cta) -> None:
-    """The next CTA on this SM inherits its memories, so nothing may still hold or use them."""
-    if "tensor" in vars(cta):
-        for columns, place in cta.tensor.allocations.values():
-            raise TensorMemoryFault(f"the CTA exits with these {columns} columns still allocated").at(place)
-    warps = cta.cluster.warps
-    known = np.maximum.reduce([warp.clock[DONE] for warp in warps])
-    for log in (cta.shared.writes, cta.shared.reads):
-        for access in log.outstanding(known):
-            raise Race(
-                "the CTA exits while this may still be using its shared memory\n"
-                f"  help: {access.agent.remedy}"
-            ).at(access.place)
-    if "producer_tail" in cta.cluster.grid.omissions:
-        return
-    seen = np.maximum.reduce([warp.clock[DONE] for warp in cta.warps])
-    for barrier in cta.shared.barriers.values():
-        if issued := barrier.unseen_arrival(seen):
-            raise Race(
-                f"the CTA exits while this may still arrive on {barrier.name}\n"
-                "  help: wait for that phase before exiting"
-            ).at(issued)

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from .errors import MissingFence, OutOfBounds, Place, Race, TensorMemoryFault
+from .errors import MissingFence, OutOfBounds, Place, Race, SimulationError, TensorMemoryFault
 from .lanes import Array
-from .ordering import DONE, TENSOR, Access, AccessLog, Conflict, Footprint
+from .ordering import DONE, REACHED, TENSOR, Access, AccessLog, Conflict, Footprint
 from .undefined import MARK, NEVER_WRITTEN
 
 COLUMNS = 512
@@ -39,12 +39,24 @@ class TensorMemory:
         self.allocations: dict[int, tuple[int, Place]] = {}
         self.may_allocate = True
         self._allocated = 0
+        self._last_size = COLUMNS
+        self._freed: dict[tuple[int, int], Access] = {}
 
     def free_run(self, columns: int) -> int | None:
         for column in range(0, COLUMNS, columns):
             if not self._allocated >> column & ((1 << columns) - 1):
                 return column
         return None
+
+    def request(self, columns: int) -> None:
+        if not self.may_allocate:
+            raise TensorMemoryFault("this CTA has already relinquished its permit to allocate")
+        if columns > self._last_size:
+            raise TensorMemoryFault(
+                f"a CTA's allocations may not grow, and this one of {columns} columns follows one of "
+                f"{self._last_size}"
+            )
+        self._last_size = columns
 
     def allocate(self, columns: int, place: Place) -> int:
         column = self.free_run(columns)
@@ -53,18 +65,22 @@ class TensorMemory:
         self._allocated |= ((1 << columns) - 1) << column
         return column
 
-    def free(self, column: int, columns: int, clock: Array) -> None:
+    def free(self, column: int, columns: int, access: Access) -> None:
         if column not in self.allocations or self.allocations[column][0] != columns:
             held = ", ".join(f"{size} at {start}" for start, (size, _) in self.allocations.items()) or "none"
             raise TensorMemoryFault(f"{columns} columns at {column:#x} are not an allocation; held: {held}")
-        # The next CTA on this SM may get these columns at once.
-        for log, other in ((self.writes, "write"), (self.reads, "read")):
-            if conflict := log.conflict(block(column, columns, EVERY_LANE), clock[DONE]):
-                raise _race("deallocation", other, conflict)
+        self._freed[column, columns] = access
         del self.allocations[column]
         self._allocated &= ~(((1 << columns) - 1) << column)
         self.data[column : column + columns] = 0xFFFFFFFF
         self.marks[column : column + columns] = NEVER_WRITTEN
+
+    def check_idle(self, column: int, columns: int, clock: Array) -> None:
+        """The next CTA on this SM may get freed columns at once."""
+        known = np.maximum(clock[DONE], clock[TENSOR])
+        for log, other in ((self.writes, "write"), (self.reads, "read")):
+            if conflict := log.conflict(block(column, columns, EVERY_LANE), known):
+                raise _race("deallocation", other, conflict)
 
     def access(
         self,
@@ -85,18 +101,25 @@ class TensorMemory:
         """
         wanted = (1 << columns) - 1
         if self._allocated >> column & wanted != wanted:
-            raise OutOfBounds(
-                f"tensor memory columns {column} to {column + columns - 1} are not all allocated"
-            )
+            raise self._unallocated(column, columns, clock)
         footprint = block(column, columns, groups)
         exempt = access.agent if in_order else None
         this = "write" if write else "read"
         for log, other in ((self.writes, "write"), (self.reads, "read"))[: 1 + write]:
             if conflict := log.conflict(footprint, fenced, exempt):
-                if unordered := log.conflict(footprint, clock[DONE], exempt):
+                if unordered := log.conflict(footprint, np.maximum(clock[DONE], clock[TENSOR]), exempt):
                     raise _race(this, other, unordered)
                 raise _missing_fence(this, other, conflict, clock)
         (self.writes if write else self.reads).record(footprint, access)
+
+    def _unallocated(self, column: int, columns: int, clock: Array) -> SimulationError:
+        wanted = f"tensor memory columns {column} to {column + columns - 1}"
+        for (start, size), free in self._freed.items():
+            if start <= column < start + size and clock[REACHED, free.agent.index] < free.tick:
+                return Race(
+                    f"this use of {wanted} is not ordered before their deallocation\n  by {free.place}"
+                )
+        return OutOfBounds(f"{wanted} are not all allocated")
 
 
 def _where(conflict: Conflict) -> str:

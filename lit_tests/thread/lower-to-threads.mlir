@@ -181,6 +181,27 @@ module attributes {
 
 // -----
 
+// A pair allocates only once both CTAs have started, and frees only once both are done.
+// CHECK-LABEL: llvm.func @pair
+// CHECK:       nvvm.cluster.arrive.relaxed
+// CHECK-NEXT:  nvvm.cluster.wait
+// CHECK:       nvvm.tcgen05.alloc {{.*}}cta_2
+// CHECK:       nvvm.barrier0
+// CHECK:       nvvm.cluster.wait
+// CHECK:       nvvm.tcgen05.dealloc {{.*}}cta_2
+module attributes {
+  attn.target = {name = "sm_100a", capability = [10, 0], mma = "tcgen05", packed_f32 = true}
+} {
+  func.func @pair() attributes {cluster = 2, tmem_columns = 64, tmem_address = 0} {
+    "pipe.role"() ({
+      gpu.yield
+    }) {name = "idle", first_warp = 0, warps = 1} : () -> ()
+    return
+  }
+}
+
+// -----
+
 // A function that overlaps waits for the one before where it says so, and one thread waits before it ends.
 // CHECK:       workspace_bytes = "0 + cdiv(max(1, batch) * 2, 256) * 256 + cdiv((1 * 4 if (1) else 0), 256) * 256"
 // CHECK-LABEL: llvm.func @first

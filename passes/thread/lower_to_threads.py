@@ -122,14 +122,14 @@ def _emit_body(
     if columns:
         cta.tmem = _allocate_tmem(cta, columns, get_attribute(function, "tmem_address"))
     elif cta.channels:
-        _sync_all(cta)
+        _sync_all(ctas)
     _dispatch(cta, roles)
     if columns:
-        _sync_tmem_users(cta)
+        _sync_tmem_users(ctas)
         with only_if(own_warp.eq(0)):
             nvvm.tcgen05_dealloc(tensor_pointer(cta, 0), constant(columns).ssa, group=cta_group(ctas))
     elif ctas > 1:
-        _sync_all(cta)  # no CTA may leave while another can still arrive at its barriers
+        _sync_all(ctas)  # no CTA may leave while another can still arrive at its barriers
     if _overlaps(kernel, function):  # later launches wait only for this one, so it must be the last to end
         with only_if((thread_id | warp.special_register("ctaid.x") | warp.special_register("ctaid.y")).eq(0)):
             nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
@@ -157,25 +157,31 @@ def _initialize_barriers(cta: Cta, barriers: list[pipe.BarrierInit]) -> None:
 
 def _allocate_tmem(cta: Cta, columns: int, address_offset: int) -> Val:
     address = shared_pointer(cta, address_offset)
+    if cta.ctas > 1:
+        # A pair's allocation writes to the peer's shared memory, so the peer must have started. The barriers
+        # are all that it must see, and fence.mbarrier_init has released those.
+        warp.reconverge()
+        nvvm.cluster_arrive_relaxed(aligned=True)
+        nvvm.cluster_wait(aligned=True)
     with only_if(cta.warp.eq(0)):
         nvvm.tcgen05_alloc(address, constant(columns).ssa, group=cta_group(cta.ctas))
         nvvm.tcgen05_relinquish_alloc_permit(group=cta_group(cta.ctas))
-    _sync_tmem_users(cta)
+    _sync_tmem_users(ctas=1)
     return warp.from_lane(Val(llvm.load(i32(), address)), 0)
 
 
-def _sync_all(cta: Cta) -> None:
+def _sync_all(ctas: int) -> None:
     warp.reconverge()
-    if cta.ctas > 1:
+    if ctas > 1:
         nvvm.cluster_arrive(aligned=True)
         nvvm.cluster_wait(aligned=True)
     else:
         nvvm.barrier0()
 
 
-def _sync_tmem_users(cta: Cta) -> None:
+def _sync_tmem_users(ctas: int) -> None:
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.BEFORE_THREAD_SYNC)
-    _sync_all(cta)
+    _sync_all(ctas)
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
 
 

@@ -106,7 +106,7 @@ class _Delivery:
             ctas = multicast_receivers(warp, self.receivers.at(warp, lane))
             # In a pair, the signal goes to whichever CTA has the parity of the given mbarrier's.
             routes = [
-                (each, warp.cluster.cta(each.rank & ~1 | signalled.rank & 1) if self.paired else each)
+                (each, warp.visit(each.rank & ~1 | signalled.rank & 1) if self.paired else each)
                 for each in ctas
             ]
         elif cta.rank >> self.paired != signalled.rank >> self.paired:
@@ -116,7 +116,7 @@ class _Delivery:
 
 
 def multicast_receivers(warp: Warp, mask: int) -> list[Cta]:
-    return [warp.cluster.cta(rank) for rank in range(16) if mask >> rank & 1]
+    return [warp.visit(rank) for rank in range(16) if mask >> rank & 1]
 
 
 def _deliver(warp: Warp, cta: Cta, barrier: MBarrier, cells: Cells, fetch: Fetch) -> None:
@@ -406,7 +406,7 @@ def arrive_after(warp: Warp, stream: Stream, barrier: MBarrier, count: int, rows
 @instruction("cp.async.mbarrier.arrive")
 def thread_arrive(binder: Binder) -> Run:
     counted = binder.qualifiers.flag("noinc")
-    address = barrier_operand(binder, *binder.operands(1))
+    address = barrier_operand(binder, *binder.operands(1), remote=False)
 
     def run(warp: Warp, lanes: Lanes) -> None:
         pointers = address.value.each(warp, lanes)

@@ -55,6 +55,13 @@ class _Target(NamedTuple):
     addresses: Array
 
 
+class _Order(NamedTuple):
+    """The memory order of a strong access."""
+
+    acquires: bool
+    releases: bool
+
+
 def skip_cache_hints(qualifiers: Qualifiers) -> int:
     """Consume the hints, and return how many operands they add."""
     policy = "L2::cache_hint" in qualifiers.left
@@ -67,12 +74,11 @@ def _space(qualifiers: Qualifiers) -> str | None:
     return _SPACES.get(qualifiers.take(*_SPACES) or "")
 
 
-def _is_strong(qualifiers: Qualifiers) -> bool:
+def _order(qualifiers: Qualifiers, default: str = "weak") -> _Order | None:
+    """None stands for a weak access."""
     qualifiers.take(*SCOPES)
-    return qualifiers.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel") not in (
-        None,
-        "weak",
-    )
+    name = qualifiers.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel") or default
+    return None if name == "weak" else _Order(name in ("acquire", "acq_rel"), name in ("release", "acq_rel"))
 
 
 def _targets(warp: Warp, lanes: Lanes, space: str | None, address: Value) -> Iterator[_Target]:
@@ -112,24 +118,24 @@ def _byte_index(target: _Target, width: int, size: int) -> Array:
     return index
 
 
-def _synchronize(warp: Warp, cta: Cta, cells: Cells, *, reads: bool, writes: bool) -> None:
-    """A strong access to shared memory: a reader learns what the variable's writers knew."""
+def _synchronize(warp: Warp, cta: Cta, cells: Cells, order: _Order, *, writes: bool) -> None:
+    """A strong access to shared memory: a reader learns what the variable's writers released."""
     cta.shared.update(cells.footprint, warp.access(), warp.clock, writes=writes)
     for offset in set((cells.index * cells.width).tolist()):
         published = cta.shared.published.setdefault(offset, warp.cluster.agents.clock())
-        if reads:
-            join(warp.clock, published)
         if writes:
-            join(published, warp.clock)
+            join(published, warp.fences.send(releases=order.releases, across_ctas=cta is not warp.cta))
+        else:
+            warp.fences.receive(published, acquires=order.acquires)
     if writes:
         warp.advance_clock()
 
 
-def _read(warp: Warp, target: _Target, width: int, strong: bool) -> tuple[Array, Array | None]:
+def _read(warp: Warp, target: _Target, width: int, order: _Order | None) -> tuple[Array, Array | None]:
     if target.cta:
         shared, cells = target.cta.shared, cells_at(target.addresses, width)
-        if strong:
-            _synchronize(warp, target.cta, cells, reads=True, writes=False)
+        if order:
+            _synchronize(warp, target.cta, cells, order, writes=False)
         else:
             shared.read(cells.footprint, warp.access(), warp.clock)
         data, marks = shared.get(cells)
@@ -144,12 +150,12 @@ def _read(warp: Warp, target: _Target, width: int, strong: bool) -> tuple[Array,
     return warp.local[where], undefined.read_by(warp.local_marks[where], warp.statement)
 
 
-def _write(warp: Warp, target: _Target, data: Array, marks: Array | None, strong: bool) -> None:
+def _write(warp: Warp, target: _Target, data: Array, marks: Array | None, order: _Order | None) -> None:
     width = data.shape[1]
     if target.cta:
         shared, cells = target.cta.shared, cells_at(target.addresses, width)
-        if strong:
-            _synchronize(warp, target.cta, cells, reads=False, writes=True)
+        if order:
+            _synchronize(warp, target.cta, cells, order, writes=True)
         else:
             shared.write(cells, warp.access(), warp.clock, data)
         shared.put(cells, data, marks)
@@ -197,17 +203,17 @@ class _Format(NamedTuple):
 @instruction("ld", "ldu")
 def load(binder: Binder) -> Run:
     qualifiers = binder.qualifiers
-    space, strong = _space(qualifiers), _is_strong(qualifiers)
+    space, order = _space(qualifiers), _order(qualifiers)
     target, source, *_ = binder.operands(2 + skip_cache_hints(qualifiers))
     layout, address = _Format.of(qualifiers, target), binder.address(source)
     # A narrow value is extended to fill a wider register.
     extends = type_bits(layout.kind) < 64 and binder.register_bits(elements(target)[0]) == 64
     rows = binder.results(target, "b64" if extends else layout.kind)
-    binder.signals = strong
+    binder.signals = order is not None
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for part in _targets(warp, lanes, space, address):
-            words, marks = layout.words_of(*_read(warp, part, layout.width, strong))
+            words, marks = layout.words_of(*_read(warp, part, layout.width, order))
             if extends:
                 warp.write(rows[1::2], part.lanes, words.astype(np.int64) >> 32, marks)
             warp.write(rows[:: 1 + extends], part.lanes, words, marks)
@@ -218,15 +224,15 @@ def load(binder: Binder) -> Run:
 @instruction("st")
 def store(binder: Binder) -> Run:
     qualifiers = binder.qualifiers
-    space, strong = _space(qualifiers), _is_strong(qualifiers)
+    space, order = _space(qualifiers), _order(qualifiers)
     target, source, *_ = binder.operands(2 + skip_cache_hints(qualifiers))
     layout, address = _Format.of(qualifiers, source), binder.address(target)
     rows = binder.sources(source, layout.kind)
-    binder.signals = strong
+    binder.signals = order is not None
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for part in _targets(warp, lanes, space, address):
-            _write(warp, part, *layout.bytes_of(warp, rows, part.lanes), strong)
+            _write(warp, part, *layout.bytes_of(warp, rows, part.lanes), order)
 
     return run
 
@@ -235,7 +241,7 @@ def store(binder: Binder) -> Run:
 def atomic(binder: Binder) -> Run:
     qualifiers = binder.qualifiers
     space, name = _space(qualifiers), qualifiers.need(*_ATOMICS)
-    _is_strong(qualifiers)
+    order = _order(qualifiers, default="relaxed")
     qualifiers.flag("noftz")
     returns, arity = qualifiers.name == "atom", 2 if name == "cas" else 1
     operands = binder.operands(returns + 1 + arity + skip_cache_hints(qualifiers))
@@ -249,7 +255,7 @@ def atomic(binder: Binder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         for lane in map(lanes_of, (1 << number for number in lanes.ids)):
             (part,) = _targets(warp, lane, space, address)
-            old, old_marks = _read(warp, part, layout.width, True)
+            old, old_marks = _read(warp, part, layout.width, order)
             arguments, marks = [old.view(dtype)], None if name == "exch" else old_marks
             for rows in sources:
                 data, more = layout.bytes_of(warp, rows, lane)
@@ -257,7 +263,7 @@ def atomic(binder: Binder) -> Run:
                 marks = undefined.either(marks, more)
             new = np.asarray(update(*arguments), dtype).view(np.uint8)
             idle = warp.cluster.idle_iterations
-            _write(warp, part, new, marks, True)
+            _write(warp, part, new, marks, order)
             if np.array_equal(new, old):
                 warp.cluster.idle_iterations = idle  # A loop of these is polling.
             if results is not None:

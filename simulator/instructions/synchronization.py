@@ -12,6 +12,7 @@ from ..operands import Binder, Run
 from ..operations import Wait
 from ..ordering import DONE, PROXY, join
 from .load_store import SCOPES
+from .mbarrier import initializations
 from .registry import instruction, no_effect
 
 _NAMED_BARRIERS = 16
@@ -90,7 +91,7 @@ def warp_barrier(binder: Binder) -> Run:
 
 @instruction("barrier.cluster.arrive")
 def cluster_arrive(binder: Binder) -> Run:
-    binder.qualifiers.take("release", "relaxed")
+    releases = binder.qualifiers.take("release", "relaxed") != "relaxed"
     binder.qualifiers.flag("aligned")
     binder.whole_warp()
     binder.signals = True
@@ -102,7 +103,7 @@ def cluster_arrive(binder: Binder) -> Run:
         meeting = cluster.rendezvous = cluster.rendezvous or Rendezvous(cluster.agents.clock(), None)
         warp.cluster_rendezvous = meeting
         meeting.arrived.add(warp.agent.index)
-        join(meeting.clock, warp.clock)
+        join(meeting.clock, warp.fences.send(releases=releases, across_ctas=len(cluster.ctas) > 1))
         warp.advance_clock()
         cluster.settle()
 
@@ -140,10 +141,34 @@ def proxy_fence(binder: Binder) -> Run:
     return run
 
 
-@instruction("fence", "membar", "fence.mbarrier_init", "fence.proxy.tensormap::generic")
+@instruction("fence", "membar")
 def memory_fence(binder: Binder) -> Run:
-    binder.qualifiers.take("sc", "acq_rel", "acquire", "release")
-    binder.qualifiers.need(*SCOPES, "gl")
+    order = binder.qualifiers.take("sc", "acq_rel", "acquire", "release")
+    across_ctas = binder.qualifiers.need(*SCOPES, "gl") != "cta"
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        if order != "release":
+            warp.fences.acquire()
+        if order != "acquire":
+            warp.fences.release(across_ctas=across_ctas)
+            idle = warp.cluster.idle_iterations
+            warp.advance_clock()
+            warp.cluster.idle_iterations = idle  # No other warp can see a fence, so its loop may be polling.
+
+    return run
+
+
+@instruction("fence.mbarrier_init")
+def initialization_fence(binder: Binder) -> Run:
+    binder.qualifiers.need("release")
+    binder.qualifiers.need("cluster")
+    return lambda warp, lanes: warp.fences.release_only(initializations(warp).agent)
+
+
+@instruction("fence.proxy.tensormap::generic")
+def tensor_map_fence(binder: Binder) -> Run:
+    binder.qualifiers.need("acquire", "release")
+    binder.qualifiers.need(*SCOPES)
     return no_effect
 
 

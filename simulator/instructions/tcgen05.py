@@ -1,8 +1,7 @@
-"""Blackwell's tensor memory instructions: allocation, loads, stores, waits and fences."""
+"""Blackwell's tensor memory instructions: loads, stores, waits and fences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -12,20 +11,14 @@ from ..errors import IllegalInstruction, OutOfBounds, TensorMemoryFault
 from ..lanes import LANE_IDS, WARP_SIZE, Array, Lanes
 from ..machine import Warp
 from ..operands import Binder, Run, elements
-from ..operations import Stream, Wait
+from ..operations import Stream
 from ..ordering import DONE, TENSOR, join
-from ..shared_memory import cells_at
 from ..tensor_memory import COLUMNS, LANES, lane_groups
-from .mbarrier import SharedAddress
 from .registry import instruction
 
 # For each shape, the registers of one repeat.
 _SHAPES = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4, "16x32bx2": 1}
 _MAX_REGISTERS = 128
-
-
-def cta_group(binder: Binder) -> int:
-    return int(binder.qualifiers.need("cta_group::1", "cta_group::2")[-1])
 
 
 def split_address(address: int) -> tuple[int, int]:
@@ -34,86 +27,6 @@ def split_address(address: int) -> tuple[int, int]:
     if lane >= LANES or column >= COLUMNS:
         raise OutOfBounds(f"tensor memory address {address:#x} is lane {lane}, column {column}")
     return lane, column
-
-
-def _with_peer(
-    warp: Warp, ctas: int, ready: Callable[[], bool], reason: str, act: Callable[[], None]
-) -> Wait:
-    """Allocation for a pair of CTAs is collective: one warp of each takes part."""
-    if ctas == 1:
-        return Wait(ready, lambda: reason, act)
-    cta = warp.cta
-    if cta.rank ^ 1 >= len(warp.cluster.ctas):
-        raise IllegalInstruction("cta_group::2 needs a cluster with an even number of CTAs")
-    peer = warp.cluster.ctas[cta.rank ^ 1]
-    step = cta.pair_steps = cta.pair_steps + 1
-    return Wait(lambda: peer.pair_steps >= step and ready(), lambda: f"{reason}, with its peer CTA", act)
-
-
-def _column_count(value: int) -> int:
-    if value not in (32, 64, 128, 256, 512):
-        raise TensorMemoryFault(f"an allocation is a power of two from 32 to 512 columns, not {value}")
-    return value
-
-
-@instruction("tcgen05.alloc")
-def allocate(binder: Binder) -> Run:
-    ctas = cta_group(binder)
-    binder.sync_aligned()
-    binder.qualifiers.need("b32")
-    target, count_text = binder.operands(2)
-    address = SharedAddress(binder, target, binder.qualifiers.take("shared::cta"))
-    count = binder.value(count_text)
-
-    def run(warp: Warp, lanes: Lanes) -> Wait:
-        tensor, columns = warp.cta.tensor, _column_count(count.uniform(warp, lanes))
-        warp.grid.forms.add(f"tcgen05.alloc, cta_group::{ctas}")
-        if not tensor.may_allocate:
-            raise TensorMemoryFault("this CTA has already relinquished its permit to allocate")
-        cta, offset = address.at(warp, lanes.first)
-
-        def act() -> None:
-            cells = cells_at(np.array([offset]), 4)
-            cta.shared.write(cells, warp.access(), warp.clock)
-            cta.shared.put(
-                cells, np.array([tensor.allocate(columns, warp.place())], np.uint32).view(np.uint8)
-            )
-
-        reason = f"{columns} free columns of tensor memory"
-        return _with_peer(warp, ctas, lambda: tensor.free_run(columns) is not None, reason, act)
-
-    return run
-
-
-@instruction("tcgen05.dealloc")
-def deallocate(binder: Binder) -> Run:
-    ctas = cta_group(binder)
-    binder.sync_aligned()
-    binder.qualifiers.need("b32")
-    address, count = map(binder.value, binder.operands(2))
-
-    def run(warp: Warp, lanes: Lanes) -> Wait:
-        column, columns = address.uniform(warp, lanes), _column_count(count.uniform(warp, lanes))
-        return _with_peer(
-            warp,
-            ctas,
-            lambda: True,
-            "deallocation",
-            lambda: warp.cta.tensor.free(column, columns, warp.clock),
-        )
-
-    return run
-
-
-@instruction("tcgen05.relinquish_alloc_permit")
-def relinquish(binder: Binder) -> Run:
-    cta_group(binder)
-    binder.sync_aligned()
-
-    def run(warp: Warp, lanes: Lanes) -> None:
-        warp.cta.tensor.may_allocate = False
-
-    return run
 
 
 @cache

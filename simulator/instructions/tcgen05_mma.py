@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from .. import undefined
+from ..collectors import Fill
 from ..errors import IllegalInstruction, Unsupported
 from ..lanes import Array, Lanes
 from ..machine import Cta, Warp
@@ -26,7 +27,8 @@ from ..tensor_memory import EVERY_LANE, LANES
 from .copies import arrive_after, multicast_receivers
 from .mbarrier import barrier_operand
 from .registry import instruction
-from .tcgen05 import cta_group, split_address
+from .tcgen05 import split_address
+from .tensor_allocation import cta_group, group_ranks
 
 _ELEMENTS = {
     "kind::f16": {0: "f16", 1: "bf16"},
@@ -59,6 +61,14 @@ class _Shape:
     def half_lanes(self) -> bool:
         return self.rows * self.folds < LANES
 
+    @property
+    def a_form(self) -> tuple[int, str, bool]:
+        return self.m, self.a_type, self.a_mn_major
+
+    @property
+    def b_form(self) -> tuple[int, str, bool]:
+        return self.n, self.b_type, self.b_mn_major
+
 
 @lru_cache(maxsize=256)
 def _shape(descriptor: int, kind: str, ctas: int, stationary: bool) -> _Shape:
@@ -89,8 +99,19 @@ def _stream(warp: Warp, lane: int) -> Stream:
 
 
 def _participants(warp: Warp, ctas: int) -> list[Cta]:
-    first = warp.cta.rank & ~(ctas - 1)
-    return [warp.cluster.cta(first + rank) for rank in range(ctas)]
+    return [warp.cta] if ctas == 1 else [warp.visit(rank) for rank in group_ranks(warp, ctas)]
+
+
+def _collector_usage(binder: Binder, stationary: bool) -> tuple[str, str]:
+    """The buffer and what is done with it. A `.ws` MMA can keep B, and any other A."""
+    default = "b0" if stationary else "a"
+    usage = binder.qualifiers.matching(r"collector::(a|b[0-3])::(fill|use|lastuse|discard)")
+    buffer, action = usage.split("::")[1:] if usage else (default, "discard")
+    if buffer[0] != default[0]:
+        raise IllegalInstruction(
+            f"an MMA {'with' if stationary else 'without'} .ws has no collector::{buffer}"
+        )
+    return buffer, action
 
 
 def _read_shared(warp: Warp, ctas: list[Cta], matrix: SharedMatrix, access: Access) -> None:
@@ -120,6 +141,9 @@ class _Product:
     a: SharedMatrix | int
     b: SharedMatrix
     accumulates: bool
+    # The collector buffer's contents, if the MMA keeps an operand there or takes one from there.
+    kept_a: Fill | None
+    kept_b: Fill | None
 
     def finish(self) -> None:
         shape = self.shape
@@ -127,8 +151,12 @@ class _Product:
         parts = [self.b.load(cta.shared, self.statement) for cta in self.ctas]
         b = parts[0] if len(parts) == 1 else _stacked(parts)
         width = shape.n // shape.folds
-        for cta in self.ctas:
-            a = self._a(cta)
+        lefts = [self._a(cta) for cta in self.ctas]
+        if self.kept_a:
+            self.kept_a.read([a.values for a in lefts])
+        if self.kept_b:
+            self.kept_b.read([b.values])
+        for cta, a in zip(self.ctas, lefts, strict=True):
             for fold in range(shape.folds):
                 own = slice(fold * shape.rows, (fold + 1) * shape.rows)
                 # In tensor memory, each fold reads A from its own lanes.
@@ -172,7 +200,7 @@ def _stacked(parts: list[Factor]) -> Factor:
 def multiply(binder: Binder) -> Run:
     qualifiers = binder.qualifiers
     stationary, ctas, kind = qualifiers.flag("ws"), cta_group(binder), qualifiers.need(*_ELEMENTS)
-    qualifiers.matching(r"collector::(a|b[0-3])::(fill|use|lastuse|discard)")  # Only permits reuse.
+    buffer, action = _collector_usage(binder, stationary)
     d_text, a_text, b_text, shape_text, *rest = binder.operands(5, 7)
     # The masks of lanes and of columns, and the scale of D, are modelled only where they have no effect.
     neutral = [binder.value(text) for text in elements(rest.pop(0))] if rest[0][0] == "{" else []
@@ -211,7 +239,12 @@ def multiply(binder: Binder) -> Run:
         _touch_tensor(warp, pair, column, width, groups, access, write=True)
         lanes = _HALF_OF_EACH_WARP + lane if shape.half_lanes else slice(None)
         accumulates = bool(accumulate.at(warp, thread))
-        product = _Product(warp.statement, pair, shape, lanes, column, left, right, accumulates)
+        operand = None
+        if action != "discard":
+            operand = (b.at(warp, thread), shape.b_form) if stationary else (a.at(warp, thread), shape.a_form)
+        fill = pair[0].collectors.apply(buffer, action, operand, access.place)
+        kept = (None, fill) if stationary else (fill, None)
+        product = _Product(warp.statement, pair, shape, lanes, column, left, right, accumulates, *kept)
         warp.cluster.issue("mma", access.place, product.finish, stream)
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -260,11 +293,15 @@ def commit(binder: Binder) -> Run:
     binder.qualifiers.need("mbarrier::arrive::one")
     multicast = binder.qualifiers.flag("multicast::cluster")
     target, *mask = binder.operands(1 + multicast)
-    address, receivers = barrier_operand(binder, target), [binder.value(text, "b16") for text in mask]
+    address, receivers = (
+        barrier_operand(binder, target, remote=True),
+        [binder.value(text, "b16") for text in mask],
+    )
     form = f"tcgen05.commit, cta_group::{ctas}{', multicast' * multicast}"
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.grid.forms.add(form)
+        _participants(warp, ctas)
         # A commit implies tcgen05.fence::before_thread_sync.
         np.maximum(warp.clock[TENSOR], warp.tensor_clock, out=warp.clock[TENSOR])
         for thread in lanes.ids:

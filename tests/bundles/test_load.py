@@ -8,9 +8,10 @@ import pytest
 import attnc
 from attnc.bundles import folder as folders
 from attnc.kernels.schedules import entries as rules
+from attnc.runtime.simulation import simulating
 
-from ..support.backends import assert_right, assert_same_bits
-from ..support.inputs import latent
+from ..support.backends import Simulator, assert_right, assert_same_bits
+from ..support.inputs import dense, latent
 from . import first_format
 from .c_programs import HERE, moved, run
 from .probes import build_probes
@@ -22,6 +23,19 @@ def test_format_1_gives_the_right_result(backend, bundle):
     with backend.surroundings():
         results = kernel(**moved(arguments, backend.put), return_lse=True, num_splits=2)
     assert_right(expected, *map(backend.get, results))
+
+
+def test_pair_kernel_of_the_first_release_runs_with_a_warning(tmp_path):
+    kernel, arguments = (
+        attnc.load(first_format.unpack(tmp_path, "pair", "pair")),
+        dense(130, 140, depth=256, heads=1),
+    )
+    with pytest.warns(
+        RuntimeWarning, match="bundle pair .* before both CTAs .* build it again from its spec"
+    ):
+        Simulator("sm_100a").check(arguments, kernel=kernel)
+    with simulating(omissions=()), pytest.raises(attnc.Error, match="may not have started"):
+        kernel(**arguments)
 
 
 def test_it_runs_with_no_compiler(bundle, tmp_path):

@@ -72,6 +72,7 @@ def corruptions(statement):
     if opcode.startswith("tcgen05.mma"):
         for field, bits in INSTRUCTION_FIELDS.items():
             yield "descriptor", f"corrupt the {field} of", with_operand(statement, 3, 32, "xor", bits)
+        yield "collector", "reuse an operand in", with_reuse(statement)
     if opcode.startswith(("tcgen05.mma", "tcgen05.ld", "tcgen05.st")):
         for position in (position for position, operand in enumerate(operands) if operand[0] == "["):
             for axis, amount in (("columns", 8), ("lanes", 32 << 16)):
@@ -79,14 +80,34 @@ def corruptions(statement):
                 yield "tmem offset", change, with_operand(statement, position, 32, "add", amount)
 
 
+def protocol_changes(statement):
+    """Every way to make one statement wrong about its peer CTA."""
+    opcode, text = statement["opcode"], statement[0]
+    if opcode.startswith("barrier.cluster.arrive") and "relaxed" not in opcode:
+        yield "relax", text.replace(".arrive", ".arrive.relaxed")
+    if opcode.startswith("tcgen05") and "cta_group::2" in opcode and ".mma" not in opcode:
+        yield "narrow the group of", text.replace("cta_group::2", "cta_group::1")
+    if opcode.startswith("tcgen05.commit") and "multicast" in opcode:
+        yield "leave the peer out of", with_operand(statement, 1, 16, "xor", 2)
+    if opcode.startswith("mbarrier.arrive.shared::cluster"):
+        yield "delete", ""
+
+
+def with_reuse(statement):
+    opcode = statement["opcode"]
+    plain = opcode.partition(".collector")[0]
+    return statement[0].replace(opcode, f"{plain}.collector::{'b0' if '.ws' in opcode else 'a'}::use")
+
+
 def mutants(ptx, executed):
     """Mutants of the statements on the `executed` lines.
 
     Each wait, commit and fence is deleted. Each MMA and tensor memory access gets one corruption, and as they
-    are unrolled many times, taking the corruptions in rotation covers them all.
+    are unrolled many times, taking the corruptions in rotation covers them all. Each cluster
+    barrier becomes a CTA barrier.
     """
     ptx = COMMENT.sub("", ptx)
-    turns, leading = {}, []
+    turns, leading, arrival = {}, [], None
 
     def replaced(*edits):
         text = ptx
@@ -112,6 +133,13 @@ def mutants(ptx, executed):
                 next(turns.setdefault(family, itertools.count())) % len(choices)
             ]
             yield Mutant(kind, change, line, opcode, replaced((statement, replacement)))
+        for change, replacement in protocol_changes(statement):
+            yield Mutant("cluster", change, line, opcode, replaced((statement, replacement)))
+        if opcode.startswith("barrier.cluster.arrive"):
+            arrival = statement
+        if opcode.startswith("barrier.cluster.wait"):
+            confined = replaced((arrival, ""), (statement, "bar.sync 0;"))
+            yield Mutant("cluster", "confine to its CTA", line, opcode, confined)
         if opcode.startswith(("wgmma.mma_async", "tcgen05.mma")):
             leading.append((statement, with_operand(statement, 2, 64, "xor", LEADING_OFFSET)))
     # Only a wide MN-major operand uses this field, so one mutant changes it everywhere.
@@ -125,14 +153,16 @@ def is_caught(run, mutant, seeds=(0, 1, 2)):
         for seed in seeds:
             run(mutant.ptx, seed=seed)
     except SimulationError as error:
-        # A mutant that cannot even be decoded says nothing about the checks.
-        assert error.place or not error.statement, f"{mutant} is malformed: {error}"
+        # A mutant that cannot even be decoded says nothing about the checks, unless that is the check.
+        assert error.place or not error.statement or "one cta_group" in error.message, (
+            f"{mutant} is malformed: {error}"
+        )
         return True
     except AssertionError:
         return True
     return False
 
 
-def mutants_of(case):
-    executed = {moment.ptx_line for moment in case.run(trace=True).trace.moments}
+def mutants_of(case, trace):
+    executed = {moment.ptx_line for moment in trace.moments}
     return list(mutants(case.ptx, executed))

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 TENSOR_ACCESSES = ("tcgen05.ld", "tcgen05.st", "tcgen05.mma", "tcgen05.cp")
 WORK = (*TENSOR_ACCESSES, "wgmma.mma_async", "cp.async.bulk.tensor", "st.", "mbarrier.arrive")
+# A trace has no addresses, so it cannot prove this reason. The test bounds how many mutants it excuses.
+IMPLIED = "implied"
 
 
 def comes_before(opcodes, wanted, blocking):
@@ -29,6 +31,10 @@ def reason(opcode, earlier, later):
         return "repeated"
     if opcode.startswith("wgmma.fence") and comes_before(earlier, opcode, ("wgmma.wait_group",)):
         return "repeated"
+    if opcode.startswith("tcgen05.wait::st") and not comes_before(earlier, "tcgen05.st", (opcode,)):
+        return "repeated"
+    if opcode.startswith("tcgen05.fence::after") and comes_before(later, "tcgen05.mma.ws", TENSOR_ACCESSES):
+        return IMPLIED
     return None
 
 

@@ -1,53 +1,82 @@
 """Breaking attnc's kernels is noticed."""
 
 from collections import Counter
-from functools import cache
 
 import pytest
 
-from ..support.inputs import dense
+from ..support.inputs import dense, latent
 from .mutation import is_caught, mutants_of
 from .own_case import OwnCase
-from .redundancy import explain
+from .redundancy import IMPLIED, explain
 
-TARGETS = ("sm_100a", "sm_90a")
-SAMPLED_SHARE = 8
-LEAST_CAUGHT = 0.95
+LEAST_CAUGHT = {"sm_100a": 0.95, "sm_100a-pair": 0.95, "sm_100a-ws": 0.94, "sm_90a": 0.95}
+# The fences before the MMAs that overwrite scores: one in the loop, and one before it.
+MOST_IMPLIED = 2
 
 
-@cache
-def workloads(target):
+def prefill(target, depth, ctas=1):
     """Two calls of one kernel: long rows, where every MMA matters; and enough tiles to lap each ring."""
-    long_rows, many_tiles = dense(330, 512, depth=128, heads=1), dense(130, 130, batch=9, depth=128, heads=1)
+    long_rows = dense(330, 512, depth=depth, heads=1)
+    many_tiles = dense(130, 130, batch=9, depth=depth, heads=1)
     # These rows' maxima jump from tile to tile, so that the output is rescaled.
     long_rows["q"][:, ::16] *= 32
-    return OwnCase(target, long_rows), OwnCase(target, many_tiles)
+    return OwnCase(target, long_rows, ctas=ctas), OwnCase(target, many_tiles, ctas=ctas)
 
 
-def check_mutants(target, every):
-    """Run every so many mutants, and return the share that is caught. Each survivor must have a reason."""
-    cases = workloads(target)
-    trace = cases[0].run(trace=True).trace
-    mutants = mutants_of(cases[0])[::every]
+def latent_decode():
+    long_rows, many_tiles = latent([330, 200]), latent([70] * 9)
+    long_rows["q"][..., ::4, :] *= 8
+    # Among these rows, some maximum jumps in the last tile, whose MMAs are code of their own.
+    sharp = latent([256, 256])
+    sharp["q"] *= 32
+    return [OwnCase("sm_100a", arguments) for arguments in (long_rows, many_tiles, sharp)]
+
+
+# Each kernel's calls, what its MMAs' form starts with, and how many mutants there are for each in the sample.
+KERNELS = {
+    "sm_100a": (lambda: prefill("sm_100a", 128), "tcgen05.mma, cta_group::1", 8),
+    "sm_100a-pair": (lambda: prefill("sm_100a", 256, ctas=2), "tcgen05.mma, cta_group::2", 40),
+    "sm_100a-ws": (latent_decode, "tcgen05.mma.ws", 40),
+    "sm_90a": (lambda: prefill("sm_90a", 128), "wgmma, ", 8),
+}
+
+
+def sample(mutants, every):
+    """One in `every` of each kind, and every confined cluster barrier."""
+    kinds = [[each for each in mutants if each.kind == kind] for kind in sorted({m.kind for m in mutants})]
+    chosen = [each for kind in kinds for each in kind[min(every, len(kind)) // 2 :: every]]
+    return chosen + [each for each in mutants if "confine" in each.change and each not in chosen]
+
+
+def check_mutants(kernel, *, sampled):
+    """Return the share that is caught. Each survivor must have a reason."""
+    build, form, every = KERNELS[kernel]
+    cases = build()
+    result = cases[0].run(trace=True)
+    assert any(each.startswith(form) for each in result.forms)
+    mutants = mutants_of(cases[0], result.trace)
+    if sampled:
+        mutants = sample(mutants, every)
     assert {"wait", "descriptor"} <= {mutant.kind for mutant in mutants}
     survivors = [
-        (str(mutant), explain(mutant, trace))
+        (str(mutant), explain(mutant, result.trace))
         for mutant in mutants
         if not any(is_caught(case.run, mutant, seeds=[0]) for case in cases)
     ]
     caught = len(mutants) - len(survivors)
-    print(f"\n{target}: {caught} of {len(mutants)} caught;", Counter(reason for _, reason in survivors))
+    print(f"\n{kernel}: {caught} of {len(mutants)} caught;", Counter(reason for _, reason in survivors))
     print(*(f"  {survivor}: {reason}" for survivor, reason in survivors), sep="\n")
     assert not [survivor for survivor, reason in survivors if not reason]
+    assert sum(IMPLIED in reason for _, reason in survivors) <= MOST_IMPLIED
     return caught / len(mutants)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_sample_of_mutants_is_caught_or_explained(target):
-    check_mutants(target, SAMPLED_SHARE)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_sample_of_mutants_is_caught_or_explained(kernel):
+    check_mutants(kernel, sampled=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-def test_nearly_all_mutants_are_caught_and_the_rest_explained(target):
-    assert check_mutants(target, 1) >= LEAST_CAUGHT
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_nearly_all_mutants_are_caught_and_the_rest_explained(kernel):
+    assert check_mutants(kernel, sampled=False) >= LEAST_CAUGHT[kernel]
