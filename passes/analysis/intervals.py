@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import NamedTuple
 
 from mlir import ir
@@ -11,7 +12,7 @@ from mlir import ir
 from attnc.dialects import tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
-from attnc.dialects.traversal import is_inside
+from attnc.dialects.traversal import definer, is_inside
 from attnc.dialects.types import i32, integer, is_float, is_tile, shape_of
 from attnc.dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
 
@@ -135,6 +136,25 @@ def _conversion(op: ir.Operation, a: Interval) -> Interval | None:
     return _choose(_fits(a, element), bounds, anything(element)) if op.name == "arith.trunci" else bounds
 
 
+def _is_quotient(index: ir.Value) -> bool:
+    spread = tile.Broadcast.defining(index)
+    op = definer(spread.op.operands[0] if spread else index)
+    return op is not None and RULES.get(op.name) is _quotient
+
+
+def _read_by_blocks(op: ir.Operation, *indices: Interval) -> Interval | None:
+    """A read such as `table[i // 128, j // 128]`, where a tile spans at most two entries on each axis."""
+    divided = [_is_quotient(index) and not bounds.is_point for index, bounds in zip(op.operands, indices)]
+    if sum(divided) != 2 or is_float(op.result.type):
+        return None
+    ends = [bounds if is_divided else bounds[:1] for bounds, is_divided in zip(indices, divided)]
+    corners = _hull([reapply_pointwise(op, list(corner)) for corner in product(*ends)])
+    all_read = constant(True)
+    for (low, high), is_divided in zip(indices, divided):
+        all_read &= high.eq(low) | (high - 1).eq(low) if is_divided else high.eq(low)
+    return _choose(all_read, corners, anything(corners.low.element))
+
+
 RULES: dict[str, Callable[..., Interval | None]] = {
     **dict.fromkeys(("arith.addi", "arith.subi", "arith.muli"), _arithmetic),
     **dict.fromkeys(("arith.minsi", "arith.maxsi"), _monotonic),
@@ -196,6 +216,8 @@ class Bounds:
             return operands[0]
         if all(bounds.is_point for bounds in operands):
             return point(reapply_pointwise(op, [bounds.low for bounds in operands]))
+        if tile.Lookup.match(op):
+            return _read_by_blocks(op, *operands)
         return RULES[op.name](op, *operands) if is_transparent(op) else None
 
 

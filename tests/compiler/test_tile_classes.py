@@ -5,7 +5,7 @@ import operator
 import numpy as np
 import pytest
 
-from attnc import masks
+from attnc import masks, table
 from attnc.commands.verify.variants import built_in
 from attnc.runtime.simulation import simulating
 
@@ -109,3 +109,28 @@ def test_built_ins_load_exactly_the_tiles_with_a_visible_key(random_for, mask):
         needed = tiles_of(visible_pairs(mask, q_len, kv_len)).any((1, 3))
         # One load of Q for each row of tiles, and one each of K and V for each tile.
         assert loads == len(needed) + 2 * needed.sum(), (q_len, kv_len)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys"),
+    [
+        (ROWS // 2, KEYS),
+        *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(ROWS + 7, KEYS - 5), (9, 7)]),
+    ],
+)
+def test_a_table_of_blocks_classes_the_tiles_that_span_few_of_them(random_for, rows, keys):
+    q_len, kv_len, random = 200, 290, random_for(0)
+    blocks = table(np.array([[random.random() < 0.4 for _ in range(50)] for _ in range(50)]))
+
+    def mask(b, h, i, j):
+        return blocks[(i - (kv_len - q_len)) // rows, j // keys]
+
+    arguments, visible = dense(q_len, kv_len, heads=1), visible_pairs(mask, q_len, kv_len)
+    kernel = compile_with(GENERIC, "sm_90a", heads=1, mask=mask)
+    with simulating(trace=True) as results:
+        _, lse = kernel(np.zeros_like(arguments["q"]), arguments["k"], arguments["v"], return_lse=True)
+    np.testing.assert_array_equal(np.rint(np.exp(lse[0, 0])), visible.sum(1))
+    if keys == KEYS:
+        loads = sum(len(result.trace.during("cp.async.bulk.tensor")) for result in results)
+        needed = tiles_of(visible).any((1, 3))
+        assert loads == len(needed) + 2 * needed.sum(1).clip(1).sum()
