@@ -6,6 +6,12 @@ require("torch", "2.10")
 
 from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from ._flash_packed import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from ._flex import flex_attention
 from ._operators import attention, mla_decode
 from ._sdpa import scaled_dot_product_attention
@@ -13,7 +19,11 @@ from ._sdpa import scaled_dot_product_attention
 __all__ = [
     "attention",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "flash_mla_with_kvcache",
     "flex_attention",

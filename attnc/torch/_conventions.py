@@ -10,6 +10,7 @@ from torch import Tensor
 from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
 from ._operators import Options, attend, check_tensors
+from ._scalars import number
 
 
 def refuse(name: str, lack: str, remedy: str) -> ArgumentError:
@@ -17,7 +18,7 @@ def refuse(name: str, lack: str, remedy: str) -> ArgumentError:
 
 
 def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
+    if number(name, probability) != 0:
         raise refuse(name, "has no dropout", "give 0, as a model does after .eval()")
 
 
@@ -47,9 +48,9 @@ def attend_any_depth(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     """Pad depths with zeros to what the kernels take, which changes no score."""
     multiple = DEPTH_MULTIPLE * (2 if k.dtype == torch.float8_e4m3fn else 1)
     depth, v_depth = q.shape[-1], v.shape[-1]
-    if depth % multiple and depth == k.shape[-1]:
+    if (depth % multiple or depth == 0) and depth == k.shape[-1]:
         if options.get("scale") is None:
-            options = {**options, "scale": depth**-0.5}
+            options = {**options, "scale": max(depth, 1) ** -0.5}
         q, k = _padded(q, multiple), _padded(k, multiple)
     if v_depth % multiple == 0:
         return attend(q, k, v, options)
@@ -59,11 +60,27 @@ def attend_any_depth(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 
 def _padded(tensor: Tensor, multiple: int) -> Tensor:
-    return torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % multiple))
+    depth = tensor.shape[-1]
+    return torch.nn.functional.pad(tensor, (0, -depth % multiple if depth else multiple))
 
 
-def attend_heads_first(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
-    """Take and return `[batch, heads, tokens, depth]`, with heads and tokens stored in the query's order."""
-    options = {**options, "heads_outside": True if query.stride(1) >= query.stride(2) else False}  # noqa: SIM210
+def memory_order(tensor: Tensor, expanded_inside: bool = False) -> list[int]:
+    """Return the axes but the last, the outermost first, as `torch.empty_like` would lay them out.
+
+    An expanded axis keeps its place, unless `expanded_inside`. Dynamo cannot sort by symbolic keys.
+    """
+    sizes, strides, order = tensor.shape, tensor.stride(), list(range(tensor.ndim - 1))
+    places = [axis for axis in order if expanded_inside or strides[axis] != 0]
+    for end in range(len(places) - 1, 0, -1):
+        for left, right in zip(places[:end], places[1:]):
+            a, b = order[left], order[right]
+            if strides[a] < strides[b] or (strides[a] == strides[b] and sizes[a] < sizes[b]):
+                order[left], order[right] = b, a
+    return order
+
+
+def attend_heads_first(query: Tensor, key: Tensor, value: Tensor, options: Options, order: list[int]) -> Any:
+    """Take and return `[batch, heads, tokens, depth]`. `order` is the output's `memory_order`."""
+    options = {**options, "out_order": [(0, 2, 1)[axis] for axis in order]}
     result = attend_any_depth(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
     return (result[0].transpose(1, 2), result[1]) if options.get("return_lse") else result.transpose(1, 2)

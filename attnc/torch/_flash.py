@@ -13,14 +13,15 @@ from attnc.compiler.lang import table
 from attnc.compiler.lang.tracing import self_contained
 
 from .. import masks, scores
+from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
 from . import _kv_cache
-from ._conventions import attend_any_depth, check_rank, lse_with_infinity, refuse_dropout
+from ._conventions import attend_any_depth, check_rank, lse_with_infinity, memory_order, refuse_dropout
 from ._operators import Options
+from ._scalars import flag, integer, number, optional_number
 
 _DENSE = "[batch, tokens, heads, depth]"
 _SLOPES = table(name="alibi_slopes", dtype="f32", ndim=2)
-_LEFT_PADDING = table(name="cache_leftpad", dtype="i32", ndim=1)
 
 
 def flash_attn_func(
@@ -39,8 +40,8 @@ def flash_attn_func(
     """Attention over `[batch, tokens, heads, depth]`, as `flash_attn.flash_attn_func` computes it."""
     refuse_dropout("dropout_p", dropout_p)
     check_rank(4, _DENSE, q=q, k=k, v=v)
-    options = _options(q.shape[0], q.shape[2], softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, return_attn_probs)
+    options = _options(q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs))
 
 
 def flash_attn_varlen_func(
@@ -69,7 +70,7 @@ def flash_attn_varlen_func(
     check_rank(3, "[total, heads, depth]", q=q)
     check_rank(1, "[batch + 1] offsets", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     batch = cu_seqlens_q.shape[0] - 1
-    options = _options(batch, q.shape[1], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
         check_rank(3, "[total, heads, depth], or pages and a block_table", k=k, v=v)
@@ -77,9 +78,10 @@ def flash_attn_varlen_func(
     else:
         check_rank(4, "[pages, page_size, heads, depth] with a block_table", k=k, v=v)
         options.update(page_table=block_table, kv_lens=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
-    return _attend(q, k, v, options, return_attn_probs)
+    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs))
 
 
+@torch.no_grad()  # FlashAttention's is invisible to autograd, and so leaves no history on the caches
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -104,42 +106,38 @@ def flash_attn_with_kvcache(
     """Write `k` and `v` into the caches in place, then attend, as FlashAttention's function does."""
     check_rank(4, _DENSE, q=q, k_cache=k_cache, v_cache=v_cache)
     batch = q.shape[0]
-    options = _options(
-        batch, q.shape[2], softmax_scale, causal, window_size, softcap, alibi_slopes, cache_leftpad
-    )
-    if block_table is not None and cache_batch_idx is not None:
-        raise ArgumentError("block_table and cache_batch_idx were both given; index the table's rows instead")
-    if block_table is not None:
-        _kv_cache.check_integers("block_table", block_table, 2, q)
-    elif cache_batch_idx is not None:
-        _kv_cache.check_integers("cache_batch_idx", cache_batch_idx, 1, q)
-        block_table = cache_batch_idx[:, None]  # each row of the cache is a page
-    if isinstance(cache_seqlens, int):
-        cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
-    elif cache_seqlens is not None:
-        _kv_cache.check_integers("cache_seqlens", cache_seqlens, 1, q)
+    options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["num_splits"] = max(integer("num_splits", num_splits or 0), 0)
+    returns_lse = flag("return_softmax_lse", return_softmax_lse)
+    pages = _kv_cache.page_table(q, block_table, cache_batch_idx)
+    lengths = _kv_cache.lengths_of(q, cache_seqlens)
+    _kv_cache.check_caches(q, k_cache, v_cache, pages)
+    if cache_leftpad is not None:
+        _kv_cache.check_integers("cache_leftpad", cache_leftpad, 1, q)
 
     rotates = rotary_cos is not None or rotary_sin is not None
     if k is not None or v is not None:
-        positions = _kv_cache.new_positions(q, k_cache, v_cache, k, v, cache_seqlens, block_table)
-        assert k is not None and cache_seqlens is not None
+        positions = _kv_cache.new_positions(q, k_cache, v_cache, k, v, lengths, pages)
+        assert k is not None and lengths is not None
         if rotates:
-            rotation = (rotary_cos, rotary_sin, rotary_interleaved)
+            rotation = (rotary_cos, rotary_sin, flag("rotary_interleaved", rotary_interleaved))
             k = _kv_cache.rotated(k, positions, *rotation)
             # With no mask, every query counts as the first new token.
-            count = q.shape[1] if causal or max(window_size) >= 0 else 1
-            q = _kv_cache.rotated(q, _kv_cache.counting_from(cache_seqlens, count), *rotation)
-        _kv_cache.write(k_cache, v_cache, k, v, positions, block_table)
-        cache_seqlens = cache_seqlens + k.shape[1]
+            count = 1 if options["mask"] is None else q.shape[1]
+            q = _kv_cache.rotated(q, _kv_cache.counting_from(lengths, count), *rotation)
+        _kv_cache.write(k_cache, v_cache, k, v, positions, pages)
+        lengths = lengths + k.shape[1]
     elif rotates:
         raise ArgumentError("rotary_cos and rotary_sin apply only with new keys; give k and v, or drop them")
 
-    if block_table is None and k_cache.shape[0] > batch:
+    if pages is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    options.update(kv_lens=cache_seqlens, page_table=block_table, num_splits=num_splits)
-    if not return_softmax_lse:
-        return attend_any_depth(q, k_cache, v_cache, options)
-    return _attend(q, k_cache, v_cache, options, True)[:2]
+    if cache_leftpad is not None:
+        k_cache, v_cache, pages, lengths = _kv_cache.past_padding(
+            k_cache, v_cache, pages, lengths, cache_leftpad
+        )
+    result = _attend(q, k_cache, v_cache, {**options, "kv_lens": lengths, "page_table": pages}, returns_lse)
+    return result[:2] if returns_lse else result
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: bool) -> Any:
@@ -151,37 +149,32 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs
 
 
 def _options(
-    batch: int,
-    heads: int,
-    scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
-    slopes: Tensor | None,
-    left_padding: Tensor | None = None,
+    q: Tensor, batch: int, scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Tensor | None
 ) -> Options:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise ArgumentError("window_size is not a pair; give (left, right), with -1 for no limit")
-    left = window_size[0] if window_size[0] >= 0 else None
-    right = 0 if causal else window_size[1] if window_size[1] >= 0 else None
+    left, right = _reaches(window_size)
+    right = 0 if flag("causal", causal) else right
     mask = None if left is None and right is None else masks.sliding_window(left, right)
+    softcap = number("softcap", softcap)
     score = scores.softcap(softcap) if softcap > 0 else None
-    tables = {}
+    options = {"mask": mask, "score": score, "scale": optional_number("softmax_scale", scale)}
     if slopes is not None:
+        heads = q.shape[-2]
         if not isinstance(slopes, Tensor) or slopes.shape not in ((heads,), (batch, heads)):
             raise ArgumentError(f"alibi_slopes has the wrong shape; give [{heads}] or [{batch}, {heads}]")
-        score, tables["alibi_slopes"] = _then_alibi(score), slopes.float().expand(batch, heads)
-    if left_padding is not None:
-        if not isinstance(left_padding, Tensor) or left_padding.shape != (batch,):
-            raise ArgumentError(f"cache_leftpad has the wrong shape; give [{batch}] integers")
-        mask = _past_padding if mask is None else masks.all_of(mask, _past_padding)
-        tables["cache_leftpad"] = left_padding.int()
-    return {"mask": mask, "score": score, "scale": scale, "tables": tables or None}
+        options.update(score=_then_alibi(score), tables={"alibi_slopes": slopes.float().expand(batch, heads)})
+    # FlashAttention lays its output out as q, unless it must copy q to pad or gather the depth.
+    if not q.is_contiguous() and q.stride(-1) == 1 and q.shape[-1] % DEPTH_MULTIPLE == 0:
+        options["out_order"] = memory_order(q)
+    return options
 
 
-@self_contained
-def _past_padding(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-    return kv_idx >= _LEFT_PADDING[b]
+def _reaches(window_size: Any) -> tuple[int | None, int | None]:
+    try:
+        left, right = window_size[0], window_size[1]
+    except (TypeError, LookupError):
+        raise ArgumentError("window_size is not a pair; give (left, right), with -1 for no limit") from None
+    left, right = integer("window_size[0]", left), integer("window_size[1]", right)
+    return left if left >= 0 else None, right if right >= 0 else None
 
 
 @lru_cache(maxsize=256)

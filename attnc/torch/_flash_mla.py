@@ -10,9 +10,11 @@ from torch import Tensor
 from attnc.runtime.latent import LATENT
 
 from .. import masks
+from .._mla_spec import MOST_HEADS
 from ..errors import ArgumentError
 from ._conventions import check_rank, lse_with_infinity, refuse
-from ._operators import mla_decode
+from ._operators import check_tensors, mla_decode
+from ._scalars import flag, integer, number
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -20,6 +22,7 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
     return None, None
 
 
+@torch.no_grad()  # FlashMLA's is invisible to autograd
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -49,25 +52,41 @@ def flash_mla_with_kvcache(
     for name, value in sparse.items():
         if value is not None:
             raise refuse(name, "has no top-k sparse MLA", "attend to the whole cache, through block_table")
-    if head_dim_v != LATENT:
+    if integer("head_dim_v", head_dim_v) != LATENT:
         raise ArgumentError(f"head_dim_v is {head_dim_v}; give {LATENT}, the depth of MLA's values")
     check_rank(4, "[batch, tokens, heads, 576]", q=q)
     check_rank(2, "[batch, max_pages]", block_table=block_table)
     check_rank(1, "[batch]", cache_seqlens=cache_seqlens)
     if attn_sink is not None and getattr(attn_sink, "shape", None) != (q.shape[2],):
         raise ArgumentError(f"attn_sink has the wrong shape; give a logit for each of {q.shape[2]} heads")
-    out, lse = mla_decode(
-        q,
-        k_cache,
-        block_table,
-        cache_seqlens,
-        scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
-        mask=masks.causal() if causal else None,
-        cache="fp8_flashmla" if is_fp8_kvcache else "f16" if q.dtype == torch.float16 else "bf16",
-        return_lse=True,
-    )
+    plain_format = "f16" if q.dtype == torch.float16 else "bf16"
+    options = {
+        "scale": q.shape[-1] ** -0.5 if softmax_scale is None else number("softmax_scale", softmax_scale),
+        "mask": masks.causal() if flag("causal", causal) else None,
+        "cache": "fp8_flashmla" if flag("is_fp8_kvcache", is_fp8_kvcache) else plain_format,
+        "return_lse": True,
+    }
+    parts = [mla_decode(*part, block_table, cache_seqlens, **options) for part in _by_kv_head(q, k_cache)]
+    out, lse = parts[0]
+    if len(parts) > 1:
+        out, lse = torch.cat([part[0] for part in parts], 2), torch.cat([part[1] for part in parts], 1)
     if attn_sink is not None:
         # FlashMLA leaves its sink out of the LSE, which the kernel's own sinks cannot.
         kept = torch.where(lse == -torch.inf, 0.0, torch.sigmoid(lse - attn_sink[:, None]))
         out = (out * kept.transpose(1, 2)[..., None]).to(out.dtype)
     return out, lse_with_infinity(lse)
+
+
+def _by_kv_head(q: Tensor, k_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return views of the queries and their cache, each of which one MLA kernel takes."""
+    check_tensors(k_cache=k_cache)
+    heads, kv_heads = q.shape[2], k_cache.shape[2] if k_cache.ndim == 4 else 1
+    if kv_heads == 0 or heads % kv_heads:
+        raise ArgumentError(
+            f"q has {heads} heads and k_cache has {kv_heads}; make the first a multiple of the second"
+        )
+    if kv_heads == 1 and heads <= MOST_HEADS:
+        return [(q, k_cache)]
+    caches = k_cache.unbind(2) if k_cache.ndim == 4 else [k_cache]
+    groups = zip(q.chunk(kv_heads, 2), caches)
+    return [(queries, cache) for group, cache in groups for queries in group.split(MOST_HEADS, 2)]

@@ -1,15 +1,20 @@
-"""Rotates new tokens and writes them into a cache, with PyTorch's own kernels and no wait for the host."""
+"""Addresses and updates FlashAttention's caches, with PyTorch's own kernels and no wait for the host."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
 from ._conventions import check_rank
+from ._scalars import integer
+
+_LONGEST = torch.iinfo(torch.int32).max
 
 
 def check_integers(name: str, tensor: Any, rank: int, q: Tensor) -> None:
@@ -21,6 +26,40 @@ def check_integers(name: str, tensor: Any, rank: int, q: Tensor) -> None:
     ):
         raise ArgumentError(
             f"{name} is {_shown(tensor)}; give int32 or int64 on {q.device}, for {q.shape[0]} sequences"
+        )
+
+
+def page_table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
+    if cache_batch_idx is None:
+        if block_table is not None:
+            check_integers("block_table", block_table, 2, q)
+        return block_table
+    if block_table is not None:
+        raise ArgumentError("block_table and cache_batch_idx were both given; index the table's rows instead")
+    if isinstance(cache_batch_idx, Tensor):  # FlashAttention reads the first entries, whatever the shape
+        cache_batch_idx = cache_batch_idx.flatten()[: q.shape[0]]
+    check_integers("cache_batch_idx", cache_batch_idx, 1, q)
+    return cache_batch_idx[:, None]  # each row of the cache is a page
+
+
+def lengths_of(q: Tensor, cache_seqlens: Any) -> Tensor | None:
+    if cache_seqlens is None:
+        return None
+    if not isinstance(cache_seqlens, Tensor):
+        length = integer("cache_seqlens", cache_seqlens)
+        if not -_LONGEST <= length <= _LONGEST:
+            raise ArgumentError(f"cache_seqlens is {length}; give the number of tokens in the cache")
+        return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
+    lengths = cache_seqlens.to(q.device).expand(q.shape[0]) if cache_seqlens.ndim == 0 else cache_seqlens
+    check_integers("cache_seqlens", lengths, 1, q)
+    return lengths
+
+
+def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, pages: Tensor | None) -> None:
+    if k_cache.shape[:3] != v_cache.shape[:3] or (pages is None and k_cache.shape[0] < q.shape[0]):
+        raise ArgumentError(
+            f"k_cache is {_shown(k_cache)} and v_cache is {_shown(v_cache)}; give them the same tokens and "
+            f"heads, and without a block_table or cache_batch_idx, a row for each of {q.shape[0]} sequences"
         )
 
 
@@ -36,11 +75,6 @@ def new_positions(
         missing = "k" if k is None else "v" if v is None else "cache_seqlens"
         raise ArgumentError(f"{missing} is None; appending takes k, v and cache_seqlens together")
     check_rank(4, "[batch, new tokens, heads, depth]", k=k, v=v)
-    if k_cache.shape[:3] != v_cache.shape[:3] or (pages is None and k_cache.shape[0] < q.shape[0]):
-        raise ArgumentError(
-            f"k_cache is {_shown(k_cache)} and v_cache is {_shown(v_cache)}; give them the same tokens and "
-            f"heads, and without a block_table or cache_batch_idx, a row for each of {q.shape[0]} sequences"
-        )
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         shape = (q.shape[0], k.shape[1], *cache.shape[2:])
         if new.shape != shape or new.dtype != cache.dtype or not new.device == cache.device == q.device:
@@ -50,8 +84,7 @@ def new_positions(
             )
     positions = counting_from(lengths, k.shape[1])
     if _checks_contents(q):
-        capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
-        _check_range("cache_seqlens", "a new token's position", positions, capacity)
+        _check_range("cache_seqlens", "a new token's position", positions, _capacity(k_cache, pages))
         if pages is not None:
             used = pages.gather(1, positions.long() // k_cache.shape[1])
             _check_range("block_table or cache_batch_idx", "a new token's page", used, k_cache.shape[0])
@@ -66,8 +99,55 @@ def write(
     else:
         page_size = k_cache.shape[1]
         rows, slots = pages.gather(1, positions.long() // page_size), positions % page_size
-    k_cache[rows, slots] = k
-    v_cache[rows, slots] = v
+    # FlashAttention writes to a cache that was made in inference mode, from outside that mode too.
+    is_frozen = not torch.compiler.is_compiling() and (k_cache.is_inference() or v_cache.is_inference())
+    with torch.inference_mode() if is_frozen else contextlib.nullcontext():
+        k_cache[rows, slots] = k
+        v_cache[rows, slots] = v
+
+
+def past_padding(
+    k_cache: Tensor, v_cache: Tensor, pages: Tensor | None, lengths: Tensor | None, padding: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the caches as pages of one token, with a table and lengths that leave the left padding out.
+
+    A mask would not do: the padding may hold NaN, and a weight of 0 times NaN is NaN.
+    """
+    capacity, page_size = _capacity(k_cache, pages), k_cache.shape[1]
+    if lengths is not None and _checks_contents(padding):
+        _check_range("cache_seqlens", "a sequence's length", lengths, capacity + 1)
+    keys, values, pitch = _single_tokens(k_cache, v_cache)
+    padding = padding.clamp(0, capacity)
+    places = torch.arange(capacity, dtype=torch.int32, device=padding.device)
+    if pages is None:
+        pages = torch.arange(padding.shape[0], dtype=torch.int32, device=padding.device)[:, None]
+    if pages.shape[1] == 1:
+        table = padding[:, None].add(pages, alpha=pitch) + places
+    else:
+        positions = (padding[:, None] + places).clamp(max=capacity - 1)
+        table = pages.gather(1, positions.long() // page_size) * pitch + positions % page_size
+    ends = capacity if lengths is None else lengths.clamp(max=capacity)
+    return keys, values, table, (ends - padding).clamp(min=0)
+
+
+def _single_tokens(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Return each cache as `[places, 1, heads, depth]`, and how many places apart its rows start."""
+    (rows, tokens), (row_stride, token_stride) = k_cache.shape[:2], k_cache.stride()[:2]
+    # `flatten` copies a cache with gaps between its rows. Under torch.compile, strides are not ours to keep.
+    if (
+        torch.compiler.is_compiling()
+        or v_cache.stride()[:2] != (row_stride, token_stride)
+        or 0 in (rows, tokens, token_stride)
+        or row_stride % token_stride
+        or k_cache.shape[3] % DEPTH_MULTIPLE  # padding the depth would copy the gaps too
+    ):
+        return k_cache.flatten(0, 1)[:, None], v_cache.flatten(0, 1)[:, None], tokens
+    pitch = row_stride // token_stride
+    keys, values = (
+        cache.as_strided(((rows - 1) * pitch + tokens, *cache.shape[2:]), cache.stride()[1:])[:, None]
+        for cache in (k_cache, v_cache)
+    )
+    return keys, values, pitch
 
 
 def rotated(x: Tensor, positions: Tensor, cos: Any, sin: Any, interleaved: bool) -> Tensor:
@@ -88,6 +168,10 @@ def rotated(x: Tensor, positions: Tensor, cos: Any, sin: Any, interleaved: bool)
     )
     pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
     return torch.cat([pairs.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
+
+
+def _capacity(cache: Tensor, pages: Tensor | None) -> Any:
+    return cache.shape[1] * (1 if pages is None else pages.shape[1])
 
 
 def _checks_contents(like: Tensor) -> bool:

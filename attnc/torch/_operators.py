@@ -57,8 +57,8 @@ def mla_decode(
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     """The options are `attnc.attention`'s, and two of this package's own.
 
-    `recordings` maps "mask" or "score" to a function that is recorded already. With `heads_outside`, the
-    output is a transposed view of a contiguous `[batch, heads, tokens, depth]`.
+    `recordings` maps "mask" or "score" to a function that is recorded already. `out_order` lists the
+    output's axes but the depth as they lie in memory, the outermost first.
     """
     check_tensors(q=q, k=k, v=v)
     if _can_call_directly((q, k, v), options):
@@ -144,20 +144,26 @@ def _replayed(options: Options) -> Options:
 
 
 def _run_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    out = _attention_out(q, v, options) if options.get("heads_outside") else None
+    out = _attention_out(q, v, options) if _out_order(options) else None
     options = _replayed(options)
+    options.pop("out_order", None)
     options.pop("heads_outside", None)
     return plain_attention(q, k, v, **options, out=out)
+
+
+def _out_order(options: Options) -> Any:
+    """Programs that the first release exported have `heads_outside` instead."""
+    return (0, 2, 1) if options.get("heads_outside") else options.get("out_order")
 
 
 def _attention_out(q: Tensor, v: Tensor, options: Options) -> Tensor:
     dtype = _default_out_dtype(q)
     if options.get("out_dtype") is not None:
         dtype = getattr(torch, LONG_NAMES[checked_out_dtype(options["out_dtype"])])
-    if options.get("heads_outside"):
-        batch, tokens, heads, _ = q.shape
-        return q.new_empty((batch, heads, tokens, v.shape[-1]), dtype=dtype).transpose(1, 2)
-    return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype)
+    shape = (*q.shape[:-1], *v.shape[-1:])
+    if order := _out_order(options):
+        return torch.empty_permuted(shape, (*order, len(order)), dtype=dtype, device=q.device)
+    return q.new_empty(shape, dtype=dtype)
 
 
 def _default_out_dtype(q: Tensor) -> torch.dtype:

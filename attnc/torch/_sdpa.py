@@ -11,9 +11,10 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .. import masks
 from ..errors import ArgumentError
-from ._conventions import attend_heads_first, autocast, refuse_dropout
+from ._conventions import attend_heads_first, autocast, memory_order, refuse_dropout
 from ._materialized import check_broadcasts, options_for
 from ._operators import Options, check_tensors
+from ._scalars import flag, optional_number
 
 
 def scaled_dot_product_attention(
@@ -30,14 +31,14 @@ def scaled_dot_product_attention(
     """Attention over `[..., heads, tokens, depth]`, as `torch.nn.functional`'s function computes it."""
     refuse_dropout("dropout_p", dropout_p)
     check_tensors(query=query, key=key, value=value)
-    if is_causal and attn_mask is not None:
-        raise ArgumentError("attn_mask and is_causal were both given; put the causal pattern in attn_mask")
+    is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
+    scale = optional_number("scale", scale)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise _mismatch(query, key, value, "give each at least the axes [tokens, depth]")
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = [_with_rank(tensor, max(rank, 4)) for tensor in autocast(query, key, value)]
 
-    heads = q.shape[-3] if enable_gqa else max(q.shape[-3], k.shape[-3], v.shape[-3])
+    heads = q.shape[-3] if enable_gqa or q.shape[-3] != 1 else max(k.shape[-3], v.shape[-3])
     for tensor in (q, k, v):
         count = tensor.shape[-3]
         if count != heads and (count == 0 or heads % count if enable_gqa else count != 1):
@@ -57,17 +58,36 @@ def scaled_dot_product_attention(
     scores = (*batch, heads, q.shape[-2], k.shape[-2])
     q, k, v = _batched(q, batch, heads), _batched(k, batch, k.shape[-3]), _batched(v, batch, v.shape[-3])
 
+    shape = (*scores[:-1], v.shape[-1])[-rank:]
+    if heads == 0 or v.shape[-1] == 0:
+        return q.new_empty(shape)
+
+    if is_causal:  # no query sees the keys after its own, which in a cache may hold NaN
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     options: Options = {}
-    if is_causal:
-        options = {"mask": masks.causal(), "q_offset": 0}
-    elif isinstance(attn_mask, CausalBias):
+    if isinstance(attn_mask, CausalBias):
+        if is_causal:
+            raise ArgumentError("attn_mask is a CausalBias, and is_causal is set too; drop one of them")
         options = _causal_bias(attn_mask, q.shape[2], k.shape[2])
     elif attn_mask is not None:
         check_broadcasts("attn_mask", attn_mask, scores[-rank:])
-        attn_mask = _with_rank(attn_mask, len(scores))
+        attn_mask = _with_rank(autocast(attn_mask)[0], len(scores))[..., : max(k.shape[2], 1)]
         options = options_for(_batched(attn_mask, batch, attn_mask.shape[-3]), heads, q.shape[2], k.shape[2])
-    out = attend_heads_first(q, k, v, {**options, "scale": scale})
-    return out if rank == 4 else out.reshape((*scores[:-1], out.shape[-1])[-rank:])
+    if is_causal:
+        mask = masks.all_of(masks.causal(), options["mask"]) if "mask" in options else masks.causal()
+        options = {**options, "mask": mask, "q_offset": 0}
+    order = memory_order(query) if _is_fused(query, key, value, enable_gqa) else [0, 1, 2]
+    out = attend_heads_first(q, k, v, {**options, "scale": scale}, order)
+    return out if rank == 4 else out.reshape(shape)
+
+
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether PyTorch has a fused kernel for these, whose output is laid out as the query."""
+    same = 1 if enable_gqa else 2
+    for tensor in (query, key, value):
+        if tensor.ndim != 4 or tensor.stride(-1) != 1 or tensor.shape[:same] != query.shape[:same]:
+            return False
+    return bool(query.is_cuda or value.shape[-1] == query.shape[-1])
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

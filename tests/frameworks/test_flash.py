@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -12,7 +13,11 @@ import attnc.torch
 from attnc.commands.verify.reference import reference
 from attnc.torch import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
     flash_mla_with_kvcache,
     get_mla_metadata,
@@ -28,6 +33,10 @@ SIGNATURES = {
     "flash_attn_varlen_func": (
         f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {TRAINING} block_table=None"
     ),
+    "flash_attn_qkvpacked_func": f"qkv {TRAINING}",
+    "flash_attn_kvpacked_func": f"q kv {TRAINING}",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TRAINING}",
+    "flash_attn_varlen_kvpacked_func": f"q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {TRAINING}",
     "flash_attn_with_kvcache": (
         "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
         f"cache_batch_idx=None cache_leftpad=None block_table=None {SHARED} rotary_interleaved=True "
@@ -66,6 +75,101 @@ def test_causal_is_aligned_to_the_bottom_right(device, keys):
     assert_right(reference(q, k, v, mask=causal), out, ours(lse))
     assert probabilities.numel() == 0
     assert torch.equal(flash_attn_func(q, k, v, window_size=(-1, 0)), out)
+
+
+@quick
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window_size": torch.tensor([-1, 0])},
+        {"window_size": np.array([-1, 0]), "dropout_p": np.float32(0), "softcap": torch.tensor(0.0)},
+        {"window_size": [np.int64(-5), torch.tensor(0)], "softmax_scale": torch.tensor(0.125)},
+        {"causal": torch.tensor(True), "softmax_scale": np.float16(0.125), "softcap": -1},
+        {"causal": np.True_, "softmax_scale": torch.tensor([0.125]), "window_size": (2**63 - 1, 9)},
+        {"causal": 1, "dropout_p": torch.zeros(()), "return_attn_probs": np.False_},
+    ],
+)
+def test_numbers_pairs_and_flags_of_any_type(device, options):
+    q, k, v = qkv(device)
+    expected = flash_attn_func(q, k, v, causal=True)
+    assert torch.equal(flash_attn_func(q, k, v, **options), expected)
+    options = {name: value for name, value in options.items() if name[0] not in "dr"}
+    lengths = {"cache_seqlens": np.int32(45), "num_splits": torch.tensor(-1), "return_softmax_lse": 0}
+    assert torch.equal(flash_attn_with_kvcache(q, k, v, **lengths, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window_size": None}, "window_size is not a pair"),
+        ({"window_size": torch.tensor(3)}, "window_size is not a pair"),
+        ({"window_size": (1.5, 0)}, r"window_size\[0\] is 1.5; give an integer"),
+        ({"window_size": torch.tensor([1, 0.5])}, r"window_size\[1\] is tensor\(0.5"),
+        ({"window_size": (None, 0)}, r"window_size\[0\] is None"),
+        ({"window_size": ("1", 0)}, r"window_size\[0\] is '1'"),
+        ({"softmax_scale": torch.ones(4)}, r"softmax_scale is an array of shape \[4\]; give a number"),
+        ({"softmax_scale": "0.5"}, "softmax_scale is '0.5'"),
+        ({"softcap": None}, "softcap is None"),
+        ({"causal": np.ones((3, 3), bool)}, "causal is an array .* give True or False"),
+        ({"dropout_p": torch.tensor(0.1)}, "dropout_p is not supported"),
+    ],
+)
+def test_what_holds_no_number_is_refused(options, message):
+    with pytest.raises(attnc.Error, match=message):
+        flash_attn_func(*qkv(), **options)
+
+
+@quick
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (1, 2, 0)])
+def test_the_output_is_laid_out_as_q(device, order):
+    q, k, v = qkv(device)
+    expected = flash_attn_func(q, k, v, causal=True)
+    q = torch.empty_permuted(q.shape, (*order, 3), dtype=q.dtype, device=device).copy_(q)
+    for function in (flash_attn_func, flash_attn_with_kvcache):
+        out = function(q, k, v, causal=True)
+        assert out.stride() == q.stride() and torch.equal(out, expected)
+
+
+@quick
+def test_no_keys(device):
+    out, lse, _ = flash_attn_func(*qkv(device, keys=0), causal=True, return_attn_probs=True)
+    assert not out.any() and (lse == math.inf).all()
+
+
+@quick
+def test_packed_keys_and_values(device):
+    q, k, v = qkv(device)
+    out, lse, _ = flash_attn_kvpacked_func(q, torch.stack([k, v], 2), 0.0, 0.2, True, return_attn_probs=True)
+    assert_right(reference(q, k, v, mask=causal, scale=0.2), out, ours(lse))
+    with pytest.raises(attnc.Error, match=r"kv has 4 axes; give \[batch, tokens, 2, heads, depth\]"):
+        flash_attn_kvpacked_func(q, k)
+    with pytest.raises(attnc.Error, match=r"qkv has shape .*; give \[total, 3, heads, depth\]"):
+        flash_attn_varlen_qkvpacked_func(k[:, :2], integers([0, 2]), 2)
+
+
+@thorough
+def test_every_packed_function_passes_its_options_on(device):
+    packed, slopes = normal(2, 20, 3, KV_HEADS, DEPTH, device=device), torch.rand(KV_HEADS).to(device)
+    options = (0.0, 0.2, False, torch.tensor([7, 3]), 2.0, slopes, False, True)
+    expected = reference(
+        *packed.unbind(2),
+        scale=0.2,
+        mask=lambda b, h, i, j: (i - 7 <= j) & (j <= i + 3),
+        score=lambda s, b, h, i, j: 2 * torch.tanh(s / 2) - slopes[h] * abs(i - j),
+    )
+    for out, lse, _ in (
+        flash_attn_qkvpacked_func(packed, *options),
+        compiled(flash_attn_qkvpacked_func, device)(packed, *options[:3], (7, 3), *options[4:]),
+        flash_attn_kvpacked_func(packed[:, :, 0], packed[:, :, 1:], *options),
+    ):
+        assert out.is_contiguous()
+        assert_right(expected, out, lse)
+    flat, offsets = packed.flatten(0, 1), integers([0, 20, 40], device)
+    for out, lse, _ in (
+        flash_attn_varlen_qkvpacked_func(flat, offsets, 20, *options),
+        flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], offsets, offsets, 20, 20, *options),
+    ):
+        assert_right(expected, out.unflatten(0, (2, 20)), lse.unflatten(1, (2, 20)).transpose(0, 1))
 
 
 @thorough
@@ -148,6 +252,14 @@ class Step:
     def place(self, b, position):
         return self.pages[b][position // self.size], position % self.size
 
+    def pad(self, counts):
+        """Put NaN before each sequence's start too."""
+        for b, count in enumerate(counts):
+            for cache in self.caches:
+                for position in range(count):
+                    cache[self.place(b, position)] = math.nan
+        self.options["cache_leftpad"] = integers(counts, self.q.device)
+
     def check(self, function, q=None, k=None, mask=causal, **options):
         """`q` and `k` are what the rotary embedding should make of the new tokens."""
         after = [cache.clone() for cache in self.caches]
@@ -161,6 +273,11 @@ class Step:
         torch.testing.assert_close(self.caches, after, rtol=last_place, atol=0, equal_nan=True)
         assert self.options["cache_seqlens"].tolist() == self.starts
         where = {"page_table": integers(self.pages, out.device), "kv_lens": self.options["cache_seqlens"] + 3}
+        if (padding := options.get("cache_leftpad")) is not None:
+            after, mask = (
+                [cache.nan_to_num() for cache in after],
+                lambda b, h, i, j: (padding[b] <= j) & (j <= i),
+            )
         assert_right(reference(self.q if q is None else q, *after, mask=mask, **where), out, ours(lse))
 
 
@@ -193,16 +310,46 @@ def test_rotary(device, interleaved, is_causal):
     step.check(flash_attn_with_kvcache, q, k, causal if is_causal else None, **options)
 
 
+@quick
+@pytest.mark.parametrize("storage", ["dense", "indexed", "paged"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (1, 0, 2)], ids=["plain", "by head", "by token"])
+def test_left_padding_may_hold_nan(device, storage, order):
+    step = Step(device, storage)
+    like = {"dtype": torch.bfloat16, "device": device}
+    step.caches = [torch.empty_permuted(x.shape, (*order, 3), **like).copy_(x) for x in step.caches]
+    step.pad([17, 5])
+    step.check(flash_attn_with_kvcache)
+
+
 @thorough
-def test_left_padding_and_splits(device):
-    padding = integers([17, 2], device)
-    for function in (flash_attn_with_kvcache, compiled(flash_attn_with_kvcache, device)):
-        Step(device, "dense").check(
-            function,
-            mask=lambda b, h, i, j: (j <= i) & (j >= padding[b]),
-            cache_leftpad=padding,
-            num_splits=2,
-        )
+@pytest.mark.parametrize("storage", ["dense", "paged"])
+def test_left_padding_and_splits_compiled(device, storage):
+    step = Step(device, storage)
+    step.pad([17, 2])
+    step.check(compiled(flash_attn_with_kvcache, device), num_splits=2)
+
+
+@quick
+def test_left_padding_of_a_whole_row_of_a_longer_cache(device):
+    q, k, v = qkv(device, queries=3)
+    padding = integers([7, 50], device)
+    expected = reference(q, k[:, :40], v[:, :40], mask=lambda b, h, i, j: (padding[b] <= j) & (j <= i))
+    for cache in (k, v):
+        cache[0, :7] = cache[0, 40:] = cache[1] = math.nan
+    options = {"cache_leftpad": padding, "causal": True, "return_softmax_lse": True}
+    out, lse = flash_attn_with_kvcache(q, k[:, :40], v[:, :40], **options)
+    assert_right(expected, out, ours(lse))
+
+
+@quick
+def test_a_step_is_invisible_to_autograd(device):
+    step = Step(device, "dense")
+    with torch.inference_mode():
+        step.caches[0] = step.caches[0].clone()
+    new = [x.clone().requires_grad_() for x in (step.q, step.k, step.v)]
+    out = flash_attn_with_kvcache(new[0], *step.caches, *new[1:], causal=True, **step.options)
+    assert not any(x.requires_grad for x in (out, *step.caches))
+    assert torch.equal(step.caches[0][0, 31:34], step.k[0])
 
 
 @quick
@@ -214,9 +361,12 @@ def test_cache_without_new_tokens(device, length):
 
 
 @pytest.mark.gpu
-def test_a_step_replays_in_a_cuda_graph():
+@pytest.mark.parametrize(("storage", "padding"), [("paged", None), ("dense", [17, 2]), ("indexed", [0, 5])])
+def test_a_step_replays_in_a_cuda_graph(storage, padding):
     """Capture fails if anything waits for the host."""
-    step, graph = Step("cuda", "paged"), torch.cuda.CUDAGraph()
+    step, graph = Step("cuda", storage), torch.cuda.CUDAGraph()
+    if padding:
+        step.pad(padding)
     before, lengths = [cache.clone() for cache in step.caches], step.options["cache_seqlens"]
     options = {"causal": True, "return_softmax_lse": True, **step.options}
     lengths.zero_()
@@ -246,7 +396,10 @@ def test_a_step_replays_in_a_cuda_graph():
         ({"rotary_cos": normal(48, 16), "rotary_sin": normal(48, 16), "k": None, "v": None}, "new keys"),
         ({"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
         ({"cache_leftpad": integers([1])}, "cache_leftpad"),
+        ({"cache_leftpad": torch.ones(2)}, "cache_leftpad is torch.float32"),
         ({"window_size": 5}, "window_size"),
+        ({"num_splits": 1.5}, "num_splits is 1.5"),
+        ({"softmax_scale": [1, 2]}, "softmax_scale"),
     ],
 )
 def test_a_refused_step_leaves_the_cache_alone(change, message):
@@ -295,6 +448,19 @@ def test_flash_mla(device, is_fp8):
     assert torch.equal(same_lse, lse)
 
 
+@thorough
+@pytest.mark.parametrize(("heads", "kv_heads"), [(128, 8), (144, 1)])
+def test_flash_mla_heads(device, heads, kv_heads):
+    q, cache = normal(1, 2, heads, 576, device=device), normal(1, 64, kv_heads, 576, device=device)
+    table, lengths = integers([[0]], device), integers([50], device)
+    cache[:, 50:] = math.nan
+    options = {"softmax_scale": torch.tensor(0.0625), "causal": np.True_}
+    out, lse = flash_mla_with_kvcache(q, cache, table, lengths, np.int64(512), None, **options)
+    expected = reference(q, cache[:, :50], cache[:, :50, :, :512], mask=causal, scale=0.0625)
+    assert out.is_contiguous()
+    assert_right(expected, out, ours(lse))
+
+
 @pytest.mark.parametrize(
     "name", ["indices", "extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length"]
 )
@@ -307,5 +473,7 @@ def test_mla_formats_must_match():
     q, cache, table, lengths, *_ = mla_inputs("cpu")
     with pytest.raises(attnc.Error, match="head_dim_v"):
         flash_mla_with_kvcache(q, cache, table, lengths, 576, None)
+    with pytest.raises(attnc.Error, match="16 heads and k_cache has 3"):
+        flash_mla_with_kvcache(q, cache.expand(-1, -1, 3, -1), table, lengths, 512, None)
     with pytest.raises(attnc.Error, match="656"):
         flash_mla_with_kvcache(q, cache, table, lengths, 512, None, is_fp8_kvcache=True)

@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -50,6 +51,101 @@ def test_sdpa_is_causal_from_the_top_left(device):
     assert (
         check_sdpa(*views, function=function, is_causal=True, enable_gqa=True).transpose(1, 2).is_contiguous()
     )
+
+
+@quick
+@pytest.mark.parametrize(
+    "make_query",
+    [
+        lambda q: q.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+        lambda q: q.permute(1, 0, 2, 3).contiguous().permute(1, 0, 2, 3),
+        lambda q: torch.stack([q.transpose(1, 2)] * 3, 2)[:, :, 1].transpose(1, 2),
+        lambda q: q.transpose(1, 2).contiguous().transpose(1, 2)[:1].expand_as(q),
+        lambda q: q.transpose(1, 2).contiguous().mT.contiguous().mT.transpose(1, 2),
+        lambda q: q[0].transpose(0, 1).contiguous().transpose(0, 1),
+    ],
+    ids=["tokens outside", "heads outside", "packed", "expanded", "strided depth", "no batch"],
+)
+def test_sdpa_output_has_pytorchs_strides(device, make_query):
+    q, k, v = heads_first(*qkv(device))
+    q, options = make_query(q), {"is_causal": True, "enable_gqa": True}
+    theirs = torch.nn.functional.scaled_dot_product_attention(q.cpu(), k.cpu(), v.cpu(), **options)
+    assert check_sdpa(q, k, v, **options).stride() == theirs.stride()
+
+
+@thorough
+@pytest.mark.parametrize("depth", [64, 60])
+def test_compiled_sdpa_output_can_be_viewed_as_the_query(device, depth):
+    def layer(q, k, v):
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return out.permute(2, 0, 1, 3).view(-1, HEADS * depth)
+
+    function = compiled(layer, device)
+    for queries in (20, 23, 27):  # the second makes the sizes symbolic
+        inputs = [x.transpose(0, 1).contiguous() for x in qkv(device, queries=queries, depth=depth)]
+        assert torch.equal(function(*inputs), layer(*inputs))
+
+
+@quick
+def test_sdpa_never_reads_keys_after_the_last_causal_query(device):
+    q, k, v = heads_first(*qkv(device))
+    expected = check_sdpa(q, k, v, is_causal=True, enable_gqa=True)
+    k[:, :, 20:] = v[:, :, 20:] = math.nan
+    out = scaled_dot_product_attention(
+        q, k, v, None, np.float32(0), 1, scale=torch.tensor(0.125), enable_gqa=1
+    )
+    assert torch.equal(out, expected)
+
+
+@quick
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 4, 20, 64), (2, 2, 0, 64), (2, 2, 0, 64)),
+        ((2, 4, 0, 64), (2, 2, 9, 64), (2, 2, 9, 64)),
+        ((0, 4, 20, 64), (0, 2, 9, 64), (0, 2, 9, 64)),
+        ((2, 0, 20, 64), (2, 0, 9, 64), (2, 0, 9, 64)),
+        ((2, 4, 20, 64), (2, 2, 9, 64), (2, 2, 9, 0)),
+    ],
+    ids=["keys", "queries", "batch", "heads", "value depth"],
+)
+def test_sdpa_with_an_empty_axis(device, shapes):
+    inputs = [normal(*shape, device=device) for shape in shapes]
+    out = scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    assert out.shape == (*shapes[0][:3], shapes[2][3]) and not out.any()
+
+
+@thorough
+def test_sdpa_with_no_depth_averages_the_values(device):
+    q, k, v = heads_first(*qkv(device))
+    out = scaled_dot_product_attention(q[..., :0], k[..., :0], v, enable_gqa=True)
+    assert_as_accurate(out, plain(q.double() * 0, k.double(), v.double()), plain(q * 0, k, v))
+
+
+def check_mask_with_is_causal(device, mask):
+    q, k, v = heads_first(*qkv(device))
+    causal = torch.ones(20, 45, device=device).tril() > 0
+    both = mask & causal if mask.dtype == torch.bool else torch.where(causal, mask, -math.inf)
+
+    def function(q, k, v, _, **options):
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=True, **options)
+
+    check_sdpa(q, k, v, both, function, enable_gqa=True)
+
+
+@quick
+def test_sdpa_applies_padding_and_is_causal(device):
+    check_mask_with_is_causal(
+        device, torch.arange(45).to(device) >= integers([0, 7], device).view(2, 1, 1, 1)
+    )
+
+
+@thorough
+@pytest.mark.parametrize("shape", [(20, 45), (HEADS, 20, 1)], ids=str)
+def test_sdpa_applies_any_mask_and_is_causal(device, shape):
+    check_mask_with_is_causal(device, torch.rand(shape).to(device) > 0.3)
+    check_mask_with_is_causal(device, normal(*shape, device=device))
 
 
 @quick
@@ -118,7 +214,7 @@ def test_sdpa_follows_autocast(device):
     [
         ({"dropout_p": 0.5}, "dropout_p"),
         ({"enable_gqa": False}, "enable_gqa"),
-        ({"attn_mask": torch.ones(20, 45), "is_causal": True}, "both given"),
+        ({"attn_mask": bias.causal_lower_right(20, 45), "is_causal": True}, "drop one"),
         ({"attn_mask": torch.ones(20, 44)}, "attn_mask has shape"),
         ({"attn_mask": torch.ones(20, 45, dtype=torch.int64)}, "attn_mask is a torch.int64"),
         ({"attn_mask": bias.causal_lower_right(20, 44)}, "44 keys"),
@@ -185,6 +281,70 @@ def test_flex_follows_lists_of_blocks(device, is_causal):
     exact = plain(q.double(), k[:1].double(), v[:1].double(), visible)
     assert_as_accurate(out, exact, plain(q, k[:1], v[:1], visible))
     assert (lse[:, :, 128:256] == -math.inf).all()
+
+
+def check_blocks(device, kinds, size, inputs, mask_mod):
+    """`kinds` is `[batch, heads, rows, columns]`: 1 for partial blocks, and 2 for full ones."""
+    q, k, v = inputs
+    kinds, lists = torch.tensor(kinds, device=device), []
+    for listed in (kinds == 1, kinds == 2):
+        lists += [listed.sum(-1).int(), listed.int().argsort(dim=-1, descending=True, stable=True).int()]
+    block_mask = flex.BlockMask.from_kv_blocks(*lists, size, mask_mod, (q.shape[2], k.shape[2]))
+    b, h, i, j = torch.meshgrid(
+        *(torch.arange(n).to(device) for n in (*q.shape[:3], k.shape[2])), indexing="ij"
+    )
+    kind = kinds[b % kinds.shape[0], h % kinds.shape[1], i // size, j // size]
+    visible = (kind == 2) | ((kind == 1) & mask_mod(b, h, i, j))
+    exact, baseline = plain(q.double(), k.double(), v.double(), visible), plain(q, k, v, visible)
+    is_read = (kind != 0).any(2).unflatten(1, (k.shape[1], -1)).any(2)[..., None]
+    k, v = (x.masked_fill(~is_read, math.nan) for x in (k, v))  # PyTorch's kernels never read these
+    assert_as_accurate(flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True), exact, baseline)
+
+
+def within_block(b, h, q_idx, kv_idx):
+    return kv_idx % 128 <= q_idx % 128
+
+
+@quick
+def test_flex_masks_only_partial_blocks_and_reads_only_listed_ones(device):
+    inputs = heads_first(*qkv(device, batch=1, queries=256, keys=384))
+    check_blocks(device, [[[[1, 0, 0], [2, 0, 1]]]], 128, inputs, within_block)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("size", "depth", "heads", "queries"),
+    [
+        (128, 64, 1, 1),
+        (128, 128, 1, 400),
+        (128, 256, 1, 130),
+        (32, 64, 1, 100),
+        (128, 64, 2, 200),
+        (64, 64, 4, 70),
+    ],
+)
+def test_flex_random_lists(device, size, depth, heads, queries):
+    kinds = torch.randint(3, (2, heads, -(-queries // size), 5))
+    kinds[..., 0], kinds[..., 1], kinds[1, ..., 2], kinds[..., 3] = 2, 0, 0, 1
+    inputs = heads_first(*qkv(device, queries=queries, keys=5 * size - 9, depth=depth))
+    check_blocks(device, kinds.tolist(), size, inputs, within_block)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "dtypes",
+    [("float8_e4m3fn",) * 2, ("float8_e5m2",) * 2, ("float16", "float8_e5m2"), ("bfloat16", "float8_e4m3fn")],
+    ids="-".join,
+)
+def test_flex_output_has_the_querys_type_and_layout(device, dtypes):
+    q, k, v = (x.permute(1, 0, 2, 3).contiguous().permute(1, 2, 0, 3) for x in qkv(device))
+    q, k, v = (x.to(getattr(torch, name)) for x, name in zip((q, k, v), (*dtypes, dtypes[1])))
+    out = flex_attention(q, k, v, scale=np.float32(0.125), enable_gqa=torch.tensor(True))
+    assert (out.dtype, out.stride()) == (q.dtype, q.stride())
+    baseline = plain(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    exact = plain(q.double(), k.double(), v.double())
+    allowed = 2 * (baseline - exact).abs().max() + torch.finfo(q.dtype).eps * exact.abs()
+    assert ((out.double() - exact).abs() <= allowed).all()
 
 
 @pytest.mark.gpu
