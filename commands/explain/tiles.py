@@ -57,7 +57,7 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
         with before(loop.op):
             index = tile.argument("0")  # its values are given below
             bounds = Bounds(loop, point(index))
-            roots = [side.ssa for mask in masks for side in bounds.of(mask.keep)]
+            roots = [side.ssa for mask in masks for side in bounds.of_mask(mask.keep)]
         kv_head, in_group = divmod(head, problem.q_heads // problem.kv_heads)
         head_block = kv_head * work.head_blocks // problem.kv_heads + in_group // schedule.packed_heads
 

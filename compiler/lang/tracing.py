@@ -15,8 +15,21 @@ from .lines import defining_line, moved, raising_line, trace_error
 from .operands import Operand, whole_operand
 from .protocols import Traced
 from .rows import Indexable
-from .sources import Source, recording
-from .value import Value, as_value, cast, constant, constant_of, describe_shape, is_array, lookup, make, where
+from .sources import Source, current_recording, recording
+from .value import (
+    MOST_OPERATIONS,
+    Value,
+    as_value,
+    cast,
+    constant,
+    constant_of,
+    describe_shape,
+    is_array,
+    lookup,
+    make,
+    too_long,
+    where,
+)
 
 Function = Callable[..., Any]
 _Factory = TypeVar("_Factory", bound=Function)
@@ -62,9 +75,19 @@ def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
             defining_line(function),
         )
     try:
-        return as_value(result)
+        value = as_value(result)
     except TraceError as error:  # the function has returned, so the line that the error found is its caller's
         raise moved(error, defining_line(function)) from None
+    _check_length(value.node, function)
+    return value
+
+
+def _check_length(result: Node, function: Function) -> None:
+    running = current_recording()
+    if running is not None and running.operations > MOST_OPERATIONS:
+        operations = sum(node.op != "constant" for node in in_order(result))
+        if operations > MOST_OPERATIONS:
+            raise too_long(f"{operations:,} operations", defining_line(function))
 
 
 class Position:

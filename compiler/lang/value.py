@@ -7,13 +7,15 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from attnc.errors import shown
+from attnc.errors import TraceError, shown
 
 from ..graph import BIT_OPS, COMPARISONS, FLOAT_OPS, KEYS, QUERIES, SCALAR_DTYPES, SHIFT_OPS, Node
 from .lines import current_line, trace_error
 from .protocols import Traced
-from .sources import SCALAR_OF_STORED, Source, record, source_of
+from .sources import SCALAR_OF_STORED, Source, current_recording, record, source_of
 
+MOST_OPERATIONS = 4096  # in a kernel, constants aside
+_MOST_TRACED = 8 * MOST_OPERATIONS  # with the constants, and with what the result does not use
 _RANK = {dtype: rank for rank, dtype in enumerate(SCALAR_DTYPES)}
 # On booleans NumPy and PyTorch read these as logic.
 _AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -35,7 +37,19 @@ class Value(Traced):
 
 
 def make(op: str, args: Iterable[Value], dtype: str, shape: tuple[int, int] = (1, 1), **attrs: Any) -> Value:
+    if running := current_recording():
+        running.operations += 1
+        if running.operations > _MOST_TRACED:
+            raise too_long(f"{_MOST_TRACED:,} values, and more follow")
     return Value(Node(op, tuple([arg.node for arg in args]), dtype, shape, attrs, current_line()))
+
+
+def too_long(amount: str, line: tuple[str, int] | None = None) -> TraceError:
+    return trace_error(
+        f"the functions compute {amount}; a kernel's limit is {MOST_OPERATIONS:,} operations",
+        "compute the pattern beforehand, and index it: attnc.table(pattern)[q_idx // 64, kv_idx // 64]",
+        line,
+    )
 
 
 def describe_shape(shape: tuple[int, int]) -> str:

@@ -18,6 +18,9 @@ from attnc.dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant
 
 from ..rewrite import is_elementwise, producers, reapply, reapply_pointwise
 
+# Every role computes the bounds, and compiling them takes most of a long mask's time. A boolean op costs 1.
+BUDGET, ARITHMETIC_COST = 1200, 6
+
 
 class Interval(NamedTuple):
     """For a boolean, `low` says that it must hold and `high` that it may."""
@@ -174,12 +177,45 @@ def is_transparent(op: ir.Operation) -> bool:
     return shapes_only or (op.name in RULES and not is_float(op.result.type))
 
 
+def conjuncts(condition: ir.Value) -> list[ir.Value]:
+    """Return the conditions whose `and` this is, the shallowest first. Each alone can show a tile empty."""
+
+    def is_term(value: ir.Value) -> bool:
+        op = definer(value)
+        return op is None or op.name != "arith.andi"
+
+    parts = [condition, *(value for op in producers([condition], stop=is_term) for value in op.operands)]
+    depths: dict[ir.Operation | None, int] = {}
+    for op in producers([condition]):
+        depths[op] = 1 + max((depths.get(definer(value), 0) for value in op.operands), default=0)
+    return sorted(filter(is_term, dict.fromkeys(parts)), key=lambda term: depths.get(definer(term), 0))
+
+
+def _cost(op: ir.Operation) -> int:
+    if op.name == "arith.constant" or tile.Broadcast.match(op):
+        return 0
+    return 1 if Val(op.results[0]).element == integer(1) else ARITHMETIC_COST
+
+
 class Bounds:
     """Bounds over the iterations `index` of `loop`, computed at the current place, outside its body."""
 
     def __init__(self, loop: ForLoop, index: Interval) -> None:
         self._loop = loop
         self._known: dict[ir.Value, Interval | None] = {loop.index: index}
+
+    def of_mask(self, keep: ir.Value) -> Interval:
+        """Past the budget, the costliest of the mask's conjuncts are taken to have any value."""
+
+        def is_given(value: ir.Value) -> bool:
+            return self._is_settled(value) or tile.Bounded.defining(value) is not None
+
+        if sum(map(_cost, producers([keep], stop=is_given))) > BUDGET:
+            terms, spent = conjuncts(keep), 0
+            while terms and (spent := spent + sum(map(_cost, producers(terms[:1], stop=is_given)))) <= BUDGET:
+                del terms[0]
+            self._known.update(dict.fromkeys(terms))
+        return self.of(keep)
 
     def of(self, value: ir.Value) -> Interval:
         for op in producers([value], stop=self._is_settled):

@@ -18,20 +18,27 @@ from attnc.dialects.types import f32, shape_of
 from attnc.dialects.values import Val, constant, constant_of, unbroadcast
 
 from ..registry import Kernel, register_pass
-from ..rewrite import erase_dead_code, own_attributes, reapply, replace
-from .extract_masks import depends_on_scores
+from ..rewrite import erase_dead_code, own_attributes, producers, reapply, replace
 
 
 @register_pass("fold-scales")
 def fold_scales(kernel: Kernel) -> None:
-    for op in walk(kernel.module.operation):
-        if op.name in ("arith.mulf", "arith.divf") and depends_on_scores(op.result):
+    for op in _made_from_scores(kernel.module.operation):
+        if op.name in ("arith.mulf", "arith.divf"):
             _merge(op)
-        elif op.name in ("arith.addf", "arith.subf") and depends_on_scores(op.result):
+        elif op.name in ("arith.addf", "arith.subf"):
             _factor(op)
     for softmax in kernel.find(attn.Softmax):
         _absorb(softmax)
     erase_dead_code(kernel.module.operation)
+
+
+def _made_from_scores(root: ir.Operation) -> list[ir.Operation]:
+    found: dict[ir.Operation, None] = {}
+    for op in walk(root):
+        if attn.Contract.match(op) or any(definer(value) in found for value in op.operands):
+            found[op] = None
+    return list(found)
 
 
 def _per_row(value: ir.Value) -> Val | None:
@@ -93,24 +100,30 @@ def _is_whole(value: ir.Value) -> bool:
 
 
 def _are_equal(a: ir.Value, b: ir.Value) -> bool:
-    first, second = definer(a), definer(b)
-    if a == b or first is None or second is None:
-        return bool(a == b)
-    alike = (first.name, a.type, own_attributes(first)) == (second.name, b.type, own_attributes(second))
-    return (
-        alike
-        and len(first.operands) == len(second.operands)
-        and all(map(_are_equal, first.operands, second.operands))
-    )
+    pending, seen = [(a, b)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a == b or pair in seen:
+            continue
+        seen.add(pair)
+        first, second = definer(a), definer(b)
+        if first is None or second is None or len(first.operands) != len(second.operands):
+            return False
+        if (first.name, a.type, own_attributes(first)) != (second.name, b.type, own_attributes(second)):
+            return False
+        pending += zip(first.operands, second.operands, strict=True)
+    return True
 
 
 def _is_positive(value: ir.Value) -> bool:
-    if (number := constant_of(value)) is not None:
-        return bool(0 < number < math.inf)
-    if argument := tile.Argument.defining(value):
-        return bool(argument.positive)
-    op = definer(value)
-    return op is not None and op.name in ("arith.mulf", "arith.divf") and all(map(_is_positive, op.operands))
+    def keeps_positive(op: ir.Operation) -> bool:
+        if (number := constant_of(op.results[0])) is not None:
+            return bool(0 < number < math.inf)
+        if argument := tile.Argument.match(op):
+            return bool(argument.positive)
+        return op.name in ("arith.mulf", "arith.divf")
+
+    return definer(value) is not None and all(map(keeps_positive, producers([value])))
 
 
 def _absorb(softmax: attn.Softmax) -> None:

@@ -15,12 +15,14 @@ from attnc.dialects.warp import reconverge
 from ..rewrite import is_elementwise, own_attributes
 from . import global_memory, mma, reductions, slots, synchronization, warp_mma  # noqa: F401 (they register rules)
 from .elementwise import lower_elementwise
-from .thread import RULES, Fragment, Thread, from_words, register_type
+from .long_expressions import find_long_expressions, lower_long_expression
+from .thread import RULES, Fragment, Thread, from_words, never_unrolled, register_type
 
 
 def lower_block(thread: Thread, block: ir.Block) -> None:
-    step = None
-    for op in ops_in(block):
+    step, ops = None, ops_in(block)
+    long_expressions = find_long_expressions(ops)
+    for op in ops:
         # Data is computed within its step, as the schedule says, and outside regions that may not run.
         if len(op.regions) or step_of(op) not in (None, step):
             _compute_deferred(thread, op)
@@ -30,7 +32,10 @@ def lower_block(thread: Thread, block: ir.Block) -> None:
                 # Without this, a branch on the lane can end in the loop's back edge, and ptxas takes the
                 # whole loop for divergent: no uniform registers, and a guard on every shuffle.
                 reconverge()
-            _lower(thread, op)
+            if op not in long_expressions:
+                _lower(thread, op)
+            elif expression := long_expressions[op]:
+                lower_long_expression(thread, expression)
             slots.finish_tmem_loads(thread)
     thread.deferred.clear()
 
@@ -55,11 +60,7 @@ def _lower(thread: Thread, op: ir.Operation) -> None:
 
 
 def _copy(thread: Thread, op: ir.Operation) -> None:
-    attributes = own_attributes(op)
-    if op.name == "scf.for":
-        attributes = {
-            "loop_annotation": ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
-        }
+    attributes = never_unrolled() if op.name == "scf.for" else own_attributes(op)
     operands = [part for value in op.operands for part in _flatten(thread, value)]
     copy = create(op.name, operands, _types(op.results), attributes, len(op.regions))
     for number, region in enumerate(op.regions):

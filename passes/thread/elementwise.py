@@ -27,7 +27,7 @@ FAR = 1 << 30  # more than any distance within a tile, with room to add some
 _CONTRACTED = ("arith.addf", "arith.subf", "arith.mulf")
 
 
-class _Function:
+class Function:
     """An elementwise op, applied to registers."""
 
     def __init__(self, thread: Thread, op: ir.Operation) -> None:
@@ -130,7 +130,7 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
     if op.name == "arith.bitcast" and op.result.type == op.operands[0].type:  # only gives it another step
         thread.values[op.result] = thread.values[op.operands[0]]
         return
-    function = _Function(thread, op)
+    function = Function(thread, op)
     if not is_tile(op.result.type):
         thread.values[op.result] = function.on_values([thread.values[value] for value in op.operands])
         return
@@ -169,10 +169,10 @@ def _iota(thread: Thread, iota: tile.Iota) -> None:
 @lowers(tile.Broadcast)
 def _broadcast(thread: Thread, broadcast: tile.Broadcast) -> None:
     source = thread.tile(broadcast.source)
-    thread.defer(broadcast.op, _spread(thread, source, Fragment(broadcast.value.type, int)))
+    thread.defer(broadcast.op, spread(thread, source, Fragment(broadcast.value.type, int)))
 
 
-def _spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], Element]:
+def spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], Element]:
     def compute(register: int) -> Element:
         (row, column), (rows, columns) = like.places[register], source.shape
         return thread.element(source, source.register_at[row * (rows > 1), column * (columns > 1)])
@@ -216,7 +216,7 @@ def _any(thread: Thread, vote: tile.AnyRow) -> None:
 @lowers(tile.Rescale)
 def _rescale(thread: Thread, rescale: tile.Rescale) -> None:
     source, factor = thread.tile(rescale.source), thread.tile(rescale.factor)
-    values, factor_of = thread.scalars(source), _spread(thread, factor, source)
+    values, factor_of = thread.scalars(source), spread(thread, factor, source)
     factors = [Val(thread.scalar(factor_of(register))) for register in range(len(values))]
 
     def multiply() -> list[Val]:

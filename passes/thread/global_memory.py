@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from mlir import ir
@@ -44,15 +45,8 @@ def _claim(thread: Thread, claim: tile.Claim) -> None:
     thread.values[claim.value] = warp.from_lane(if_else(thread.cta.lane.eq(0), add_one, [0])[0], 0).ssa
 
 
-@lowers(tile.Lookup)
-def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
-    parameters, array, stored, location = (
-        thread.cta.parameters,
-        lookup.array,
-        lookup.stored,
-        lookup.op.location,
-    )
-    indices, wanted = [thread.tile(index) for index in lookup.indices], element_of(lookup.value.type)
+def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) -> ir.Value:
+    parameters, array, stored = thread.cta.parameters, lookup.array, lookup.stored
     in_memory = integer(8) if stored == "bool" else register_type(scalar(stored))
 
     def confine(axis: int, element: Element) -> Val:
@@ -62,15 +56,20 @@ def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
         size = parameters.number(f"{array}_size{axis}", i32())
         return elementwise("arith.minui", [select(index < 0, index + size, index), size - 1])
 
-    def load(place: list[Element]) -> ir.Value:
-        with location:
-            confined = [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
-            address = parameters.element_address(array, in_memory, confined, len(place))
-            # An earlier launch may still be writing scratch arrays when this one starts.
-            value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
-            if stored == "e4m3":
-                value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
-            return Val(value).to(wanted, unsigned=stored == "u8").ssa
+    with lookup.op.location:
+        confined = [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
+        address = parameters.element_address(array, in_memory, confined, len(place))
+        # An earlier launch may still be writing scratch arrays when this one starts.
+        value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
+        if stored == "e4m3":
+            value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
+        return Val(value).to(element_of(lookup.value.type), unsigned=stored == "u8").ssa
+
+
+@lowers(tile.Lookup)
+def _lookup(thread: Thread, lookup: tile.Lookup) -> None:
+    array, load = lookup.array, partial(load_element, thread, lookup)
+    indices = [thread.tile(index) for index in lookup.indices]
 
     def compute(register: int) -> Element:
         place = [thread.element(index, register) for index in indices]

@@ -239,6 +239,11 @@ class Thread:
         return first
 
 
+def never_unrolled() -> dict[str, ir.Attribute]:
+    """The attributes of such a loop."""
+    return {"loop_annotation": ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")}
+
+
 def join(values: Sequence[Any]) -> Val:
     parts = [unwrap(value) for value in values]
     return Val(vector.from_elements(ir.VectorType.get([len(parts)], parts[0].type), parts))

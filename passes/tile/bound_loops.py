@@ -38,7 +38,7 @@ def _bound(loop: ForLoop) -> None:
         share = (upper - lower).ceil_div(WARP_LANES)
         first = lower + warp.lane_id() * share
         bounds = Bounds(loop, Interval(first.min(upper - 1), (first + share).min(upper) - 1))
-        may_keep = reduce(Val.__or__, (bounds.of(mask.keep).high for mask in masks))
+        may_keep = reduce(Val.__or__, (bounds.of_mask(mask.keep).high for mask in masks))
         found = warp.ballot(may_keep & (first < upper))
         new_upper = upper.min(lower + warp.lanes_through_last(found) * share)
         new_lower = new_upper.min(lower + warp.first_lane(found) * share)

@@ -61,7 +61,7 @@ class _EveryTile:
         """Return the tile, whether each mask is needed, and the next state."""
         index = self.places.tile_at(self.first + number)
         bounds = Bounds(self.loop, point(index))
-        return index, [~bounds.of(mask.keep).low for mask in self.masks], []
+        return index, [~bounds.of_mask(mask.keep).low for mask in self.masks], []
 
 
 class _VisibleTiles:
@@ -89,7 +89,7 @@ class _VisibleTiles:
         """Return ballots: the tiles that are not empty, then those that each mask leaves whole."""
         place = base + warp.lane_id()
         bounds = Bounds(self.loop, point(self.places.tile_at(place.min(self.upper - 1))))
-        kept = [bounds.of(mask.keep) for mask in self.masks]
+        kept = [bounds.of_mask(mask.keep) for mask in self.masks]
         visible = reduce(Val.__or__, (keep.high for keep in kept)) & (place < self.upper)
         return [warp.ballot(visible), *(warp.ballot(keep.low) for keep in kept)]
 

@@ -2,10 +2,13 @@
 
 Ensures: each such vector of integers passes through a tile.bounded. A vector over queries is reduced when
          its work item is planned. A vector over keys is reduced once for every key tile, by a function
-         that is launched first, since each of many work items would otherwise read all of it.
+         that is launched first, since each of many work items would otherwise read all of it. Where there
+         are too many, some of the mask's conjuncts get none.
 """
 
 from __future__ import annotations
+
+from collections.abc import Collection
 
 from mlir import ir
 
@@ -19,17 +22,20 @@ from attnc.dialects.types import i32, is_float, is_tile, shape_of
 from attnc.dialects.values import Val
 from attnc.dialects.warp import special_register
 
-from ..analysis.intervals import is_transparent, limits
+from ..analysis.intervals import conjuncts, is_transparent, limits
 from ..analysis.steps import PLAN, key_loops
 from ..analysis.work import enclosing_work, key_capacity
 from ..registry import Kernel, find, register_pass
 from ..rewrite import clone, depends_on, erase_dead_code, new_function, producers, reapply_pointwise
 
+# Each vector over keys costs a launch, and each over queries two registers of every role.
+MOST_OVER_KEYS, MOST_OVER_QUERIES = 16, 64
+
 
 @register_pass("summarize-masks")
 def summarize_masks(kernel: Kernel) -> None:
     for loop in key_loops(kernel.module.operation):
-        for vector in _opaque_vectors([mask.keep for mask in find(loop.op, tile.Mask)]):
+        for vector in _worth_bounding(loop):
             with after(vector.owner.operation):
                 if is_inside(vector, loop.op):
                     low, high = _read_summary(kernel, loop, vector)
@@ -41,6 +47,22 @@ def summarize_masks(kernel: Kernel) -> None:
                 if tile.Broadcast.match(use.owner.operation):
                     use.owner.operands[0] = bounded.value
     erase_dead_code(kernel.module.operation)
+
+
+def _worth_bounding(loop: ForLoop) -> list[ir.Value]:
+    def are_few(vectors: Collection[ir.Value]) -> bool:
+        over_keys = sum(is_inside(vector, loop.op) for vector in vectors)
+        return over_keys <= MOST_OVER_KEYS and len(vectors) - over_keys <= MOST_OVER_QUERIES
+
+    conditions = [mask.keep for mask in find(loop.op, tile.Mask)]
+    if are_few(every := _opaque_vectors(conditions)):
+        return every
+    chosen: dict[ir.Value, None] = {}
+    for term in (term for condition in conditions for term in conjuncts(condition)):
+        if not are_few(more := chosen | dict.fromkeys(_opaque_vectors([term]))):
+            break
+        chosen = more
+    return list(chosen)
 
 
 def _is_vector(value: ir.Value) -> bool:
