@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attnc.errors import ArgumentError, DeviceError
@@ -57,6 +58,29 @@ class Simulation:
         omissions: tuple[str, ...] = (),
     ) -> None:
         """Run `launches` in order. `regions` has each array's address, size and whether it may be written."""
+        from attnc.simulator.arithmetic.conversions import before_rounding
+
+        from .overflow import Overflows
+
+        overflows = Overflows()
+        # An edited kernel's overflows say nothing of the call.
+        token = before_rounding.set(None if self.transform else overflows)
+        try:
+            self._launch_all(ptx, launches, regions, omissions)
+            if overflows.largest:
+                output, overflows.replaces = ctypes.string_at(*regions["out"][:2]), True
+                replace(self, results=None)._launch_all(ptx, launches, regions, omissions)
+                overflows.check(output, ctypes.string_at(*regions["out"][:2]))
+        finally:
+            before_rounding.reset(token)
+
+    def _launch_all(
+        self,
+        ptx: str,
+        launches: list[PackedLaunch],
+        regions: Mapping[str, tuple[int, int, bool]],
+        omissions: tuple[str, ...],
+    ) -> None:
         from attnc import simulator
 
         memory = simulator.Memory()

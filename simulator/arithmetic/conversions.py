@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import ml_dtypes
 import numpy as np
 
@@ -13,6 +16,10 @@ from .formula import Function, Signature, numpy_type, typed
 
 _TO_INTEGRAL: dict[str, Function] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _TF32_DROPPED_BITS = 13
+# If set, it gets the FP32 values of each conversion to a float, with that type, and returns those to convert.
+before_rounding: ContextVar[Callable[[Array, str], Array] | None] = ContextVar(
+    "before_rounding", default=None
+)
 
 
 def decode_conversion(qualifiers: Qualifiers) -> Signature:
@@ -29,7 +36,12 @@ def decode_conversion(qualifiers: Qualifiers) -> Signature:
         qualifiers.flag("sat")  # Conversion from a float always saturates.
         stages.append(lambda values: _to_integer(values, result))
     else:
-        stages += _to_float(qualifiers, result.removesuffix("x2"))
+        element = result.removesuffix("x2")
+        if source == "f32":
+            stages.append(
+                lambda values: watch(values, element) if (watch := before_rounding.get()) else values
+            )
+        stages += _to_float(qualifiers, element)
         if flushes and result == "f32":
             stages.append(flush)
 
