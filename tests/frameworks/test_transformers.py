@@ -11,7 +11,7 @@ import attnc
 import attnc.transformers
 from attnc.runtime.simulation import simulating
 
-from .common import compiled, thorough
+from .common import compiled, heads_first, qkv, quick, thorough
 
 SMALL = {
     "vocab_size": 96,
@@ -267,12 +267,230 @@ def test_refusals():
         model.train()(tokens, attention_mask=real)
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mpt"])
-def test_a_model_with_its_own_attention_is_refused(kind):
+def flattened(device, lengths=(9, 1, 7), **options):
+    documents = [torch.randint(2, 96, (length,)) for length in lengths]
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": x.tolist()} for x in documents])
+    del batch["labels"]
+    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+    return [document[None].to(device) for document in documents], batch
+
+
+def check_documents(model, documents, run):
+    """Each document must get the logits that it has alone."""
+    __tracebackhide__ = True
+    exact, baseline = (
+        [torch.cat([variant(tokens).logits for tokens in documents], dim=1).float()]
+        for variant in (model, converted(model, torch.bfloat16, "eager"))
+    )
+    assert_as_close([run(converted(model, torch.bfloat16, "attnc")).logits.float()], exact, baseline)
+
+
+@quick
+@pytest.mark.parametrize("offsets", [False, True])
+def test_flattened_batch(device, offsets):
+    documents, batch = flattened(device, return_flash_attn_kwargs=offsets)
+    check_documents(random_model("llama", device), documents, lambda model: model(**batch))
+
+
+@thorough
+@pytest.mark.parametrize(
+    "form", ["offsets alone", "numbers alone", "mask of ones", "static cache", "compiled", "window"]
+)
+def test_other_flattened_batches(device, form):
+    documents, batch = flattened(
+        device,
+        (20, 1, 14),
+        return_position_ids="alone" not in form,  # rotary embeddings see only distances
+        return_flash_attn_kwargs=form in ("offsets alone", "compiled"),
+        return_seq_idx=form == "numbers alone",
+    )
+    model = random_model("gpt-oss" if form == "window" else "llama", device)
+    if form == "mask of ones":
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    if form == "static cache":
+        batch["past_key_values"] = transformers.StaticCache(model.config, 64)
+
+    def run(model):
+        return (compiled(model, device, backend="aot_eager") if form == "compiled" else model)(**batch)
+
+    check_documents(model, documents, run)
+
+
+@pytest.mark.parametrize("wrong", [{"cu_seq_lens_k": [0, 9, 12, 17]}, {"cu_seq_lens_q": [0, 9, 10, 16]}])
+def test_offsets_that_do_not_fit_are_refused(wrong):
+    _, batch = flattened("cpu", return_flash_attn_kwargs=True)
+    model = converted(random_model("llama", "cpu"), torch.bfloat16, "attnc")
+    with pytest.raises(attnc.Error, match="cu_seq_lens_q and cu_seq_lens_k must be equal.* 17 tokens"):
+        model(**batch | {name: torch.tensor(offsets) for name, offsets in wrong.items()})
+
+
+@thorough
+def test_packed_text_does_not_part_an_image(device):
+    """The text has as many tokens as the image has patches, and its keywords reach the image's layers."""
+    text, vision = (transformers.LlamaConfig(attn_implementation="attnc") for _ in range(2))
+    layer = torch.nn.Module()
+    layer.config, layer.is_causal = vision, False
+    q, k, v = heads_first(*qkv(device, batch=1, queries=16, keys=16))
+    mask = transformers.masking_utils.create_bidirectional_mask(vision, q[:, 0], None)
+    positions = torch.arange(16, device=device)[None] % 9
+
+    def attend(config):
+        keywords = {attnc.transformers._documents.POSITIONS: (config, positions)}
+        return transformers.AttentionInterface()["attnc"](layer, q, k, v, mask, **keywords)[0]
+
+    whole = attnc.attention(*(x.transpose(1, 2) for x in (q, k, v)))
+    assert torch.equal(attend(text), whole) and not torch.allclose(attend(vision), whole, atol=0.1)
+
+
+def cache_with_a_short_layer(model, tokens, real, layer):
+    cache = converted(model, model.dtype, "sdpa")(tokens, attention_mask=real).past_key_values
+    short = cache.layers[layer]
+    short.keys, short.values = short.keys[:, :, 2:], short.values[:, :, 2:]
+    return cache
+
+
+@thorough
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_layer_with_fewer_keys(device, layer):
+    """The first layer decides the mask's size, so the other's keys are then too many for it."""
+    model, tokens = random_model("llama", device), torch.randint(2, 96, (3, 8), device=device)
+
+    def run(dtype, implementation):
+        variant = converted(model, dtype, implementation)
+        cache = cache_with_a_short_layer(variant, tokens[:, :-1], None, layer)
+        return [variant(tokens[:, -1:], past_key_values=cache).logits.float()]
+
+    assert_as_close(run(torch.bfloat16, "attnc"), run(torch.float32, "sdpa"), run(torch.bfloat16, "sdpa"))
+
+
+def test_a_layer_with_fewer_keys_is_refused_beside_padding():
+    model, (tokens, real) = random_model("llama", "cpu"), left_padded("cpu")
+    cache = cache_with_a_short_layer(model, tokens[:, :-1], real[:, :-1], layer=1)
+    attention, mask = model.model.layers[1].self_attn, causal_mask(real, queries=1, cache=cache)
+    query, key = torch.zeros(3, 4, 1, 64), torch.zeros(3, 2, 41, 64)
+    with pytest.raises(attnc.Error, match="has 41 keys, but the model made its mask for 43"):
+        transformers.AttentionInterface()["attnc"](attention, query, key, key, mask)
+
+
+def causal_mask(real, implementation="attnc", queries=None, cache=None):
+    config = transformers.LlamaConfig(attn_implementation=implementation)
+    hidden = real.new_empty(len(real), queries or real.shape[1], 0, dtype=torch.bfloat16)
+    return transformers.masking_utils.create_causal_mask(config, hidden, real, cache)
+
+
+USES = {
+    "index": lambda mask: mask[:, 0, -3:],
+    "compare": lambda mask: (mask == 0).all(2),
+    "add": lambda mask: torch.ones(43) + mask,
+    "join": lambda mask: torch.cat([mask, mask], dim=-1),
+    "keyword": lambda mask: torch.add(torch.ones(()), other=mask),
+    "convert": lambda mask: mask.to(torch.float32),
+    "move": lambda mask: mask.to("cpu").clone(),
+    "property": lambda mask: mask.mT,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_mask_is_a_tensor_when_used_as_one(use):
+    _, real = left_padded("cpu")
+    mask, right = causal_mask(real), causal_mask(real, "eager")
+    assert isinstance(mask, torch.Tensor) and (mask.shape, mask.dtype) == (right.shape, right.dtype)
+    assert mask.to(mask.device).size(-1) == 43 and mask.pattern.tensor is None, "nothing is stored before"
+    assert torch.equal(USES[use](mask), USES[use](right))
+
+
+@thorough
+@pytest.mark.parametrize("compile_it", [False, True])
+def test_a_mask_edited_in_place(device, compile_it):
+    tokens, real = left_padded(device)
+
+    def run(model):
+        def edited(tokens, real):
+            hidden = model.model.embed_tokens(tokens)
+            mask = transformers.masking_utils.create_causal_mask(model.config, hidden, real, None)
+            mask[:, :, 20:, 8:18].fill_(-torch.inf)
+            return model(tokens, attention_mask=mask, use_cache=False).logits
+
+        is_compiled = compile_it and model.config._attn_implementation == "attnc"
+        function = compiled(edited, device, backend="aot_eager") if is_compiled else edited
+        return [function(tokens, real)[real.bool()].float()]
+
+    check(random_model("llama", device), run)
+
+
+@thorough
+def test_a_mask_made_outside_compiled_code(device):
+    """`generate` makes a static cache's masks so."""
+    tokens, real = left_padded(device)
+
+    def run(model):
+        implementation = model.config._attn_implementation
+        mask = causal_mask(real, implementation)
+        function = compiled(model, device, backend="aot_eager") if implementation == "attnc" else model
+        logits = function(tokens, attention_mask=mask, use_cache=False).logits
+        assert implementation == "eager" or mask.pattern.tensor is None
+        return [logits[real.bool()].float()]
+
+    check(random_model("llama", device), run)
+
+
+@thorough
+def test_a_graph_break_between_layers(device):
+    tokens, real = left_padded(device)
+
+    def run(model):
+        if model.config._attn_implementation == "attnc":
+            model.model.layers[1].register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+            model = torch.compile(model, backend="aot_eager")
+        return [model(tokens, attention_mask=real).logits[real.bool()].float()]
+
+    check(random_model("llama", device), run)
+
+
+@thorough
+def test_export(device):
+    tokens, real = left_padded(device)
+
+    def run(model):
+        arguments = {"input_ids": tokens, "attention_mask": real, "use_cache": False}
+        if model.config._attn_implementation == "attnc":
+            model = torch.export.export(model, (), arguments).module()
+        return [model(**arguments).logits[real.bool()].float()]
+
+    check(random_model("llama", device), run)
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, temperature=None, **kwargs):
+    """Stands for the eager attention of a model whose layers are in this file."""
+
+
+@pytest.mark.parametrize("name", ["temperature", "head_mask", "indices", "block_indices"])
+def test_a_keyword_that_changes_the_result_is_refused_by_name(name):
+    class Layer(torch.nn.Module):
+        pass
+
+    q = torch.zeros(1, 2, 4, 64, dtype=torch.float16)
+    with pytest.raises(attnc.Error, match=f"^{name} is not supported"):
+        transformers.AttentionInterface()["attnc"](Layer(), q, q, q, None, **{name: torch.ones(2)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [("bloom", "Bloom"), ("mpt", "Mpt"), ("falcon", "Falcon"), ("gptj", "GPTJ"), ("xglm", "XGLM")],
+)
+def test_a_model_with_its_own_attention_is_refused(kind, layer):
     """It never asks for attnc's, so it must not run as if it had."""
     sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.AutoConfig.for_model(kind, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attnc")
-    tokens, real = left_padded("cpu")
-    with pytest.raises(attnc.Error, match="eager"):
-        model(tokens, attention_mask=real)
+    with pytest.raises(attnc.Error, match=rf"code of its own \({layer}Attention\).*eager"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attnc")
+    assert transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def test_a_part_with_its_own_attention_keeps_it():
+    text = transformers.AutoConfig.for_model("falcon", vocab_size=96, num_hidden_layers=1)
+    config = transformers.LlavaConfig(text_config=text, vision_config={"num_hidden_layers": 1})
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="attnc")
+    assert type(model.language_model.h[0].self_attention).__name__ == "FalconAttention"
+    assert model.vision_tower.config._attn_implementation == "attnc"

@@ -1,0 +1,103 @@
+"""The function that a layer calls through Transformers' `AttentionInterface`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import lang, scores
+from ..errors import ArgumentError
+from ..torch import _conventions, _materialized
+from . import _visibility
+
+_USE_EAGER = 'use attn_implementation="eager"'
+# Keywords that would change the result, and what attnc lacks for each. Models pass many others that do not.
+_UNSUPPORTED = {
+    "output_attentions": "never stores the attention weights",
+    "head_mask": "never stores the attention weights",
+    "indices": "has no top-k sparse attention",
+    "block_indices": "has no top-k sparse attention",
+    "cache": "does not do Transformers' continuous batching",
+}
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    # Some layers give their rate even in evaluation, where eager attention does not apply it.
+    _conventions.refuse_dropout("dropout", dropout if getattr(module, "training", True) else 0)
+    read_by_eager = _eager_parameters(type(module).__module__)
+    _refuse_keywords(module, keywords, read_by_eager)
+    _conventions.check_rank(4, "[batch, heads, tokens, depth]", query=query, key=key, value=value)
+    query, key, value = _conventions.autocast(query, key, value)
+    if is_causal is None:
+        # Without a mask, eager attention sees every key, and "sdpa" is causal.
+        is_causal = getattr(module, "is_causal", not read_by_eager)
+    layer = _visibility.Layer(module, query, key, bool(is_causal), keywords)
+    options, stored = _visibility.options_for(attention_mask, layer)
+
+    given = [("position_bias", position_bias), ("attention_mask", stored)]
+    biases = [_broadcast(name, bias, layer.shape) for name, bias in given if bias is not None]
+    cap = scores.softcap(softcap) if softcap else None
+    options.update(score=_adding(biases, cap) if biases else cap, scale=scaling, sinks=s_aux)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return _conventions.attend_any_depth(q, k, v, options), None
+
+
+def _refuse_keywords(
+    module: torch.nn.Module, keywords: dict[str, Any], read_by_eager: tuple[str, ...]
+) -> None:
+    for name, value in keywords.items():
+        if value is None or value is False:
+            continue
+        if name in _UNSUPPORTED:
+            raise _conventions.refuse(name, _UNSUPPORTED[name], _USE_EAGER)
+        if name in read_by_eager and name != "sliding_window":  # the mask holds that
+            raise ArgumentError(
+                f"{name} is not supported: {type(module).__name__}'s eager attention reads it, "
+                f"and attnc does not know its meaning; {_USE_EAGER}"
+            )
+
+
+@torch.compiler.assume_constant_result
+def _eager_parameters(source: str) -> tuple[str, ...]:
+    """The parameters of the eager attention beside a layer, which show a keyword that is new to attnc."""
+    eager = getattr(sys.modules.get(source), "eager_attention_forward", None)
+    return () if eager is None else _parameters(eager)
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    _materialized.check_broadcasts(name, tensor, shape)
+    return tensor.expand(shape)
+
+
+def _adding(biases: list[Tensor], cap: Callable[..., Any] | None) -> Callable[..., Any]:
+    def score(s: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        s = s if cap is None else cap(s, b, h, q_idx, kv_idx)
+        for bias in biases:
+            s = s + bias[b, h, q_idx - lang.q_offset(), kv_idx - lang.kv_offset()]
+        return s
+
+    return score

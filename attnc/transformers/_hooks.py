@@ -1,0 +1,105 @@
+"""Wraps three of Transformers' functions, for what its interfaces never tell an attention.
+
+None of them changes anything for a model that does not ask for attnc.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel, masking_utils
+
+from . import _documents, _own_attention
+
+NAME = "attnc"
+
+
+def install() -> None:
+    choose = PreTrainedModel.get_correct_attn_implementation
+    PreTrainedModel.get_correct_attn_implementation = _preparing_for_attnc(choose)
+    PreTrainedModel.post_init = _refusing_models_without_attnc(PreTrainedModel.post_init)
+    masking_utils._preprocess_mask_arguments = _finding_documents(masking_utils._preprocess_mask_arguments)
+
+
+def _preparing_for_attnc(choose: Callable[..., str]) -> Callable[..., str]:
+    """`choose` runs before a model makes its layers, and whenever its attention is changed."""
+
+    @wraps(choose)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> str:
+        chosen = choose(model, *args, **kwargs)
+        if chosen == NAME:
+            _own_attention.keep_own_layers(type(model), NAME)
+            _forward_positions(model)
+        return chosen
+
+    return wrapper
+
+
+def _forward_positions(model: Any) -> None:
+    """Hook the modules that may keep `position_ids` to themselves: the model, and its attention layers."""
+    layers = [layer for layer in model.modules() if _own_attention.uses_interface(layer)]
+    for module in (model, *layers):
+        signature = inspect.getfullargspec(inspect.unwrap(type(module).forward))
+        takes_both = signature.varkw and "position_ids" in signature.args and hasattr(module, "config")
+        if takes_both and _pass_positions_down not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_pass_positions_down, with_kwargs=True)
+
+
+def _pass_positions_down(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    positions = kwargs.get("position_ids")
+    if module.config._attn_implementation != NAME or not isinstance(positions, Tensor):
+        return None
+    if positions.ndim != 2 or positions.shape[1] == 1:
+        return None
+    return args, {**kwargs, _documents.POSITIONS: (module.config, positions)}
+
+
+def _refusing_models_without_attnc(post_init: Callable[..., None]) -> Callable[..., None]:
+    @wraps(post_init)
+    def wrapper(model: Any) -> None:
+        parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+        asking = [part for part in parts if part.config._attn_implementation == NAME]
+        # Another part of a larger model may still use attnc.
+        if asking and not _is_being_built_into_another(model):
+            _own_attention.check_some_layer_calls_attnc(type(model).__name__, asking)
+        if model.config._attn_implementation == NAME:
+            _forward_positions(model)
+        post_init(model)
+
+    return wrapper
+
+
+def _is_being_built_into_another(model: Any) -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    owners = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "__init__")
+    return any(isinstance(owner, PreTrainedModel) and owner is not model for owner in owners)
+
+
+def _finding_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
+    """Transformers looks for packed documents only without a cache, and models make a cache by default.
+
+    Looking in the attention is not enough: some layers compute with the mask before they attend.
+    """
+
+    def wrapper(
+        config: Any, inputs_embeds: Any, attention_mask: Any, past_key_values: Any, position_ids: Any,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        found = preprocess(
+            config, inputs_embeds, attention_mask, past_key_values, position_ids, *args, **kwargs
+        )
+        is_ready, padding, ids, queries, keys, q_offset, kv_offset = found
+        if config._attn_implementation != NAME or is_ready or ids is not None:
+            return found
+        ids = _documents.from_positions(position_ids, padding, inputs_embeds.shape[0], queries)
+        if ids is not None:
+            ids = _documents.by_position(ids, q_offset, kv_offset + keys)
+        return is_ready, padding, ids, queries, keys, q_offset, kv_offset
+
+    return wrapper
