@@ -14,15 +14,17 @@ from attnc.compiler.graph import Problem
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
+from attnc.kernels import latent
+from attnc.kernels.latent import CacheFormat
 from attnc.kernels.schedules.entries import Variant, entry_rules
-from attnc.runtime import latent
-from attnc.runtime.arguments import Binding, Numbers, Signature, TableType
-from attnc.runtime.arrays import Layout
+from attnc.kernels.signatures import Batch, Written, attention_signature, plain_operands
+from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice, Situation
 from attnc.runtime.entry import Architecture, Entry
 from attnc.runtime.executor import Executor
-from attnc.runtime.latent import CacheFormat, LatentBinding
+from attnc.runtime.formulas import Names
 from attnc.runtime.locks import ForkSafeLock, lazy_property
+from attnc.runtime.signature import Signature
 from attnc.tunings import store as tuned
 
 from ._spec import Attention, output_dtype
@@ -41,9 +43,9 @@ compiling = ForkSafeLock()
 class EntrySet(Mapping[str, Compiled]):
     """Each entry's name, with its `ptx`, `cubin` and `report`, whether it is compiled here or loaded."""
 
-    def __init__(self, signature: Signature, cache_format: CacheFormat | None, target: Architecture) -> None:
-        self.signature, self.format = signature, cache_format
-        self.executor = Executor(self, target)
+    def __init__(self, signature: Signature, cache_format: str | None, target: Architecture) -> None:
+        self.signature, self.cache_format = signature, cache_format
+        self.executor = Executor(signature, self._entry_for, target)
 
     @abstractmethod
     def main_entry(self) -> Compiled: ...
@@ -61,20 +63,11 @@ class EntrySet(Mapping[str, Compiled]):
         """Return all that a bundle keeps for each target."""
 
     @abstractmethod
-    def _runnable_for(self, call: Binding, situation: Situation) -> Entry: ...
+    def _runnable_for(self, call: Call, names: Names) -> Entry: ...
 
-    def label(self, name: str, numbers: Numbers) -> str:
-        label = Signature.label if self.format is None else latent.label
-        return label(self.signature, name, numbers)
-
-    def bind(self, given: Mapping[str, Layout], numbers: Numbers) -> Binding:
-        if self.format is None:
-            return Binding(self.signature, given, numbers)
-        return LatentBinding(self.signature, self.format, given, numbers)
-
-    def entry_for(self, call: Binding, sm_count: int) -> Entry:
-        entry = self._runnable_for(call, Situation.of(call, sm_count))
-        if call.numbers.return_partials and "partial_out" not in entry.packer.addresses:
+    def _entry_for(self, call: Call, sm_count: int) -> Entry:
+        entry = self._runnable_for(call, call.names | {"sm_count": sm_count})
+        if call.names.get("return_partials") and not call.results.keys() <= entry.packer.addresses:
             raise ArgumentError(
                 "return_partials is set, but this kernel's schedule does not split keys; "
                 "compile with a schedule that does, or with none"
@@ -96,10 +89,14 @@ class Entries(EntrySet):
         schedule: Schedule | None,
         cache_format: CacheFormat | None = None,
     ) -> None:
-        super().__init__(_signature(spec, trace), cache_format, target)
+        super().__init__(
+            _signature(spec, trace, cache_format), cache_format.name if cache_format else None, target
+        )
+        self._views = cache_format.views() if cache_format else {}
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
         self._spec = replace(spec, mask=None, score=None) if spec.mask or spec.score else spec
         self._output, self._target, self._schedule = trace.output, target, schedule
+        self._has_partials = trace.has_softmax
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
         rules = entry_rules(
@@ -113,7 +110,7 @@ class Entries(EntrySet):
         self._choice = Choice(list(self.rules.values()))
 
     def choose(self, situation: Situation) -> Variant:
-        return Variant(*self._choice.flags(situation))
+        return Variant(*self._choice.flags(situation._asdict()))
 
     @lazy_property
     def main(self) -> Variant:
@@ -129,7 +126,7 @@ class Entries(EntrySet):
         spec, longest = self._spec, self._spec.max_q_len or _LARGE_COUNTS[-1]
         q_lens = {min(length, longest) for length in (*(2**power for power in range(10)), *_LARGE_COUNTS)}
         # return_partials needs num_splits and a softmax.
-        splits = [(0, False), *product((1, 2), {False, self.signature.has_lse})]
+        splits = [(0, False), *product((1, 2), {False, self._has_partials})]
         calls = product(_BATCHES, q_lens, _KV_LENS, (1, _TYPICAL_SM_COUNT), splits)
         situations = {
             self.choose(situation): situation
@@ -164,18 +161,23 @@ class Entries(EntrySet):
         )
         return problem, self._target, schedule
 
+    def _with_views(self, compiled: Compiled) -> Compiled:
+        return replace(compiled, plan=compiled.plan.substituted(self._views)) if self._views else compiled
+
     def compiled(self, variant: Variant) -> Compiled:
         if variant not in self._compiled:
             with compiling:
                 if variant not in self._compiled:
-                    self._compiled[variant] = cache.load_or_compile(*self.inputs(variant))
+                    self._compiled[variant] = self._with_views(cache.load_or_compile(*self.inputs(variant)))
         return self._compiled[variant]
 
-    def _runnable_for(self, call: Binding, situation: Situation) -> Entry:
-        variant = self.choose(situation)
+    def _runnable_for(self, call: Call, names: Names) -> Entry:
+        variant = Variant(*self._choice.flags(names))
         if variant not in self._runnable:
             compiled = self.compiled(variant)
-            self._runnable[variant] = Entry(compiled.ptx, compiled.cubin, compiled.plan, self._target)
+            self._runnable[variant] = Entry(
+                compiled.ptx, compiled.cubin, compiled.plan, self.signature, self._target
+            )
         return self._runnable[variant]
 
     def main_entry(self) -> Compiled:
@@ -190,7 +192,10 @@ class Entries(EntrySet):
 
     def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
         variants = self._variants.values()
-        entries = (StoredEntry(each.name, tuple(each), compiled(self.inputs(each))) for each in variants)
+        entries = (
+            StoredEntry(each.name, tuple(each), self._with_views(compiled(self.inputs(each))))
+            for each in variants
+        )
         return {self._target.name: Build(self.rules, tuple(entries))}
 
     def __getitem__(self, name: str) -> Compiled:
@@ -206,26 +211,22 @@ class Entries(EntrySet):
         return len(self._variants)
 
 
-def _signature(spec: Attention, trace: Trace) -> Signature:
-    tables = {
-        name: TableType(source.label, source.dtype, source.ndim)
-        for name, source in trace.sources.items()
-        if source.size_of_axis is None
-    }
-    return Signature(
-        spec.q_heads,
-        spec.kv_heads,
-        spec.head_dim,
-        spec.v_head_dim or spec.head_dim,
-        trace.output.shape[1],
-        spec.dtype,
-        spec.kv_dtype or spec.dtype,
-        output_dtype(spec),
-        page_size=spec.page_size,
-        ragged=spec.ragged,
-        max_q_len=spec.max_q_len,
+def _signature(spec: Attention, trace: Trace, form: CacheFormat | None) -> Signature:
+    batch = Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size)
+    types, depths = (
+        (spec.dtype, spec.kv_dtype or spec.dtype),
+        (spec.head_dim, spec.v_head_dim or spec.head_dim),
+    )
+    no_softmax = "" if trace.has_softmax else "the program has no softmax; drop it"
+    return attention_signature(
+        batch,
+        latent.declarations(batch, form)
+        if form
+        else plain_operands(batch, *types, *depths, "v" in trace.operands),
+        [Written(output_dtype(spec), trace.output.shape[1])],
         sinks=spec.sinks,
-        reads_v="v" in trace.operands,
-        has_lse=trace.has_softmax,
-        tables=tables,
+        tables=trace.sources,
+        no_lse=no_softmax,
+        no_partials=no_softmax,
+        labels=latent.LABELS if form else None,
     )

@@ -11,8 +11,8 @@ from attnc.compiler.evaluate import Evaluation
 from attnc.compiler.graph import Node, in_order
 from attnc.compiler.lang.lines import diagnostic
 from attnc.compiler.lang.tracing import Trace
-from attnc.runtime.arguments import Binding
 from attnc.runtime.arrays import HOST
+from attnc.runtime.call import Call
 from attnc.runtime.sequences import Read, Sequences, read_sequences
 from attnc.runtime.simulation import check_work
 
@@ -23,16 +23,16 @@ _SAMPLES = 2**14
 _TILE = 128  # about the rows and keys that a kernel computes at once, visible or not
 
 
-def inspect(trace: Trace, call: Binding, read: Read) -> None:
+def inspect(trace: Trace, call: Call, read: Read) -> None:
     sequences = read_sequences(call, read)
     if call.device == HOST:
         check_work(count_pairs(trace, call, sequences, read))
     check_lookups(trace, call, sequences, read)
 
 
-def _positions(call: Binding, sequences: Sequences, b: Any, h: Any, i: Any, j: Any) -> dict[str, Any]:
+def _positions(call: Call, sequences: Sequences, b: Any, h: Any, i: Any, j: Any) -> dict[str, Any]:
     positions = {name: values[b] for name, values in vars(sequences).items()}
-    group = call.signature.q_heads // call.signature.kv_heads
+    group = call.signature.axes["query"].heads // call.signature.axes["key"].heads
     query, key = positions["q_offset"] + i, positions["kv_offset"] + j
     return positions | {
         "batch": b,
@@ -40,35 +40,29 @@ def _positions(call: Binding, sequences: Sequences, b: Any, h: Any, i: Any, j: A
         "kv_head": h // group,
         "query": query,
         "key": key,
-        "scale": call.scale,
+        "scale": call.names["scale"],
     }
 
 
-def _per_head(call: Binding, read: Read) -> Read:
-    kernel = call.signature
-    heads = {"q_scale": kernel.q_heads, "k_scale": kernel.kv_heads, "v_scale": kernel.kv_heads}
-    return lambda name: np.broadcast_to(read(name), heads[name]) if name in heads else read(name)
-
-
-def count_pairs(trace: Trace, call: Binding, sequences: Sequences, read: Read) -> int:
+def count_pairs(trace: Trace, call: Call, sequences: Sequences, read: Read) -> int:
     """Estimate how many query-key pairs the kernel computes, from a sample of the mask."""
-    kv_heads, heads = call.signature.kv_heads, call.signature.q_heads
+    kv_heads, heads = call.signature.axes["key"].heads, call.signature.axes["query"].heads
     rows = -(-sequences.q_len * (heads // kv_heads) // _TILE) * _TILE * kv_heads
     pairs = rows.astype(np.float64) * sequences.kv_len
     if not pairs.any():
         return 0
     random = np.random.default_rng(0)
-    b = random.choice(call.batch, _SAMPLES, p=pairs / pairs.sum())
+    b = random.choice(call.names["batch"], _SAMPLES, p=pairs / pairs.sum())
     h, i, j = (
         random.integers(0, stop, _SAMPLES) for stop in (heads, sequences.q_len[b], sequences.kv_len[b])
     )
-    visible = Evaluation(_positions(call, sequences, b, h, i, j), _per_head(call, read))[trace.mask]
+    visible = Evaluation(_positions(call, sequences, b, h, i, j), read)[trace.mask]
     return int(pairs.sum() * (1 if visible is None else visible.mean()) + rows.sum() * _TILE)
 
 
-def _blocks(call: Binding, sequences: Sequences, leaves: set[str]) -> Iterator[dict[str, Any]]:
+def _blocks(call: Call, sequences: Sequences, leaves: set[str]) -> Iterator[dict[str, Any]]:
     """Cover every valid position, in blocks that are small along the axes that `leaves` vary on."""
-    heads = np.arange(call.signature.q_heads)[:, None, None]
+    heads = np.arange(call.signature.axes["query"].heads)[:, None, None]
     for b in np.flatnonzero((sequences.q_len > 0) & (sequences.kv_len > 0)):
         q_len, kv_len = int(sequences.q_len[b]), int(sequences.kv_len[b])
         per_row = (kv_len if "key" in leaves else 1) * (len(heads) if leaves & {"head", "kv_head"} else 1)
@@ -78,11 +72,10 @@ def _blocks(call: Binding, sequences: Sequences, leaves: set[str]) -> Iterator[d
             yield _positions(call, sequences, b, heads, queries, keys)
 
 
-def check_lookups(trace: Trace, call: Binding, sequences: Sequences, read: Read) -> None:
+def check_lookups(trace: Trace, call: Call, sequences: Sequences, read: Read) -> None:
     """Refuse an index outside its table, unless a mask or a guard discards what it reads."""
-    read = _per_head(call, read)
     for lookup in in_order(trace.output):
-        if lookup.op != "lookup" or lookup.attrs["array"] not in call.signature.tables:
+        if lookup.op != "lookup" or lookup.attrs["array"] not in call.arguments.keys() & trace.sources.keys():
             continue
         name = lookup.attrs["array"]
         for axis, (index, size) in enumerate(zip(lookup.args, call.given[name].shape, strict=True)):
@@ -95,7 +88,7 @@ def check_lookups(trace: Trace, call: Binding, sequences: Sequences, read: Read)
 
 
 def _refuse_if_used(
-    trace: Trace, call: Binding, block: dict[str, Any], read: Read, lookup: Node, axis: int
+    trace: Trace, call: Call, block: dict[str, Any], read: Read, lookup: Node, axis: int
 ) -> None:
     name, queries = lookup.attrs["array"], block["query"]
     size = call.given[name].shape[axis]

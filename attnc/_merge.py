@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cache as remembered
 from typing import Any
 
 from attnc.compiler import cache
 from attnc.compiler.graph import MergeProblem
 from attnc.compiler.targets import Target
+from attnc.kernels.signatures import merge_signature
 from attnc.runtime.arrays import HOST, Layout, describe_device
 from attnc.runtime.entry import Entry
 from attnc.runtime.executor import Executor
 from attnc.runtime.frameworks import FRAMEWORKS, describe, stream_handle
-from attnc.runtime.merging import MergeBinding, merge_label
 
+from ._arguments import listed
 from ._entries import compiling
-from ._kernel import listed
 from ._spec import DEPTH_MULTIPLE, LARGEST_DEPTH, checked_out_dtype
 from ._targets import target_for
 from ._untraced import untraced
@@ -46,7 +45,9 @@ def merge(
     _check_parts(parts)
     out_dtype = parts.dtype if out_dtype is None else checked_out_dtype(out_dtype)
     problem = MergeProblem(parts.shape[-1], parts.dtype, out_dtype, sinks is not None)
-    return _executor(problem, target_for(parts.device, target)).run(arrays, None, stream, None)
+    return _executor(problem, len(parts.shape) == 4, target_for(parts.device, target)).run(
+        arrays, (), stream, None
+    )
 
 
 def _stacked(name: str, parts: Any, stream: Any) -> Any:
@@ -85,27 +86,14 @@ def _check_parts(parts: Layout) -> None:
     raise ArgumentError(f"outs is {parts}; {remedy}")
 
 
-class _Merge:
-    """One merge kernel, compiled when a call first has work for it."""
-
-    def __init__(self, problem: MergeProblem, target: Target) -> None:
-        self._problem, self._target = problem, target
-        self._entry: Entry | None = None
-
-    def label(self, name: str, numbers: None) -> str:
-        return merge_label(name)
-
-    def bind(self, given: Mapping[str, Layout], numbers: None) -> MergeBinding:
-        return MergeBinding(given, self._problem.out_dtype)
-
-    def entry_for(self, call: MergeBinding, sm_count: int) -> Entry:
-        if self._entry is None:
-            with compiling:
-                compiled = cache.load_or_compile_merge(self._problem, self._target)
-            self._entry = Entry(compiled.ptx, compiled.cubin, compiled.plan, self._target)
-        return self._entry
-
-
 @remembered
-def _executor(problem: MergeProblem, target: Target) -> Executor:
-    return Executor(_Merge(problem, target), target)
+def _executor(problem: MergeProblem, ragged: bool, target: Target) -> Executor:
+    signature = merge_signature(ragged, problem.dtype, problem.depth, problem.out_dtype, problem.sinks)
+
+    @remembered
+    def entry() -> Entry:
+        with compiling:
+            compiled = cache.load_or_compile_merge(problem, target)
+        return Entry(compiled.ptx, compiled.cubin, compiled.plan, signature, target)
+
+    return Executor(signature, lambda call, sm_count: entry(), target)

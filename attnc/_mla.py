@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
 from typing import Any
 
+from attnc.kernels.latent import BYTE_DTYPES, FORMATS
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
-from attnc.runtime.latent import BYTE_DTYPES, FORMATS
 
-from ._kernel import MLAKernel, listed
+from ._arguments import listed
+from ._kernel import MLAKernel
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._recall import Form, Recall
 from ._targets import target_for

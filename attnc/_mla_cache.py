@@ -6,9 +6,9 @@ import sys
 from numbers import Real
 from typing import Any
 
+from attnc.dtypes import FLOAT_DTYPES
+from attnc.kernels.latent import DEPTH, LATENT, CacheFormat, find_format
 from attnc.runtime.arrays import numpy_dtype
-from attnc.runtime.call import FLOATS
-from attnc.runtime.latent import DEPTH, LATENT, CacheFormat, find_format
 
 from .dtypes import LONG_NAMES, dtype_name
 from .errors import ArgumentError, shown
@@ -59,7 +59,7 @@ def pack_mla_cache(values: Any, cache: str, *, kv_scale: Any = None) -> tuple[An
     """
     form, arrays = find_format(cache), _Arrays(values)
     dtype = dtype_name(values.dtype)
-    if tuple(values.shape[-1:]) != (DEPTH,) or dtype not in FLOATS:
+    if tuple(values.shape[-1:]) != (DEPTH,) or dtype not in FLOAT_DTYPES:
         raise ArgumentError(
             f"values is {dtype}{list(values.shape)}; give floats of shape [..., {DEPTH}], latent values first"
         )

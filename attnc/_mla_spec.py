@@ -11,8 +11,8 @@ from attnc.compiler.lang.operands import whole_operand
 from attnc.compiler.lang.tracing import Trace, multiplied_as, trace_operands
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
+from attnc.kernels.latent import DEPTH, FORMATS, ROTARY, find_format
 from attnc.kernels.programs import latent_attention
-from attnc.runtime.latent import DEPTH, FORMATS, ROTARY, find_format
 
 from ._entries import Entries
 from ._spec import Attention, check_count

@@ -20,6 +20,7 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("i32", "f32"), 4),
     **dict.fromkeys(("i64", "f64"), 8),
 }
+FLOAT_DTYPES = ("f16", "bf16", "f32", "f64")
 OUTPUT_DTYPES = ("bf16", "f16", "f32")
 
 _SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {

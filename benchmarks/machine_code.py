@@ -17,7 +17,7 @@ from attnc.commands.bench.cases import CASES
 from attnc.commands.bench.specs import spec_of
 from attnc.commands.explain import loops, sass
 from attnc.compiler.compiled import Compiled
-from attnc.runtime.latent import FORMATS
+from attnc.kernels.latent import FORMATS
 
 NAMES = [name for name in CASES if re.fullmatch(r"[PVD][1-7]", name)]
 # Each MLA cache format, with the heads of M2 and of M1: tiles of 64 rows where there is room, and of 32.

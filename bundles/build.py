@@ -26,6 +26,7 @@ from attnc.compiler.targets import find_target
 from attnc.errors import ArgumentError, CompileError, Error
 
 from . import c_source, folder, manifest
+from .c_text import prefix
 from .contents import Build, Bundle
 
 
@@ -78,7 +79,7 @@ def _check_names(names: list[str]) -> None:
             raise ArgumentError(
                 f"a spec is named {name!r}, which cannot name a folder; use a Python identifier"
             )
-        if (other := seen.setdefault(c_source.prefix(name), name)) != name:
+        if (other := seen.setdefault(prefix(name), name)) != name:
             raise ArgumentError(f"{other} and {name} would have the same name in C; rename one of them")
 
 
@@ -123,7 +124,7 @@ def _bundle(order: _Order, compiled: Mapping[str, Compiled]) -> Bundle:
     for entries in order.entry_sets:
         builds |= entries.builds(lambda inputs: compiled[cache.cache_key(*inputs)])
     first = order.entry_sets[0]
-    return Bundle(order.name, first.signature, first.format, order.trace, builds)
+    return Bundle(order.name, first.signature, first.cache_format, order.trace, builds)
 
 
 def _compile(subject: str, inputs: Inputs) -> tuple[str, Compiled]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterable
 from functools import reduce
 
 from attnc.errors import CompileError
 from attnc.runtime.formulas import parse
 from attnc.runtime.plan import Formula
+from attnc.runtime.signature import HAS_WORK, Number
 
 LARGEST_RANK = 8  # ATTNC_MAX_RANK
 
@@ -39,8 +41,9 @@ _LIMB = 2**62  # larger constants are built from several
 class Nodes:
     """The formulas of a bundle as one graph, in which equal parts are shared."""
 
-    def __init__(self, tables: list[str]) -> None:
-        self._tables = tables
+    def __init__(self, real_names: Iterable[str]) -> None:
+        self.names = ["workspace", "sm_count", "l2_bytes", HAS_WORK]  # as the launcher numbers them
+        self._real_names = set(real_names)
         self._numbers: dict[str, int] = {}  # by each node's initializer
         self._reals: set[int] = set()  # the nodes whose values may be floats
         self._roots: dict[Formula, int] = {}
@@ -54,6 +57,17 @@ class Nodes:
         if formula not in self._roots:
             self._roots[formula] = self._translate(parse(formula)[0])
         return self._roots[formula]
+
+    def define(self, number: Number) -> int:
+        """Like `add`, for the value of a name."""
+        if (node := self.add(number.value)) in self._reals:
+            self._real_names.add(number.name)
+        return node
+
+    def name(self, name: str) -> int:
+        if name not in self.names:
+            self.names.append(name)
+        return self.names.index(name)
 
     def _node(self, op: str, *args: object, real: bool = False, rest: str = "") -> int:
         text = f"{{OP_{op}, {{{', '.join(map(str, args or (0,)))}}}, {rest or '0, 0'}}}"
@@ -80,18 +94,15 @@ class Nodes:
         return self._binary("ADD", high, self._constant(value % _LIMB))
 
     def _name(self, name: str) -> int:
-        if name == "scale":
-            return self._node("SCALE", real=True)
-        array, part, axis = match.groups() if (match := _AXIS.fullmatch(name)) else (name, "", "0")
-        if array in self._tables:
-            slot = f"FIRST_TABLE + {self._tables.index(array)}"
-        elif array.startswith(("table", "part")):  # no call from C has it
-            return self._constant(0)
-        else:
-            slot = f"NAME_{array}"
-        if int(axis) >= LARGEST_RANK:
-            return self._constant(0)
-        return self._node(part.upper(), slot, int(axis)) if part else self._node("NAME", slot)
+        match = _AXIS.fullmatch(name)
+        if match is None:
+            return self._node("NAME", self.name(name), real=name in self._real_names)
+        array, part, axis = match.groups()
+        return (
+            self._node(part.upper(), self.name(array), axis)
+            if int(axis) < LARGEST_RANK
+            else self._constant(0)
+        )
 
     def _translate(self, tree: ast.expr) -> int:
         match tree:

@@ -1,11 +1,7 @@
-"""Writes a bundle's C header and launcher: the fixed code in runtime/, and tables that describe it.
-
-Text from users reaches the C only through `prefix` and `string`.
-"""
+"""Writes a bundle's C header and launcher: the fixed code in c/, and tables that describe it."""
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Iterable
 from dataclasses import fields
@@ -15,41 +11,29 @@ from attnc.compiler.compiled import without_lines
 from attnc.compiler.lang.sources import Source
 from attnc.compiler.targets import TARGETS
 from attnc.errors import ArgumentError
-from attnc.runtime.latent import ROTARY
 from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 
 from .c_formulas import LARGEST_RANK, Nodes
+from .c_signature import REAL_NAMES, Declarations
+from .c_text import braces, prefix, string
 from .contents import Build, Bundle
 
 _FIXED = Path(__file__).with_name("c")
 _LAUNCHER = (
     "launcher_errors.c",
-    "launcher_arguments.c",
     "launcher_formulas.c",
+    "launcher_arguments.c",
     "launcher_driver.c",
     "launcher.c",
 )
 _WORDS_PER_LINE = 16
 # What the tables below carry, or need not. A field that is added to a plan must be added to the launcher.
 _CARRIED = {
-    Plan: {"workspace_bytes", "zeroed_bytes", "launches"},
+    Plan: {"workspace_bytes", "launches"},
     Launch: {"function", "grid", "threads", "shared_bytes", "parameters", "roles", "cluster", "overlaps"},
     Scalar: {"kind", "value"},
     TensorMap: {"address", "element_bytes", "dims", "strides", "box", "swizzle"},
 }
-
-
-def prefix(name: str) -> str:
-    """Return what the bundle's files and symbols start with."""
-    ascii_name = re.sub(r"[^\x00-\x7f]", lambda letter: f"u{ord(letter[0]):04x}", name)
-    return "attnc_" + re.sub(r"\W", "_", ascii_name)
-
-
-def string(text: str) -> str:
-    """Return a literal of the text's UTF-8. It also holds no trigraph, and nothing that ends a comment."""
-    plain = rb"[A-Za-z0-9 _.,:;+=<>()\[\]{}-]"
-    data = text.encode(errors="surrogatepass")
-    return '"' + "".join(chr(b) if re.fullmatch(plain, bytes([b])) else f"\\{b:03o}" for b in data) + '"'
 
 
 def check_table(source: Source) -> None:
@@ -80,40 +64,25 @@ def _fixed(file: str, name: str = "") -> str:
     return (_FIXED / file).read_text().replace("attnc_NAME", name)
 
 
+def _declarations(bundle: Bundle) -> Declarations:
+    tables = {name: source.name or "" for name, source in bundle.trace.sources.items()}
+    return Declarations(bundle.signature, tables)
+
+
 def _summary(bundle: Bundle) -> str:
-    kernel, form = bundle.signature, bundle.cache_format
-    tokens = "total" if kernel.ragged else "batch, tokens"
-    keys = f"pages, {kernel.page_size}" if kernel.page_size else "total" if kernel.ragged else "batch, keys"
-    lines = [f"q    {kernel.dtype}[{tokens}, {kernel.q_heads}, {kernel.head_dim}]"]
-    if form is None:
-        lines.append(f"k    {kernel.kv_dtype}[{keys}, {kernel.kv_heads}, {kernel.head_dim}]")
-        lines.append(f"v    {kernel.kv_dtype}[{keys}, {kernel.kv_heads}, {kernel.v_head_dim}]")
-    else:
-        dtype = form.dtype if form.rotary_at is None else "u8"
-        lines.append(f"k    {dtype}[{keys}, {form.width}], an MLA cache in the format {form.name}")
-    lines.append(f"out  {kernel.out_dtype}[{tokens}, {kernel.q_heads}, {kernel.out_depth}]")
-    lines += [f"sinks  f32[{kernel.q_heads}]"] * kernel.sinks
-    tables = {source.name or "": source for source in bundle.trace.sources.values()}
-    lines += [f"table {string(name)}  {source.ndim}-d {source.dtype}" for name, source in tables.items()]
     title = (
         f"The kernel {string(bundle.name)}, for {' and '.join(bundle.builds)}. Written by attnc; do not edit."
     )
+    lines = list(_declarations(bundle).summary())
+    lines += [f"k is an MLA cache in the format {bundle.cache_format}"] if bundle.cache_format else []
     return "\n".join([f"/* {title}", " *", *(f" *   {line}" for line in lines), " */\n"])
-
-
-def _braces(values: Iterable[object]) -> str:
-    return "{" + (", ".join(map(str, values)) or "0") + "}"
-
-
-def _dtype(name: str) -> str:
-    return f"ATTNC_{name.upper()}"
 
 
 class _Tables:
     """Initializes the types of launcher_tables.h."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle, self._nodes = bundle, Nodes(list(bundle.trace.sources))
+        self._bundle, self._nodes = bundle, Nodes(REAL_NAMES)
         self._arrays: dict[tuple[str, str], str] = {}  # each one's name, by its type and its initializer
 
     def _array(self, kind: str, items: Iterable[str]) -> str:
@@ -129,22 +98,22 @@ class _Tables:
         return self._array("uint64_t", (",".join(words[i : i + _WORDS_PER_LINE]) for i in starts))
 
     def _formulas(self, formulas: Iterable[str]) -> str:
-        return _braces(map(self._nodes.add, formulas))
+        return braces(map(self._nodes.add, formulas))
 
     def _parameter(self, each: Scalar | TensorMap) -> str:
         if isinstance(each, Scalar):
-            return _braces([f"KIND_{each.kind.upper()}", self._nodes.add(each.value), "NULL"])
-        extents = (self._formulas(each.dims), self._formulas(each.strides), _braces(each.box))
+            return braces([f"KIND_{each.kind.upper()}", self._nodes.add(each.value), "NULL"])
+        extents = (self._formulas(each.dims), self._formulas(each.strides), braces(each.box))
         shape = self._array(
-            "struct map", [_braces([each.element_bytes, each.swizzle, len(each.dims), *extents])]
+            "struct map", [braces([each.element_bytes, each.swizzle, len(each.dims), *extents])]
         )
-        return _braces(["KIND_MAP", self._nodes.add(each.address), shape])
+        return braces(["KIND_MAP", self._nodes.add(each.address), shape])
 
     def _launch(self, launch: Launch) -> str:
         sizes = (launch.threads, launch.shared_bytes, launch.cluster, int(bool(launch.overlaps)))
         parameters = self._array("struct parameter", [self._parameter(each) for each in launch.parameters])
         grid = self._formulas((*launch.grid, "1", "1")[:3])
-        return _braces([string(launch.function), grid, *sizes, len(launch.parameters), parameters])
+        return braces([string(launch.function), grid, *sizes, len(launch.parameters), parameters])
 
     def _target(self, name: str, build: Build) -> str:
         target, entries = TARGETS[name], []
@@ -154,47 +123,26 @@ class _Tables:
             flags = sum(flag << bit for bit, flag in enumerate(entry.flags))
             ptx = self._image(without_lines(compiled.ptx).encode()) if is_portable else "NULL"
             launches = self._array("struct launch", [self._launch(launch) for launch in plan.launches])
-            sizes = map(self._nodes.add, (plan.workspace_bytes, plan.zeroed_bytes))
+            workspace = self._nodes.add(plan.workspace_bytes)
             entries.append(
-                _braces([flags, self._image(compiled.cubin), ptx, *sizes, len(plan.launches), launches])
+                braces([flags, self._image(compiled.cubin), ptx, workspace, len(plan.launches), launches])
             )
         rules = self._array("int", [str(self._nodes.add(rule)) for rule in build.rules.values()])
         counted = (len(build.rules), rules, len(entries), self._array("struct entry", entries))
-        return _braces([string(name), *target.capability, int(is_portable), *counted])
-
-    def _signature(self) -> dict[str, object]:
-        bundle, kernel, form = self._bundle, self._bundle.signature, self._bundle.cache_format
-        counts = ("q_heads", "kv_heads", "head_dim", "v_head_dim", "out_depth", "page_size", "max_q_len")
-        tables = [
-            _braces(
-                [
-                    string(each.name or ""),
-                    _dtype(each.dtype),
-                    each.ndim,
-                    *map(_or_minus_one, (each.size_of_axis, each.row_length)),
-                ]
-            )
-            for each in bundle.trace.sources.values()
-        ]
-        cache = []
-        if form is not None:
-            places = (_or_minus_one(form.rotary_at), ROTARY, _or_minus_one(form.scales_at), form.token_scales)
-            cache = [_braces([string(form.name), _dtype(form.dtype), form.depth, form.width, *places])]
-        return {
-            "name": string(bundle.name),
-            **{name: getattr(kernel, name) or 0 for name in counts},
-            **{name: _dtype(getattr(kernel, name)) for name in ("dtype", "kv_dtype", "out_dtype")},
-            **{name: int(bool(getattr(kernel, name))) for name in ("ragged", "sinks", "reads_v", "has_lse")},
-            "default_scale": (kernel.head_dim**-0.5).hex(),
-            "cache": self._array("struct cache_format", cache),
-            "table_count": len(tables),
-            "tables": self._array("struct table", tables),
-        }
+        return braces([string(name), *target.capability, int(is_portable), *counted])
 
     def text(self) -> str:
-        builds = self._bundle.builds
+        builds, declared = self._bundle.builds, _declarations(self._bundle)
+        arguments, declarations = (
+            list(declared.arguments(self._nodes)),
+            list(declared.declarations(self._nodes)),
+        )
         targets = self._array("struct target", [self._target(name, build) for name, build in builds.items()])
-        description = self._signature() | {
+        description = {
+            "name": string(self._bundle.name),
+            "arguments": self._array("struct argument", arguments),
+            "declaration_count": len(declarations),
+            "declarations": self._array("struct declaration", declarations),
             "target_names": string(" or ".join(builds)),
             "target_count": len(builds),
             "targets": targets,
@@ -204,7 +152,8 @@ class _Tables:
         parameters = [[each for launch in plan.launches for each in launch.parameters] for plan in plans]
         limits = {
             "NODE_COUNT": len(self._nodes.initializers),
-            "MOST_TABLES": len(self._bundle.trace.sources),
+            "NAME_COUNT": len(self._nodes.names),
+            "ARGUMENT_COUNT": len(arguments),
             "MOST_ENTRIES": max(len(build.entries) for build in builds.values()),
             "MOST_LAUNCHES": max(len(plan.launches) for plan in plans),
             "MOST_PARAMETERS": max(map(len, parameters)),
@@ -218,7 +167,3 @@ class _Tables:
         lines += ["\nstatic const struct bundle bundle = {"]
         lines += [f"    .{name} = {value}," for name, value in description.items()]
         return "\n".join([*lines, "};\n"])
-
-
-def _or_minus_one(number: int | None) -> int:
-    return -1 if number is None else int(number)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from attnc.compiler.compiled import Compiled
 from attnc.compiler.lang.tracing import Trace
-from attnc.runtime.arguments import Signature
-from attnc.runtime.latent import CacheFormat
-from attnc.runtime.plan import Formula, Plan, Scalar
+from attnc.runtime.plan import Formula
+from attnc.runtime.signature import Signature
 
 
 class StoredEntry(NamedTuple):
@@ -30,17 +29,6 @@ class Build:
 class Bundle:
     name: str
     signature: Signature
-    cache_format: CacheFormat | None  # an MLA decode has one
+    cache_format: str | None  # an MLA decode has one
     trace: Trace  # names the tables, and lets calls on the host check the indices into them
     builds: dict[str, Build]  # by target, the newest GPU first
-
-
-def formulas_of(plan: Plan) -> list[Formula]:
-    formulas = [plan.workspace_bytes, plan.zeroed_bytes]
-    for launch in plan.launches:
-        formulas += launch.grid
-        for each in launch.parameters:
-            formulas += (
-                [each.value] if isinstance(each, Scalar) else [each.address, *each.dims, *each.strides]
-            )
-    return formulas

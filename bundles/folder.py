@@ -16,9 +16,9 @@ from typing import Any
 
 from attnc.errors import ArgumentError, shown
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
-_FORMAT_KEY = "attnc_bundle_format"
+FORMAT_KEY = "attnc_bundle_format"
 _INSIDE = re.compile(r"(\w+/)?\w[\w+.]*", re.ASCII)
 _LARGEST_MANIFEST = 2**28
 
@@ -68,9 +68,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise corrupt(folder, f"{MANIFEST} is truncated, or is not JSON ({error})") from None
-    version = manifest.get(_FORMAT_KEY) if isinstance(manifest, dict) else None
+    version = manifest.get(FORMAT_KEY) if isinstance(manifest, dict) else None
     if type(version) is not int or version < 1:
-        raise corrupt(folder, f"{MANIFEST} has no {_FORMAT_KEY}")
+        raise corrupt(folder, f"{MANIFEST} has no {FORMAT_KEY}")
     if version > FORMAT:
         raise ArgumentError(
             f"the bundle {folder} has format {version}, which is newer than this attnc's format {FORMAT}; "
@@ -130,7 +130,7 @@ def _in_the_way(path: Path) -> ArgumentError:
 def write(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     """Replace the bundle in `folder`, if it has one, and leave every other file alone."""
     listed = {name: {"bytes": len(data), "sha256": _digest(data)} for name, data in sorted(files.items())}
-    whole = {_FORMAT_KEY: FORMAT, **manifest, "files": listed}
+    whole = {FORMAT_KEY: FORMAT, **manifest, "files": listed}
     text = json.dumps({**whole, "sha256": _checksum(whole)}, indent=1, allow_nan=False) + "\n"
     previous, existed = check_destination(folder), os.path.isdir(folder)
     try:

@@ -10,11 +10,12 @@ from attnc._kernel import Kernel, MLAKernel
 from attnc.compiler.compiled import Compiled
 from attnc.compiler.targets import TARGETS, Target, find_target
 from attnc.errors import ArgumentError
-from attnc.runtime.arguments import Binding
 from attnc.runtime.arrays import HOST
-from attnc.runtime.choice import Choice, Situation
+from attnc.runtime.call import Call
+from attnc.runtime.choice import Choice
 from attnc.runtime.driver import open_gpu
 from attnc.runtime.entry import Entry
+from attnc.runtime.formulas import Names
 
 from . import folder as folders
 from . import known_faults, manifest
@@ -62,12 +63,12 @@ class StoredEntries(EntrySet):
     def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
         return self._builds
 
-    def _runnable_for(self, call: Binding, situation: Situation) -> Entry:
+    def _runnable_for(self, call: Call, names: Names) -> Entry:
         target = self.architecture.for_device(call.device)
-        build, flags = self._builds[target.name], self._choices[target.name].flags(situation)
+        build, flags = self._builds[target.name], self._choices[target.name].flags(names)
         if (target.name, flags) not in self._runnable:
             compiled = next((entry.compiled for entry in build.entries if entry.flags == flags), None)
-            if compiled is None and call.ragged_keys and not self.signature.ragged:
+            if compiled is None and names.get("ragged_keys") and not self.signature.axes["query"].starts:
                 raise ArgumentError(
                     "cu_seqlens_k was given, but this bundle takes a dense batch; build it with ragged=True"
                 )
@@ -75,7 +76,7 @@ class StoredEntries(EntrySet):
                 needs = ", ".join(f"{rule}={flag}" for rule, flag in zip(build.rules, flags))
                 raise ArgumentError(f"this bundle has no entry with {needs}; build it again")
             omissions = known_faults.admit(self._name, compiled.ptx)
-            entry = Entry(compiled.ptx, compiled.cubin, compiled.plan, target, omissions)
+            entry = Entry(compiled.ptx, compiled.cubin, compiled.plan, self.signature, target, omissions)
             self._runnable[target.name, flags] = entry
         return self._runnable[target.name, flags]
 

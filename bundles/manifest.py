@@ -15,12 +15,14 @@ from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import ELEMENT_BYTES
 from attnc.errors import CompileError, Error
-from attnc.runtime.arguments import Signature, TableType
-from attnc.runtime.formulas import parse
-from attnc.runtime.latent import find_format
+from attnc.kernels.latent import find_format
+from attnc.runtime.formulas import NAME, parse
 from attnc.runtime.plan import Launch, Plan, Scalar
+from attnc.runtime.signature import HAS_WORK, Array, Number, Refusal, Signature
 
-from .contents import Build, Bundle, StoredEntry, formulas_of
+from . import format_1
+from .contents import Build, Bundle, StoredEntry
+from .folder import FORMAT_KEY
 
 Data = dict[str, Any]
 
@@ -44,8 +46,8 @@ def encode(bundle: Bundle) -> tuple[Data, dict[str, bytes]]:
 
     manifest = {
         "name": bundle.name,
-        "signature": {name: value for name, value in vars(bundle.signature).items() if name != "tables"},
-        "cache_format": bundle.cache_format and bundle.cache_format.name,
+        "signature": bundle.signature.to_data(),
+        "cache_format": bundle.cache_format,
         "program": _trace_data(bundle.trace),
         "targets": [
             {
@@ -62,14 +64,11 @@ def encode(bundle: Bundle) -> tuple[Data, dict[str, bytes]]:
 def decode(manifest: Data, files: Mapping[str, bytes]) -> Bundle:
     """Invert `encode`. Raise ValueError, with the reason, if the manifest is not one that it writes."""
     try:
-        trace = _trace(manifest["program"])
-        tables = {
-            name: TableType(source.label, source.dtype, source.ndim)
-            for name, source in trace.sources.items()
-            if source.size_of_axis is None
-        }
-        signature = _checked(Signature(**manifest["signature"], tables=tables))
-        cache_format = None if manifest["cache_format"] is None else find_format(manifest["cache_format"])
+        manifest = format_1.upgrade(manifest) if manifest[FORMAT_KEY] == 1 else manifest
+        trace, signature = _trace(manifest["program"]), _checked(Signature.from_data(manifest["signature"]))
+        cache_format = (
+            None if manifest["cache_format"] is None else find_format(manifest["cache_format"]).name
+        )
         builds = {target["name"]: _build(target, files) for target in manifest["targets"]}
         _require(bool(builds), "it has no target")
         return Bundle(str(manifest["name"]), signature, cache_format, trace, builds)
@@ -89,20 +88,37 @@ def _are_counts(*values: object, least: int = 1) -> bool:
 
 
 def _checked(signature: Signature) -> Signature:
-    s = signature
-    counts = (
-        s.q_heads,
-        s.kv_heads,
-        s.head_dim,
-        s.v_head_dim,
-        s.out_depth,
-        s.page_size or 1,
-        s.max_q_len or 1,
+    """Its names and numbers go into C as they are."""
+    for formula in signature.formulas():
+        parse(formula)
+    for each in signature.declarations:
+        if isinstance(each, Refusal):
+            _require(isinstance(each.message, str) and len(each.values) <= 4, "a refusal is malformed")
+        else:
+            is_whole = NAME.fullmatch(each.name) and (isinstance(each, Number) or _is_declared_well(each))
+            _require(bool(is_whole), f"its signature's {each.name!r} has a bad name, size or type")
+    numbers = [each.name for each in signature.declarations if isinstance(each, Number)]
+    axes_fit = all(_are_counts(axis.heads, axis.page_size or 1) for axis in signature.axes.values())
+    _require(
+        HAS_WORK in numbers and axes_fit and set(signature.axes) == {"query", "key"}, "its signature is cut"
     )
-    _require(_are_counts(*counts), "its signature has a size that is not a positive integer")
-    dtypes = {s.dtype, s.kv_dtype, s.out_dtype, *(table.dtype for table in s.tables.values())}
-    _require(dtypes <= ELEMENT_BYTES.keys(), "its signature has an unknown type")
     return signature
+
+
+def _is_declared_well(array: Array) -> bool:
+    extents_fit = all(
+        (
+            NAME.fullmatch(each.size)
+            if isinstance(each.size, str)
+            else each.size is None or _are_counts(each.size, least=0)
+        )
+        and _are_counts(each.extra, least=0)
+        and each.given in ("always", "never", "optional", "broadcast")
+        for each in array.extents
+    )
+    types_fit = bool(array.dtypes) and set(array.dtypes) <= ELEMENT_BYTES.keys()
+    is_named = array.argument is None or bool(NAME.fullmatch(array.argument))
+    return extents_fit and types_fit and is_named and array.access in ("read", "write", "shape")
 
 
 def _build(data: Data, files: Mapping[str, bytes]) -> Build:
@@ -117,7 +133,7 @@ def _build(data: Data, files: Mapping[str, bytes]) -> Build:
 def _entry(data: Data, files: Mapping[str, bytes]) -> StoredEntry:
     _require(bool(re.fullmatch(r"[\w+]+", data["name"], re.ASCII)), f"an entry is named {data['name']!r}")
     plan = Plan.from_data(data["plan"])
-    for formula in formulas_of(plan):
+    for formula in plan.formulas():
         parse(formula)
     for launch in plan.launches:
         _require(_is_whole(launch), f"the launch of {launch.function!r} is malformed")
@@ -163,7 +179,7 @@ def _trace_data(trace: Trace) -> Data:
             for name, source in trace.sources.items()
         ],
         "nodes": nodes,
-        "output": numbers[trace.output],
+        "outputs": [numbers[trace.output]],
         "mask": numbers[trace.mask],
     }
 
@@ -191,4 +207,4 @@ def _trace(data: Data) -> Trace:
         _require(is_whole and bool(re.fullmatch(r"table[0-9]+", name)), f"its table {name!r} is malformed")
     operands = frozenset(node.attrs["array"] for node in nodes if node.op == "operand")
     has_softmax = any(node.op == "softmax" for node in nodes)
-    return Trace(nodes[data["output"]], nodes[data["mask"]], sources, operands, has_softmax)
+    return Trace(nodes[data["outputs"][0]], nodes[data["mask"]], sources, operands, has_softmax)

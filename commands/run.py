@@ -110,7 +110,7 @@ def _open(source: str, device: int | None, target: str | None) -> tuple[Any, int
 
 
 def _arguments(kernel: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    signature, form = kernel._entries.signature, kernel._entries.format
+    signature, form = kernel._entries.signature, kernel._entries.cache_format
     parameters = inspect.signature(kernel.__call__).parameters
     tables = {source.name: source.dtype for source in kernel._trace.sources.values() if source.name}
     known = [
@@ -118,14 +118,11 @@ def _arguments(kernel: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         *(_TABLE + name for name in tables),
     ]
     dtypes = {
-        "q": signature.dtype,
-        "k": signature.kv_dtype,
-        "v": signature.kv_dtype,
+        **{signature.label(a.name): a.dtypes[0] for a in signature.arrays if a.tiled and len(a.dtypes) == 1},
         "num_splits": "i64",
         **dict.fromkeys(("sinks", "q_scale", "k_scale", "v_scale", "kv_scale"), "f32"),
         **dict.fromkeys(_INTEGERS, "i64"),
         **{_TABLE + name: dtype for name, dtype in tables.items()},
-        **({"kv_cache": form.dtype} if form and form.rotary_at is None else {}),
     }
     # A misspelt name would otherwise give a plausible, wrong output.
     if unknown := [name for name in arrays if name not in known]:
@@ -135,7 +132,9 @@ def _arguments(kernel: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         for name in known
         if name not in parameters or parameters[name].default is inspect.Parameter.empty
     ]
-    if missing := [name for name in needed if name not in arrays and (name != "v" or signature.reads_v)]:
+    if missing := [
+        name for name in needed if name not in arrays and (name != "v" or "v" in kernel._trace.operands)
+    ]:
         raise ArgumentError(f"the inputs lack {', '.join(missing)}; add an array of that name for each")
 
     arguments: dict[str, Any] = {"tables": {}} if form else {"tables": {}, "v": None}

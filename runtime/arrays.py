@@ -10,6 +10,7 @@ from attnc.dtypes import ELEMENT_BYTES, LONG_NAMES
 
 HOST = -1  # the device number of host memory
 TMA_ALIGNMENT = 16
+_LARGEST_TMA_STRIDE = 2**40 - 1
 
 
 class Layout(NamedTuple):
@@ -76,3 +77,13 @@ def numpy_view(memory: Any, layout: Layout) -> Any:
     if layout.is_empty:
         return np.empty(layout.shape, dtype)
     return np.ndarray(layout.shape, dtype, memory, strides=[s * dtype.itemsize for s in layout.strides])
+
+
+def tma_can_address(layout: Layout) -> bool:
+    if layout.misalignment or layout.strides[-1] != 1:
+        return False
+    element = ELEMENT_BYTES[layout.dtype]
+    return all(
+        size <= 1 or (0 <= stride * element <= _LARGEST_TMA_STRIDE and stride * element % TMA_ALIGNMENT == 0)
+        for size, stride in zip(layout.shape[:-1], layout.strides, strict=False)
+    )

@@ -1,135 +1,201 @@
-"""What every kind of call shares: the plan's names that it binds, and the memory that it needs."""
+"""Checks a call against its kernel's signature, and binds the names that a plan's formulas read."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from attnc.dtypes import ELEMENT_BYTES, OUTPUT_DTYPES
+from attnc.dtypes import ELEMENT_BYTES, FLOAT_DTYPES
 from attnc.errors import ArgumentError
 
-from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_layout, dense_strides, describe_device
+from .arrays import HOST, Layout, dense_layout, describe_device, tma_can_address
+from .formulas import evaluator
+from .signature import HAS_WORK, LARGEST_COUNT, Array, Extent, Number, Refusal, Signature
 
-LARGEST_COUNT = 2**31 - 1  # lengths and positions are 32-bit in a kernel
-FLOATS = ("f16", "bf16", "f32", "f64")
-_LARGEST_TMA_STRIDE = 2**40 - 1
+Numbers = tuple[tuple[str, float], ...]  # the arguments that are not arrays
+
+
+class Result(NamedTuple):
+    """An array that the kernel writes."""
+
+    argument: str | None  # None if the call gives none, and it must be allocated
+    shape: tuple[int, ...]
+    dtype: str
+    in_place: bool  # else it is written to new memory, and copied to any argument
 
 
 class Call:
-    """Everything about a call that follows from its layouts and numbers, its addresses aside."""
+    """Everything about a call that follows from its layouts and numbers, its addresses aside.
 
-    first: str  # the array that decides the device, and the framework of the results
+    `given` is by argument, and its first array decides the device. The other mappings are by name.
+    """
 
-    def __init__(self, given: Mapping[str, Layout], tables: Collection[str] = ()) -> None:
-        self.given, self.device = given, given[self.first].device
+    def __init__(self, signature: Signature, given: Mapping[str, Layout], numbers: Numbers) -> None:
+        self.signature, self.given = signature, given
+        self.first = next(iter(given))
+        self.device = given[self.first].device
         self.names: dict[str, Any] = {}
-        self.layouts: dict[str, Layout] = {}  # of the memory that the kernel touches
+        self.arguments: dict[str, str] = {}  # where each array that was given comes from
+        self.layouts: dict[str, Layout] = {}  # of the memory that the kernel touches, with all its axes
         self.copies: dict[str, str] = {}  # inputs that it cannot read in place, and their copies' types
         self.constants: dict[str, bytes | None] = {}  # to put on the device; None for a host array's
         self.borrowed: list[str] = []  # empty arrays, which take the first array's address
-        self.views: dict[str, tuple[str, int]] = {}  # each lies in another array, at an offset in bytes
-        self.statistics: dict[str, tuple[int, ...]] = {}  # the shapes of the f32 results beside `out`
-        self._check_devices(tables)
+        self.results: dict[str, Result] = {}
+        self._unused = dict.fromkeys(given.keys() - {"workspace"})
+        for argument, layout in given.items():
+            self.names |= {f"has_{argument}": 1, f"{argument}_rank": len(layout.shape)}
+        for argument, number in numbers:
+            self.names |= {f"has_{argument}": 1, argument: number}
+        for each in signature.declarations:
+            if isinstance(each, Number):
+                self.names[each.name] = self.evaluate(each.value)
+            elif self.evaluate(each.when):
+                self._refuse(each) if isinstance(each, Refusal) else self._bind(each)
+        for argument in self._unused:
+            raise ArgumentError(f"{signature.label(argument)} was given, but this kernel takes none; drop it")
+        if "workspace" in given:
+            self._check_device("workspace")
+        self.has_work = bool(self.names[HAS_WORK])
 
-    @property
-    def has_work(self) -> bool:
-        return not self.given[self.first].is_empty
+    def evaluate(self, formula: str) -> Any:
+        return evaluator(formula)(self.names)[0]
 
     def label(self, name: str) -> str:
         """Return what the user calls an array."""
-        return name
+        return self.signature.label(self.arguments.get(name, name))
 
-    def _refuse(self, name: str, remedy: str) -> ArgumentError:
-        return ArgumentError(f"{self.label(name)} is {self.given[name]}; {remedy}")
+    def _error(self, argument: str, remedy: str) -> ArgumentError:
+        return ArgumentError(f"{self.signature.label(argument)} is {self.given[argument]}; {remedy}")
 
-    def _check_devices(self, tables: Collection[str]) -> None:
-        for name, layout in self.given.items():
-            # PyTorch lets a scalar on the CPU meet tensors of any device.
-            host_scalar = name in tables and layout.device == HOST and not layout.shape
-            if layout.device != self.device and not host_scalar:
-                raise ArgumentError(
-                    f"{self.label(name)} is on {describe_device(layout.device)} and {self.label(self.first)} "
-                    f"is on {describe_device(self.device)}; put them on one device"
-                )
-            if name != "workspace" and max(layout.shape, default=0) > LARGEST_COUNT:
-                raise self._refuse(name, f"no axis may be longer than {LARGEST_COUNT}")
+    def _refuse(self, refusal: Refusal) -> None:
+        message = refusal.message
+        for value in refusal.values:
+            message = message.replace("{}", str(self.evaluate(value)), 1)
+        raise self._error(refusal.about, message) if refusal.about else ArgumentError(message)
 
-    def _name(self, name: str, sizes: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        for axis, size in enumerate(sizes):
-            self.names[f"{name}_size{axis}"] = size
-            self.names[f"{name}_stride{axis}"] = strides[axis]
+    def _check_device(self, argument: str) -> None:
+        if (device := self.given[argument].device) != self.device:
+            first = f"{self.signature.label(self.first)} is on {describe_device(self.device)}"
+            raise ArgumentError(
+                f"{self.signature.label(argument)} is on {describe_device(device)} and {first}; "
+                "put them on one device"
+            )
 
-    def _name_tiled(self, name: str, layout: Layout) -> None:
-        self.layouts[name] = layout
-        sizes, strides = (1, *layout.shape)[-4:], [0, *layout.strides][-4:]
-        for axis in (2, 1, 0):
+    def _bind(self, array: Array) -> None:
+        if array.argument and array.argument in self.given:
+            self._unused.pop(array.argument, None)
+            self._bind_given(array, array.argument)
+            return
+        if array.otherwise is None and array.access != "write":
+            label = self.signature.label(str(array.argument))
+            raise ArgumentError(f"{label} is None, and this kernel needs it; give {self._wanted(array)}")
+        dtype, sizes = array.dtypes[0], tuple(self._size(extent) or 0 for extent in array.extents)
+        if array.otherwise is not None:
+            code = "<f4x" if dtype == "f32" else "<i4x"
+            self.constants[array.name] = struct.pack(code, self.evaluate(array.otherwise))
+            self._name(array, Layout(sizes, (0,) * len(sizes), dtype, self.device))
+            return
+        shape = tuple(size for size, extent in zip(sizes, array.extents) if extent.given != "never")
+        self.results[array.name] = Result(None, shape, dtype, in_place=False)
+        self._name(array, self._with_all_axes(array, dense_layout(shape, dtype, self.device)))
+
+    def _bind_given(self, array: Array, argument: str) -> None:
+        layout = self.given[argument]
+        converted = array.converts and layout.dtype in FLOAT_DTYPES
+        if not (self._match(array, layout.shape) and (converted or layout.dtype in array.dtypes)):
+            raise self._error(argument, f"this kernel takes {self._wanted(array)}{array.remedy}")
+        if max(layout.shape, default=0) > LARGEST_COUNT:
+            raise self._error(argument, f"no axis may be longer than {LARGEST_COUNT}")
+        if array.access == "shape":
+            return
+        # PyTorch lets a scalar on the CPU meet tensors of any device.
+        if not (layout.device == HOST and not layout.shape and layout.dtype in array.dtypes):
+            self._check_device(argument)
+        self.arguments[array.name] = argument
+        placed = self._writable(array, argument) if array.access == "write" else self._readable(array, layout)
+        self._name(array, self._with_all_axes(array, placed))
+
+    def _size(self, extent: Extent) -> int | None:
+        size = self.names.get(extent.size) if isinstance(extent.size, str) else extent.size
+        return None if size is None else size + extent.extra
+
+    def _wanted(self, array: Array) -> str:
+        shown = (
+            extent
+            for extent in array.extents
+            if extent.given != "never" and extent != Extent(1, 0, "optional")
+        )
+        sizes = (extent if (size := self._size(extent)) is None else size for extent in shown)
+        return f"{array.dtypes[0]}[{', '.join(map(str, sizes))}]"
+
+    def _match(self, array: Array, shape: tuple[int, ...]) -> bool:
+        """If the shape fits, bind the extents' new names."""
+        extents, found = _present(array, len(shape)), {}
+        for extent, size in zip((extent for extent in extents if extent), shape):
+            wanted = self._size(extent)
+            if wanted is None and isinstance(extent.size, str):
+                found[extent.size] = size - extent.extra
+            if wanted not in (None, size) and not (extent.given == "broadcast" and size == 1):
+                return False
+        fits = len(extents) - extents.count(None) == len(shape) and min(found.values(), default=0) >= 0
+        self.names |= found if fits else {}
+        return fits
+
+    def _with_all_axes(self, array: Array, layout: Layout) -> Layout:
+        own, sizes, strides = zip(layout.shape, layout.strides), [], []
+        for extent, present in zip(array.extents, _present(array, len(layout.shape))):
+            size, stride = next(own) if present else (None, 0)
+            wanted = self._size(extent)
+            sizes.append(size or 0 if wanted is None else wanted)
+            strides.append(stride if size == sizes[-1] else 0)
+        for axis in reversed(range(len(sizes) - 1)) if array.tiled else ():
             if sizes[axis] <= 1:  # frameworks leave any stride on such an axis
-                strides[axis] = max(sizes[axis + 1] * strides[axis + 1], sizes[3])
-        self._name(name, sizes, tuple(strides))
+                strides[axis] = max(sizes[axis + 1] * strides[axis + 1], sizes[-1])
+        return Layout(tuple(sizes), tuple(strides), layout.dtype, self.device)
 
-    def _readable(self, name: str, dtype: str) -> Layout:
-        """Return the layout in which the kernel reads `name`'s elements, arranging a copy if it must."""
-        layout = self.given[name]
-        if layout.is_empty or layout.device != self.device:
-            self.constants[name] = bytes(8) if layout.is_empty else None
-            layout = Layout(layout.shape, (0,) * len(layout.shape), dtype, self.device)
-        elif (
-            layout.dtype != dtype
-            or min(layout.strides, default=0) < 0
-            or layout.misalignment % ELEMENT_BYTES[dtype]
-        ):
-            self.copies[name] = dtype
-            layout = dense_layout(layout.shape, dtype, self.device)
-        self.layouts[name] = layout
-        return layout
+    def _name(self, array: Array, layout: Layout) -> None:
+        self.layouts[array.name] = layout
+        words = ELEMENT_BYTES[layout.dtype] // ELEMENT_BYTES[array.dtypes[0]]
+        for axis, size in enumerate(layout.shape):
+            self.names[f"{array.name}_size{axis}"] = size
+            self.names[f"{array.name}_stride{axis}"] = layout.strides[axis] * words
 
-    def _constant(self, name: str, dtype: str, value: float, shape: tuple[int, ...]) -> None:
-        self.constants[name] = struct.pack("<f4x" if dtype == "f32" else "<i4x", value)
-        self.layouts[name] = layout = Layout(shape, (0,) * len(shape), dtype, self.device)
-        self._name(name, shape, layout.strides)
+    def _readable(self, array: Array, layout: Layout) -> Layout:
+        """Return the layout in which the kernel reads an input, and arrange any copy."""
+        dtype = layout.dtype if layout.dtype in array.dtypes else array.dtypes[0]
+        if layout.is_empty and array.tiled:
+            self.borrowed.append(array.name)
+        elif layout.is_empty or layout.device != self.device:
+            self.constants[array.name] = bytes(8) if layout.is_empty else None
+            return Layout(layout.shape, (0,) * len(layout.shape), dtype, self.device)
+        elif dtype == layout.dtype and _can_address(array, layout):
+            return layout
+        else:
+            self.copies[array.name] = dtype
+        return dense_layout(layout.shape, dtype, self.device)
 
-    def _bind_per_head(self, name: str, heads: int, shapes: tuple[tuple[int, ...], ...]) -> None:
-        if self.given[name].shape not in shapes or self.given[name].dtype not in FLOATS:
-            raise self._refuse(
-                name, f"give floats of shape {' or '.join(str(list(shape)) for shape in shapes)}"
-            )
-        layout = self._readable(name, "f32")
-        self._name(name, (heads,), layout.strides if layout.shape == (heads,) else (0,))
-
-    def _bind_out(self, shape: tuple[int, ...], dtype: str) -> None:
-        self.out_shape, self.out_dtype = shape, dtype
-        dense, out = dense_layout(shape, dtype, self.device), self.given.get("out")
-        if out is not None and (out.shape, out.dtype) != (shape, dtype):
-            other_type = out.shape == shape and out.dtype in OUTPUT_DTYPES
-            raise self._refuse("out", f"give {dense}" + (f", or set out_dtype={out.dtype!r}" * other_type))
-        if out is not None and not out.is_empty and (not out.writable or _overlaps_itself(out)):
-            raise self._refuse(
-                "out", "it is read-only, or its elements share memory: give a fresh array, or none"
-            )
-        self.writes_in_place = out is not None and (out.is_empty or tma_can_address(out))
-        self._name_tiled("out", out if out is not None and self.writes_in_place else dense)
-
-    def _bind_statistic(self, name: str, shape: tuple[int, ...]) -> None:
-        self.statistics[name] = shape
-        self.layouts[name] = dense_layout(shape, "f32", self.device)
-
-    def _bind_lse(self) -> None:
-        *batch, tokens, heads, _ = self.out_shape
-        self._bind_statistic("lse", (*batch, heads, tokens))
-        shape = (*(batch or [1]), heads, tokens)
-        self._name("lse", shape, dense_strides(shape))
+    def _writable(self, array: Array, argument: str) -> Layout:
+        layout = self.given[argument]
+        repeats = any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides))
+        if not layout.is_empty and (repeats or not layout.writable):
+            remedy = "it is read-only, or its elements share memory: give a fresh array, or none"
+            raise self._error(argument, remedy)
+        in_place = layout.is_empty or _can_address(array, layout)
+        self.results[array.name] = Result(argument, layout.shape, layout.dtype, in_place)
+        return layout if in_place else dense_layout(layout.shape, layout.dtype, self.device)
 
 
-def tma_can_address(layout: Layout) -> bool:
-    if layout.misalignment or layout.strides[-1] != 1:
-        return False
-    element = ELEMENT_BYTES[layout.dtype]
-    return all(
-        size <= 1 or (0 <= stride * element <= _LARGEST_TMA_STRIDE and stride * element % TMA_ALIGNMENT == 0)
-        for size, stride in zip(layout.shape[:-1], layout.strides, strict=False)
-    )
+def _present(array: Array, rank: int) -> list[Extent | None]:
+    """The array's extents, with None for those that an argument of this rank leaves out."""
+    is_whole = rank == sum(extent.given != "never" for extent in array.extents)
+    return [
+        extent if extent.given == "always" or (is_whole and extent.given != "never") else None
+        for extent in array.extents
+    ]
 
 
-def _overlaps_itself(layout: Layout) -> bool:
-    return any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
+def _can_address(array: Array, layout: Layout) -> bool:
+    if array.tiled:
+        return tma_can_address(layout)
+    return min(layout.strides, default=0) >= 0 and not layout.misalignment % ELEMENT_BYTES[layout.dtype]

@@ -10,6 +10,7 @@ from .formulas import Names
 from .locks import lazy_property
 from .packing import Packer
 from .plan import Launch, Plan
+from .signature import Signature
 
 
 class Architecture(Protocol):
@@ -26,9 +27,15 @@ class Architecture(Protocol):
 
 class Entry:
     def __init__(
-        self, ptx: str, cubin: bytes, plan: Plan, target: Architecture, omissions: tuple[str, ...] = ()
+        self,
+        ptx: str,
+        cubin: bytes,
+        plan: Plan,
+        signature: Signature,
+        target: Architecture,
+        omissions: tuple[str, ...] = (),
     ) -> None:
-        self.ptx, self.packer = ptx, Packer(plan)
+        self.ptx, self.packer = ptx, Packer(plan, signature.addresses)
         self.omissions = omissions  # of the simulator's checks, for the code of an old bundle
         self._cubin, self._target = cubin, target
         self._functions: dict[tuple[Gpu, str], Any] = {}

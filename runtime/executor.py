@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
 
 from attnc.dtypes import ELEMENT_BYTES
 from attnc.errors import ArgumentError, DeviceError
 
 from .arrays import HOST, Layout, dense_strides, host_bytes, numpy_view
-from .call import Call
+from .call import Call, Numbers
 from .driver import Gpu, open_gpu
 from .entry import Architecture, Entry, Launches
 from .frameworks import FRAMEWORKS, Framework, describe, stream_handle, unusable
 from .packing import PackedLaunch
 from .repeat import WORKSPACE_ALIGNMENT, Repeat, can_repeat, checks_contents, make_repeat
+from .signature import Signature
 from .simulation import Simulation, current_simulation
 
 if TYPE_CHECKING:
@@ -33,27 +34,10 @@ _SOME_ADDRESS = 1 << 40
 _JUNK = 0xFF  # NaN in every float type
 
 
-class Partials(NamedTuple):
-    """Each split's result, with the split as the leading axis. Its LSE is `max + log(sum)`."""
-
-    out: Any
-    max: Any
-    sum: Any
-
-
-class Operation(Protocol):
-    """What an executor runs: an attention, or a merge."""
-
-    def label(self, name: str, numbers: Any) -> str:
-        """Return what the user calls an array."""
-
-    def bind(self, given: Mapping[str, Layout], numbers: Any) -> Call: ...
-
-    def entry_for(self, call: Any, sm_count: int) -> Entry: ...
-
-
+# Returns the entry that serves a call on a GPU with so many SMs.
+Choose = Callable[[Call, int], Entry]
 # Refuses a call for what its arrays hold, which takes reading them on the host.
-Inspect = Callable[[Any, "Read"], None]
+Inspect = Callable[[Call, "Read"], None]
 
 
 class _Prepared:
@@ -66,30 +50,28 @@ class _Prepared:
         self.names = {**call.names, "sm_count": sm_count, "l2_bytes": device.l2_bytes}
         self.idle: list[Launches] = []  # a call takes one out while it launches, so threads share none
         self.repeat: Repeat | None = None
-        self.workspace_bytes = self.zeroed_bytes = 0
+        self.workspace_bytes = 0
         if entry is not None:
             present = dict.fromkeys([*call.layouts, "workspace"], _SOME_ADDRESS)
-            self.workspace_bytes, self.zeroed_bytes = entry.packer.workspace_and_zeroed_bytes(
-                self.names | present
-            )
+            (self.workspace_bytes,) = entry.packer.workspace_bytes(self.names | present)
         # The spare bytes let a workspace start anywhere.
         self.padded_workspace_bytes = self.workspace_bytes and self.workspace_bytes + WORKSPACE_ALIGNMENT
 
 
 class Executor:
-    """`numbers` below are a call's arguments that are not arrays, in the form that the operation binds."""
+    """A call's result is the one array that it writes, or a tuple of them in the signature's order."""
 
-    def __init__(self, operation: Operation, target: Architecture) -> None:
-        self._operation, self._target = operation, target
+    def __init__(self, signature: Signature, choose: Choose, target: Architecture) -> None:
+        self._signature, self._choose, self._target = signature, choose, target
         self._prepared: dict[Hashable, _Prepared] = {}
         self._repeats: dict[Hashable, tuple[Repeat, ...]] = {}  # the latest first
         self._last: tuple[Hashable, int, Repeat] = None, 0, lambda arrays, stream: None
 
-    def workspace_bytes(self, arrays: dict[str, Any], numbers: Hashable) -> int:
+    def workspace_bytes(self, arrays: dict[str, Any], numbers: Numbers) -> int:
         arrays = {name: array for name, array in arrays.items() if name != "workspace"}
         return self._prepare(arrays, numbers).padded_workspace_bytes
 
-    def rehearse(self, arrays: dict[str, Any], numbers: Hashable) -> list[PackedLaunch]:
+    def rehearse(self, arrays: dict[str, Any], numbers: Numbers) -> list[PackedLaunch]:
         """For tests: pack a call, with the arrays' GPU encoding its tensor maps, whatever the target."""
         prepared = self._prepare(arrays, numbers, any_gpu=True)
         if prepared.entry is None:
@@ -104,8 +86,8 @@ class Executor:
             if switched and prepared.gpu is not None:
                 prepared.gpu.leave()
 
-    def run(self, arrays: dict[str, Any], numbers: Hashable, stream: Any, inspect: Inspect | None) -> Any:
-        """`arrays` must start with the operation's first."""
+    def run(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspect: Inspect | None) -> Any:
+        """`arrays` must start with the signature's first."""
         last_numbers, count, last = self._last
         if numbers == last_numbers and len(arrays) == count and (results := last(arrays, stream)) is not None:
             return results
@@ -121,7 +103,7 @@ class Executor:
         return self._run_in_full(arrays, numbers, stream, inspect, kind)
 
     def _run_in_full(
-        self, arrays: dict[str, Any], numbers: Hashable, stream: Any, inspect: Inspect | None, kind: Hashable
+        self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspect: Inspect | None, kind: Hashable
     ) -> Any:
         addresses: dict[str, int] = {}
         parts: list[Hashable] = [numbers, *arrays]
@@ -130,7 +112,7 @@ class Executor:
                 addresses[name], layout = FRAMEWORKS[type(array)].probe(array)
                 parts.append(layout)
         except Exception as error:
-            raise unusable(self._operation.label(name, numbers), error) from error
+            raise unusable(self._signature.label(name), error) from error
         key = tuple(parts)
         prepared = self._prepared.get(key)
         if prepared is None:
@@ -165,26 +147,24 @@ class Executor:
                 launches = prepared.idle.pop()
             except IndexError:  # they cannot move, or another thread has them
                 return None
-            sizes = prepared.padded_workspace_bytes, prepared.zeroed_bytes
-            prepared.repeat = make_repeat(prepared.call, arrays, prepared.gpu, launches, *sizes)
+            size = prepared.padded_workspace_bytes
+            prepared.repeat = make_repeat(prepared.call, arrays, prepared.gpu, launches, size)
         known = self._repeats.get(kind, ())
         if prepared.repeat in known:
             return None
         _remember(self._repeats, kind, (prepared.repeat, *known[: _REPEATS_TRIED - 1]))
         return prepared.repeat
 
-    def _prepare(self, arrays: dict[str, Any], numbers: Hashable, any_gpu: bool = False) -> _Prepared:
-        layouts = {
-            name: describe(self._operation.label(name, numbers), array) for name, array in arrays.items()
-        }
-        call = self._operation.bind(layouts, numbers)
+    def _prepare(self, arrays: dict[str, Any], numbers: Numbers, any_gpu: bool = False) -> _Prepared:
+        layouts = {name: describe(self._signature.label(name), array) for name, array in arrays.items()}
+        call = Call(self._signature, layouts, numbers)
         device = current_simulation() if call.device == HOST else open_gpu(call.device)
         if isinstance(device, Gpu) and not (any_gpu or self._target.runs_on(device.capability)):
             raise DeviceError(
                 f"this kernel is for {self._target.name}, and {call.label(call.first)} is on {device}; "
                 "compile for that GPU's target"
             )
-        entry = self._operation.entry_for(call, device.sm_count) if call.has_work else None
+        entry = self._choose(call, device.sm_count) if call.has_work else None
         prepared = _Prepared(call, device, entry)
         if "workspace" in layouts:
             _check_workspace(layouts["workspace"], prepared.padded_workspace_bytes)
@@ -193,21 +173,24 @@ class Executor:
     def _allocate(
         self, prepared: _Prepared, arrays: dict[str, Any], addresses: dict[str, int], framework: Framework
     ) -> dict[str, Any]:
-        """Make the results, copies and scratch memory, and point `addresses` at them."""
+        """Make the results, copies and scratch memory. `addresses` goes from the arguments' to the plan's."""
         call = prepared.call
-        first = arrays[call.first]
-        if "out" in arrays:
-            held = _given_out(call, arrays, addresses)
-        else:
-            out, addresses["out"] = framework.empty(first, call.out_shape, call.out_dtype)
-            held = {"out": out}
-        for name, shape in call.statistics.items():
-            held[name], addresses[name] = framework.empty(first, shape, "f32")
+        first, given = arrays[call.first], addresses.copy()
+        addresses.clear()
+        addresses.update((name, given[argument]) for name, argument in call.arguments.items())
+        held = {}
+        for name, (argument, shape, dtype, in_place) in call.results.items():
+            like = first if argument is None else arrays[argument]
+            if argument is not None and call.has_work:
+                _check_is_apart(call, name, given)
+            held[name], addresses[name] = (
+                (like, addresses[name]) if in_place else FRAMEWORKS[type(like)].empty(like, shape, dtype)
+            )
         if prepared.entry is None:
             return held
         if prepared.workspace_bytes:
             if "workspace" in arrays:
-                start = addresses["workspace"]
+                start = given["workspace"]
             else:
                 held["workspace"], start = framework.empty(first, (prepared.padded_workspace_bytes,), "u8")
             addresses["workspace"] = start + -start % WORKSPACE_ALIGNMENT
@@ -240,8 +223,6 @@ class Executor:
                 launches = prepared.idle.pop()
             except IndexError:
                 launches = Launches(entry, gpu, prepared.names, addresses)
-            if prepared.zeroed_bytes:
-                gpu.fill(addresses["workspace"], 0, prepared.zeroed_bytes // 4, stream)
             launches.launch(addresses, stream)
             if launches.can_move:
                 prepared.idle.append(launches)
@@ -269,36 +250,33 @@ class Executor:
         if inspect:
             inspect(call, _reader(call, addresses, host_bytes))
 
+        written = {array.name for array in call.signature.arrays if array.access == "write"}
         regions = {
             name: (
                 addresses[name],
                 8 if name in call.constants else layout.span_bytes,
-                name == "out" or name in call.statistics,
+                name in written,
             )
             for name, layout in call.layouts.items()
         }
         if prepared.workspace_bytes:
             regions["workspace"] = (addresses["workspace"], prepared.workspace_bytes, True)
         # A GPU's allocator returns old data, so a kernel that relies on zeros must fail here too.
-        for name, (address, size, writable) in regions.items():
-            if writable and not (name == "out" and call.writes_in_place):
+        for name, (address, size, _) in regions.items():
+            if name == "workspace" or (name in call.results and not call.results[name].in_place):
                 ctypes.memset(address, _JUNK, size)
-        if prepared.zeroed_bytes:
-            ctypes.memset(addresses["workspace"], 0, prepared.zeroed_bytes)
         launches = entry.packer.pack(prepared.names | addresses, simulation.encode_tensor_map)
         simulation.run(entry.ptx, launches, regions, entry.omissions)
         return _results(call, arrays, held)
 
 
-def _given_out(call: Call, arrays: dict[str, Any], addresses: dict[str, int]) -> dict[str, Any]:
-    out = arrays["out"]
-    if call.has_work:
-        for name in ("q", "k", "v"):
-            if addresses.get(name) == addresses["out"] and name not in call.borrowed:
-                raise ArgumentError(f"out is the same memory as {call.label(name)}; give another array")
-    if not call.writes_in_place:
-        out, addresses["out"] = FRAMEWORKS[type(out)].empty(out, call.out_shape, call.out_dtype)
-    return {"out": out}
+def _check_is_apart(call: Call, result: str, given: dict[str, int]) -> None:
+    for name, argument in call.arguments.items():
+        is_same = given[argument] == given[call.arguments[result]]
+        if is_same and name != result and not call.given[argument].is_empty:
+            raise ArgumentError(
+                f"{call.label(result)} is the same memory as {call.label(name)}; give another array"
+            )
 
 
 def _rearrange(
@@ -306,11 +284,10 @@ def _rearrange(
 ) -> None:
     """Find a place for each input that the kernel cannot read where it was given."""
     for name, dtype in call.copies.items():
-        held[name], addresses[name] = FRAMEWORKS[type(arrays[name])].dense_copy(arrays[name], dtype)
+        array = arrays[call.arguments[name]]
+        held[name], addresses[name] = FRAMEWORKS[type(array)].dense_copy(array, dtype)
     for name in call.borrowed:
-        addresses[name] = addresses[call.first]
-    for name, (holder, offset) in call.views.items():
-        addresses[name] = addresses[holder] + offset
+        addresses[name] = addresses[next(iter(call.arguments))]
     if call.constants:
         held["constants"], start = framework.empty(arrays[call.first], (2 * len(call.constants),), "i32")
         held["words"] = words = []
@@ -330,23 +307,12 @@ def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
 
 
 def _results(call: Call, arrays: dict[str, Any], held: dict[str, Any]) -> Any:
-    out = arrays.get("out", held["out"])
-    if out is not held["out"]:
-        FRAMEWORKS[type(out)].assign(out, held["out"])
-    if not call.statistics:
-        return out
-    results = (out, held["lse"]) if "lse" in held else (out,)
-    return (*results, _partials(held)) if "partial_out" in held else results
-
-
-def _partials(held: dict[str, Any]) -> Partials:
-    """View the plan's [..., tokens, heads, splits] arrays as a stack of outputs and stacks of LSEs."""
-    permute = FRAMEWORKS[type(held["partial_out"])].permute
-    *batch, tokens, heads, splits = range(len(held["partial_max"].shape))
-    return Partials(
-        permute(held["partial_out"], (splits, *batch, tokens, heads, splits + 1)),
-        *(permute(held[name], (splits, *batch, heads, tokens)) for name in ("partial_max", "partial_sum")),
-    )
+    results = []
+    for name, result in call.results.items():
+        results.append(array := held[name] if result.argument is None else arrays[result.argument])
+        if array is not held[name]:
+            FRAMEWORKS[type(array)].assign(array, held[name])
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _check_workspace(layout: Layout, needed: int) -> None:

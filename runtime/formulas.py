@@ -21,16 +21,7 @@ _SYNTAX = (
     *(ast.UnaryOp, ast.USub, ast.Not, ast.BoolOp, ast.And, ast.Or),
     *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
 )
-_ARRAY = (
-    r"q|k|v|out|lse|sinks|[qkv]_scale|(q|kv)_(lens|offsets)|cu_seqlens_[qk]|page_table|table\d+"
-    r"|k_rope|kv_scales|parts|part_lses"
-)
-_ADDRESS = re.compile(rf"{_ARRAY}|workspace|partial_(out|max|sum)")
-_SCALAR = (
-    r"batch|scale|sm_count|l2_bytes|num_splits|q_offset|kv_offset|has_q_offset|adds_new_keys"
-    r"|max_q_len|total_q|max_kv_len|return_partials|ragged_keys"  # only the choice of entry binds these
-)
-_NAME = re.compile(rf"{_ADDRESS.pattern}|({_ARRAY})(_size\d+|_stride\d+)|{_SCALAR}")
+NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 def _refusal(formula: object, reason: str) -> CompileError:
@@ -57,15 +48,15 @@ def parse(formula: Formula) -> tuple[ast.expr, frozenset[str]]:
                 raise _refusal(formula, f"gives {node.func.id} {len(node.args)} arguments")
             callees.add(node.func)
         if isinstance(node, ast.Name) and node not in callees:
-            if not _NAME.fullmatch(node.id):
+            if not NAME.fullmatch(node.id) or node.id in _FUNCTIONS:
                 raise _refusal(formula, f"reads {node.id}, which no call binds")
             used.add(node.id)
     return tree.body, frozenset(used)
 
 
-def addresses_in(formula: Formula) -> set[str]:
-    """Return the arrays whose addresses `formula` reads."""
-    return set(filter(_ADDRESS.fullmatch, parse(formula)[1]))
+@lru_cache(maxsize=4096)
+def evaluator(formula: Formula) -> Callable[[Names], tuple[Any, ...]]:
+    return compile_formulas([formula])
 
 
 def compile_formulas(formulas: Sequence[Formula]) -> Callable[[Names], tuple[Any, ...]]:

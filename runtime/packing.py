@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from attnc.errors import ArgumentError
 
-from .formulas import Names, addresses_in, compile_formulas
+from .formulas import Names, compile_formulas, evaluator, parse
 from .plan import Formula, Launch, Plan, Scalar, TensorMap
 
 TENSOR_MAP_BYTES = 128
@@ -84,10 +84,10 @@ class PackedLaunch:
 
 
 class _LaunchPacker:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, arrays: Set[str]) -> None:
         self.launch = launch
         formulas: list[Formula] = [p.value if isinstance(p, Scalar) else p.address for p in launch.parameters]
-        addresses = [addresses_in(formula) for formula in formulas]
+        addresses = [parse(formula)[1] & arrays for formula in formulas]
         self.addresses: set[str] = set().union(*addresses)
         self.moving = [index for index, read in enumerate(addresses) if read]
         self.evaluate_moving = compile_formulas([formulas[index] for index in self.moving])
@@ -146,9 +146,10 @@ class _LaunchPacker:
 
 
 class Packer:
-    def __init__(self, plan: Plan) -> None:
-        self.workspace_and_zeroed_bytes = compile_formulas([plan.workspace_bytes, plan.zeroed_bytes])
-        self._launches = [_LaunchPacker(launch) for launch in plan.launches]
+    def __init__(self, plan: Plan, arrays: Set[str]) -> None:
+        """`arrays` has the names that stand for addresses."""
+        self.workspace_bytes = evaluator(plan.workspace_bytes)
+        self._launches = [_LaunchPacker(launch, arrays) for launch in plan.launches]
         self.addresses = {name for launch in self._launches for name in launch.addresses}
 
     def pack(self, names: Names, encode: Encoder) -> list[PackedLaunch]:

@@ -15,7 +15,6 @@ from typing import Any
 from .call import Call
 from .driver import Gpu
 from .entry import Launches
-from .formulas import addresses_in
 from .frameworks import FRAMEWORKS, stream_handle
 
 WORKSPACE_ALIGNMENT = 256
@@ -36,18 +35,13 @@ def _may_check(held: Callable[[Any], str]) -> str:
 
 
 def can_repeat(call: Call, arrays: dict[str, Any]) -> bool:
-    is_in_place = call.writes_in_place or "out" not in arrays
+    is_in_place = all(result.in_place or result.argument is None for result in call.results.values())
     is_plain = is_in_place and not (call.copies or call.borrowed or call.constants)
-    return (
-        is_plain
-        and all(addresses_in(name) == {name} for name in arrays)  # a bundle's names go into the source
-        and call.statistics.keys() <= {"lse"}
-        and not FRAMEWORKS[type(arrays[call.first])].synchronous
-    )
+    return is_plain and not FRAMEWORKS[type(arrays[call.first])].synchronous
 
 
 def make_repeat(
-    call: Call, arrays: dict[str, Any], gpu: Gpu, launches: Launches, workspace_bytes: int, zeroed_bytes: int
+    call: Call, arrays: dict[str, Any], gpu: Gpu, launches: Launches, workspace_bytes: int
 ) -> Repeat:
     """It takes `launches` for its own, and keeps none of `arrays`. The caller must compare their number."""
     values: list[Any] = []
@@ -56,43 +50,50 @@ def make_repeat(
         values.append(value)
         return f"_{len(values) - 1}"
 
-    framework = FRAMEWORKS[type(arrays[call.first])]
-    new = {"out": (call.out_shape, call.out_dtype)} | {
-        name: (shape, "f32") for name, shape in call.statistics.items()
-    }
-    if workspace_bytes:
+    first = arrays[call.first]
+    new = {name: result[1:3] for name, result in call.results.items() if result.argument is None}
+    if workspace_bytes and "workspace" not in arrays:
         new["workspace"] = ((workspace_bytes,), "u8")
+    # A variable holds each array, and the same with `_at` its address. No name from a bundle is in the text.
+    given = {argument: f"given{number}" for number, argument in enumerate(arrays)}
+    variables = {name: given[argument] for name, argument in call.arguments.items()}
+    variables |= {"workspace": given.get("workspace", "")} | {name: f"new{n}" for n, name in enumerate(new)}
+    framework, workspace = FRAMEWORKS[type(first)], variables["workspace"]
+    written = [given[result.argument] for result in call.results.values() if result.argument]
     lines = [
-        *_matching(arrays, held),
+        *_matching(arrays, given, written, held),
         f"current = {held(framework.current_stream)}({gpu.number})",
         f"if stream is not None and {held(stream_handle)}(stream) != current: return None",
         f"if {_may_check(held)} and {held(checks_contents)}(): return None",
         *(
-            f"{name}, {name}_at = {held(framework.allocator(arrays[call.first], *new[name]))}({call.first})"
-            for name in new
-            if name not in arrays
+            f"{variables[name]}, {variables[name]}_at = {held(framework.allocator(first, *kind))}(given0)"
+            for name, kind in new.items()
         ),
-        *([f"workspace_at += -workspace_at % {WORKSPACE_ALIGNMENT}"] if workspace_bytes else []),
-        *(f"{name}_at = {holder}_at + {held(offset)}" for name, (holder, offset) in call.views.items()),
-        *_launching(gpu, launches, zeroed_bytes, held),
-        "return out, lse" if "lse" in new else "return out",
+        *([f"{workspace}_at += -{workspace}_at % {WORKSPACE_ALIGNMENT}"] if workspace_bytes else []),
+        *_launching(gpu, launches, variables, held),
+        f"return {', '.join(variables[name] for name in call.results)}",
     ]
     return _factory("\n        ".join(lines), len(values))(*values)
 
 
-def _matching(arrays: dict[str, Any], held: Callable[[Any], str]) -> Iterator[str]:
-    """Bind each array to its name, and its address to that with `_at`."""
+def _matching(
+    arrays: dict[str, Any], given: dict[str, str], written: list[str], held: Callable[[Any], str]
+) -> Iterator[str]:
     yield "try:"
-    for name, array in arrays.items():
-        expression, constants = FRAMEWORKS[type(array)].guard(array)
-        yield f"    {name} = arrays[{name!r}]"
-        yield f"    if not ({name}_at := {expression.format(name, *map(held, constants))}): return None"
+    for argument, variable in given.items():
+        expression, constants = FRAMEWORKS[type(arrays[argument])].guard(arrays[argument])
+        yield f"    {variable} = arrays[{held(argument)}]"
+        address = expression.format(variable, *map(held, constants))
+        yield f"    if not ({variable}_at := {address}): return None"
     yield "except Exception: return None"
-    if "out" in arrays:
-        yield f"if out_at in ({''.join(f'{name}_at, ' for name in arrays if name != 'out')}): return None"
+    for variable in written:
+        others = "".join(f"{other}_at, " for other in given.values() if other != variable)
+        yield f"if {variable}_at in ({others}): return None"
 
 
-def _launching(gpu: Gpu, launches: Launches, zeroed_bytes: int, held: Callable[[Any], str]) -> Iterator[str]:
+def _launching(
+    gpu: Gpu, launches: Launches, variables: dict[str, str], held: Callable[[Any], str]
+) -> Iterator[str]:
     lock, mapped = threading.Lock(), held([launches.addresses[array] for _, array, _ in launches.maps])
     ask, answer, ours = map(held, gpu.context_query())
     yield "switched = False"
@@ -101,13 +102,11 @@ def _launching(gpu: Gpu, launches: Launches, zeroed_bytes: int, held: Callable[[
     yield f"    {ask}()"
     yield f"    if {answer}[0] != {ours}: switched = {held(gpu.enter)}()"
     for word, array, offset in launches.pointers:
-        yield f"    {held(word)}[0] = {array}_at + {held(offset)}"
+        yield f"    {held(word)}[0] = {variables[array]}_at + {held(offset)}"
     for index, (move, array, offset) in enumerate(launches.maps):
-        yield f"    if {array}_at != {mapped}[{index}]:"
-        yield f"        {held(move)}({array}_at + {held(offset)})"
-        yield f"        {mapped}[{index}] = {array}_at"
-    if zeroed_bytes:
-        yield f"    {held(gpu.fill)}(workspace_at, 0, {held(zeroed_bytes // 4)}, current)"
+        yield f"    if {variables[array]}_at != {mapped}[{index}]:"
+        yield f"        {held(move)}({variables[array]}_at + {held(offset)})"
+        yield f"        {mapped}[{index}] = {variables[array]}_at"
     for launch in launches.launchers:
         yield f"    {held(launch)}(current)"
     yield "finally:"

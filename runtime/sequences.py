@@ -10,8 +10,8 @@ import numpy as np
 
 from attnc.errors import ArgumentError
 
-from .arguments import Binding
-from .call import LARGEST_COUNT
+from .call import Call
+from .signature import LARGEST_COUNT, Axis
 
 Read = Callable[[str], Any]  # an array's name to its contents
 
@@ -26,49 +26,59 @@ class Sequences:
     kv_offset: Any
 
 
-def _refuse_first(name: str, values: Any, wrong: Any, remedy: str) -> None:
+def _refuse_first(label: str, values: Any, wrong: Any, remedy: str) -> None:
     if wrong.any():
         index = [int(i) for i in np.argwhere(wrong)[0]]
-        raise ArgumentError(f"{name}{index} is {values[tuple(index)]}; {remedy}")
+        raise ArgumentError(f"{label}{index} is {values[tuple(index)]}; {remedy}")
 
 
-def _lengths(call: Binding, read: Read, array: str, offsets: str, lengths: str, most: int) -> Any:
-    if offsets in call.layouts:
-        starts, total = read(offsets).astype(np.int64), call.given[array].shape[0]
-        _refuse_first(offsets, starts, (starts < 0) | (starts > total), f"{array} has {total} tokens")
-        _refuse_first(offsets, starts, np.diff(starts, prepend=0) < 0, "offsets must not decrease")
-        too_long = np.diff(starts, prepend=starts[0]) > most
-        _refuse_first(offsets, starts, too_long, f"this kernel takes at most {most} tokens a sequence")
+def _lengths(call: Call, read: Read, axis: Axis, other: Any) -> Any:
+    most = call.evaluate(axis.longest)
+    if axis.starts in call.layouts:
+        starts, total = read(axis.starts).astype(np.int64), call.evaluate(axis.capacity)
+        for wrong, remedy in (
+            ((starts < 0) | (starts > total), f"{call.label(axis.holder)} has {total} tokens"),
+            (np.diff(starts, prepend=0) < 0, "offsets must not decrease"),
+            (
+                np.diff(starts, prepend=starts[0]) > most,
+                f"this kernel takes at most {most} tokens a sequence",
+            ),
+        ):
+            _refuse_first(call.label(axis.starts), starts, wrong, remedy)
         return np.diff(starts)
-    if lengths in call.layouts:
-        values = read(lengths).astype(np.int64)
-        holder = "page_table" if array == "k" and "page_table" in call.given else array
-        wrong = (values < 0) | (values > most)
-        _refuse_first(call.label(lengths), values, wrong, f"{holder} holds 0 to {most} tokens")
+    if axis.lengths not in call.layouts:
+        return np.full(call.names["batch"], most, np.int64)
+    label, values = call.label(axis.lengths), read(axis.lengths).astype(np.int64)
+    holder = call.label(axis.page_table or axis.holder)
+    _refuse_first(label, values, (values < 0) | (values > most), f"{holder} holds 0 to {most} tokens")
+    if not call.evaluate(axis.adds_other or "0"):
         return values
-    return np.full(call.batch, most, np.int64)
+    remedy = f"with the new tokens, that is more than the {most} that the cache holds"
+    _refuse_first(label, values, values + other > most, remedy)
+    return values + other
 
 
-def _offsets(call: Binding, read: Read, name: str, default: Any, lengths: Any) -> Any:
-    number = getattr(call.numbers, name)
-    given = read(f"{name}s") if f"{name}s" in call.layouts else default if number is None else number
-    values = np.broadcast_to(np.asarray(given, np.int64), (call.batch,))
+def _check_pages(call: Call, read: Read, axis: Axis, lengths: Any) -> None:
+    if axis.page_table and axis.page_size:
+        pages, pool = read(axis.page_table), call.layouts[axis.holder].shape[0]
+        used = np.arange(pages.shape[1]) * axis.page_size < lengths[:, None]
+        remedy = f"{call.label(axis.holder)} has {pool} pages"
+        _refuse_first(call.label(axis.page_table), pages, used & ((pages < 0) | (pages >= pool)), remedy)
+
+
+def _offsets(call: Call, read: Read, axis: Axis, lengths: Any, other: Any) -> Any:
+    given = other - lengths if call.evaluate(axis.aligned or "0") else call.evaluate(axis.offset)
+    given = read(axis.offsets) if axis.offsets in call.layouts else given
+    values = np.broadcast_to(np.asarray(given, np.int64), lengths.shape)
     wrong = (values < -LARGEST_COUNT) | (values > LARGEST_COUNT - lengths)
-    _refuse_first(name, values, wrong, "positions must fit in 32 bits")
+    _refuse_first(call.label(axis.offsets), values, wrong, "positions must fit in 32 bits")
     return values
 
 
-def read_sequences(call: Binding, read: Read) -> Sequences:
-    q_len = _lengths(call, read, "q", "cu_seqlens_q", "q_lens", call.max_q_len)
-    kv_len = _lengths(call, read, "k", "cu_seqlens_k", "kv_lens", call.max_kv_len)
-    if call.numbers.adds_new_keys:
-        remedy = f"with the new tokens, that is more than the {call.max_kv_len} that the cache holds"
-        _refuse_first("cache_lens", kv_len, kv_len + q_len > call.max_kv_len, remedy)
-        kv_len = kv_len + q_len
-    if call.signature.page_size is not None:
-        pages, pool = read("page_table"), call.given["k"].shape[0]
-        used = np.arange(pages.shape[1]) * call.signature.page_size < kv_len[:, None]
-        outside = used & ((pages < 0) | (pages >= pool))
-        _refuse_first("page_table", pages, outside, f"{call.label('k')} has {pool} pages")
-    q_offset = _offsets(call, read, "q_offset", kv_len - q_len, q_len)
-    return Sequences(q_len, kv_len, q_offset, _offsets(call, read, "kv_offset", 0, kv_len))
+def read_sequences(call: Call, read: Read) -> Sequences:
+    queries, keys = call.signature.axes["query"], call.signature.axes["key"]
+    q_len = _lengths(call, read, queries, None)
+    kv_len = _lengths(call, read, keys, q_len)
+    _check_pages(call, read, keys, kv_len)
+    offsets = _offsets(call, read, queries, q_len, kv_len), _offsets(call, read, keys, kv_len, q_len)
+    return Sequences(q_len, kv_len, *offsets)

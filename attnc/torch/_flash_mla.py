@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.runtime.latent import LATENT
+from attnc.kernels.latent import LATENT
 
 from .. import masks
 from .._mla_spec import MOST_HEADS

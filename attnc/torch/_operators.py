@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnc.compiler.lang.tracing import is_self_contained
-from attnc.runtime.latent import LATENT
+from attnc.kernels.latent import LATENT
 
 from .._attention import attention as plain_attention
 from .._mla import mla_decode as plain_mla_decode

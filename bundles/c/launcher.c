@@ -22,9 +22,8 @@ struct attnc_NAME_kernel {
 /* A call, with all that follows from its shapes. */
 struct prepared {
     struct binding binding;
-    struct evaluation evaluation;
-    int entry;
-    uint64_t plan_bytes, zeroed_bytes, workspace_bytes;
+    int has_work, entry;
+    uint64_t plan_bytes, workspace_bytes;
 };
 
 struct packed {
@@ -126,27 +125,25 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *c
     const struct target *target;
     const struct entry *entry;
     struct binding *b = &p->binding;
-    struct evaluation *e = &p->evaluation;
+    struct evaluation *e = &b->evaluation;
     uint64_t flags = 0;
     if (!kernel || !call) return REFUSE(error, "%s is NULL", kernel ? "call" : "kernel");
     TRY(bind_call(b, call, is_query, error));
     p->workspace_bytes = 0;
-    if (!b->has_work) return ATTNC_OK;
-    b->names[NAME_sm_count].value = kernel->sm_count;
-    b->names[NAME_l2_bytes].value = kernel->l2_bytes;
-    b->names[NAME_workspace].is_array = 1;
+    p->has_work = is_true(e->names[NAME_HAS_WORK].value);
+    if (!p->has_work) return ATTNC_OK;
+    bind_name(e, NAME_SM_COUNT, of_integer(kernel->sm_count));
+    bind_name(e, NAME_L2_BYTES, of_integer(kernel->l2_bytes));
+    e->names[NAME_WORKSPACE].is_array = 1;
 
     target = kernel->target;
-    start_evaluation(e, b, SOME_ADDRESS);
+    start_evaluation(e, SOME_ADDRESS);
     for (int i = 0; i < target->rule_count; i++)
         flags |= (uint64_t)is_true(evaluate(e, target->rules[i])) << i;
     for (p->entry = 0; p->entry < target->entry_count && target->entries[p->entry].flags != flags;)
         p->entry++;
-    if (p->entry == target->entry_count) {
-        if (!bundle.ragged)
-            TRY(EXCLUDE(b, cu_seqlens_k, "this bundle takes a dense batch; build it with ragged=True"));
-        return REFUSE(error, "this bundle has no entry for the call; build it again");
-    }
+    if (p->entry == target->entry_count)
+        return REFUSE(error, "this bundle has no entry for the call; build it again, for ragged keys with ragged=True");
     entry = &target->entries[p->entry];
     if (kernel->sm_counts[p->entry] < 1) {
         report(error, "this call needs clusters of CTAs, and none fits on the %s; build with ctas=1",
@@ -154,11 +151,10 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *c
         return ATTNC_WRONG_GPU;
     }
     if (kernel->sm_counts[p->entry] != kernel->sm_count) {
-        b->names[NAME_sm_count].value = kernel->sm_counts[p->entry];
-        start_evaluation(e, b, SOME_ADDRESS);
+        bind_name(e, NAME_SM_COUNT, of_integer(kernel->sm_counts[p->entry]));
+        start_evaluation(e, SOME_ADDRESS);
     }
     TRY(evaluate_integer(e, entry->workspace_bytes, 0, INT64_MAX, "the workspace's size", &p->plan_bytes));
-    TRY(evaluate_integer(e, entry->zeroed_bytes, 0, p->plan_bytes, "the workspace's size", &p->zeroed_bytes));
     p->plan_bytes += -p->plan_bytes % CONSTANT_BYTES;
     p->workspace_bytes = p->plan_bytes + (uint64_t)b->constant_count * CONSTANT_BYTES;
     if (p->workspace_bytes) p->workspace_bytes += WORKSPACE_ALIGNMENT; /* so that it may start anywhere */
@@ -185,7 +181,7 @@ static attnc_status pack_map(const attnc_NAME_kernel *kernel, struct evaluation 
     result = kernel->driver.encode_map(out, types[map->element_bytes], (uint32_t)map->rank,
                                        (void *)(uintptr_t)address, dims, strides, map->box, unit_steps, 0,
                                        swizzle, PROMOTE_128_BYTES, 0);
-    TRY(check(&kernel->driver, result, "describing an array to TMA; make it contiguous", e->binding->error));
+    TRY(check(&kernel->driver, result, "describing an array to TMA; make it contiguous", e->error));
     if (kernel->major == 10) out->words[1] &= ~SPREADS_OUT_OF_BOUNDS_READS;
     return ATTNC_OK;
 }
@@ -202,7 +198,7 @@ static attnc_status pack_scalar(struct evaluation *e, const struct parameter *pa
         return evaluate_integer(e, parameter->value, 0, UINT64_MAX, what, out);
     real = (float)as_real(evaluate(e, parameter->value));
     memcpy(out, &real, sizeof real);
-    return e->failed ? REFUSE(e->binding->error, "a number cannot be computed for this call") : ATTNC_OK;
+    return e->failed ? REFUSE(e->error, "a number cannot be computed for this call") : ATTNC_OK;
 }
 
 static attnc_status pack_launch(const attnc_NAME_kernel *kernel, struct evaluation *e,
@@ -215,7 +211,7 @@ static attnc_status pack_launch(const attnc_NAME_kernel *kernel, struct evaluati
         packed->grids[number][axis] = (unsigned)size;
     }
     if (launch->shared_bytes > kernel->shared_bytes) {
-        report(e->binding->error,
+        report(e->error,
                "this call needs %d bytes of shared memory, and the %s gives a block %d; "
                "build with smaller tiles",
                launch->shared_bytes, kernel->gpu, kernel->shared_bytes);
@@ -258,26 +254,24 @@ static attnc_status run(const attnc_NAME_kernel *kernel, struct prepared *p, uin
     const struct driver *driver = &kernel->driver;
     const struct entry *entry = &kernel->target->entries[p->entry];
     struct binding *b = &p->binding;
+    struct evaluation *e = &b->evaluation;
     struct packed packed;
     workspace += -workspace % WORKSPACE_ALIGNMENT;
-    b->names[NAME_workspace].value = p->plan_bytes ? workspace : 0;
+    bind_name(e, NAME_WORKSPACE, of_integer(p->plan_bytes ? workspace : 0));
     for (int i = 0; i < b->constant_count; i++)
-        b->names[b->constants[i].name].value = workspace + p->plan_bytes + (uint64_t)i * CONSTANT_BYTES;
+        bind_name(e, b->constants[i].name, of_integer(workspace + p->plan_bytes + (uint64_t)i * CONSTANT_BYTES));
 
     /* Everything is packed first, so that a call that is refused has queued nothing. */
-    start_evaluation(&p->evaluation, b, 0);
+    start_evaluation(e, 0);
     packed.parameter_count = packed.map_count = 0;
     for (int i = 0; i < entry->launch_count; i++)
-        TRY(pack_launch(kernel, &p->evaluation, &entry->launches[i], i, &packed));
+        TRY(pack_launch(kernel, e, &entry->launches[i], i, &packed));
 
     for (int i = 0; i < b->constant_count; i++) {
-        uint64_t address = (uint64_t)b->names[b->constants[i].name].value;
+        uint64_t address = (uint64_t)e->names[b->constants[i].name].value.integer;
         TRY(check(driver, driver->fill(address, b->constants[i].word, CONSTANT_BYTES / 4, stream),
-                  "writing to the workspace", b->error));
+                  "writing to the workspace", e->error));
     }
-    if (p->zeroed_bytes)
-        TRY(check(driver, driver->fill(workspace, 0, p->zeroed_bytes / 4, stream), "clearing the workspace",
-                  b->error));
     for (int i = 0; i < entry->launch_count; i++) {
         void *function = kernel->functions[p->entry][i];
         int previous_ran = i > 0 && packed.parameters[i - 1];
@@ -285,7 +279,7 @@ static attnc_status run(const attnc_NAME_kernel *kernel, struct prepared *p, uin
         TRY(check(driver,
                   queue_launch(kernel, &entry->launches[i], previous_ran, function, packed.grids[i],
                                packed.parameters[i], stream),
-                  "launching", b->error));
+                  "launching", e->error));
     }
     return ATTNC_OK;
 }
@@ -327,7 +321,7 @@ attnc_status attnc_NAME_launch(const attnc_NAME_kernel *kernel, const attnc_call
     attnc_status status;
     int switched;
     TRY(prepare(kernel, call, 0, &prepared, error));
-    if (!prepared.binding.has_work) return ATTNC_OK;
+    if (!prepared.has_work) return ATTNC_OK;
     if (!workspace) workspace_bytes = 0;
     if (workspace_bytes < prepared.workspace_bytes)
         return REFUSE(

@@ -6,16 +6,24 @@ struct value {
     int is_real;
 };
 
+/* What a name stands for. An array's value is its address. */
+struct bound {
+    int is_bound, is_array, is_in_place;
+    struct value value;
+    int64_t sizes[ATTNC_MAX_RANK], strides[ATTNC_MAX_RANK];
+};
+
 struct evaluation {
-    const struct binding *binding;
+    attnc_error *error;
+    struct bound names[NAME_COUNT];
     uint64_t stand_in; /* unless it is 0, every array that is present has this address */
     int failed; /* by a division by zero, or an integer past 128 bits */
     unsigned char is_known[NODE_COUNT];
     struct value values[NODE_COUNT];
 };
 
-static void start_evaluation(struct evaluation *e, const struct binding *binding, uint64_t stand_in) {
-    e->binding = binding;
+/* Forgets the values of formulas, as it must once a name has changed. */
+static void start_evaluation(struct evaluation *e, uint64_t stand_in) {
     e->stand_in = stand_in;
     e->failed = 0;
     memset(e->is_known, 0, sizeof e->is_known);
@@ -24,6 +32,11 @@ static void start_evaluation(struct evaluation *e, const struct binding *binding
 static struct value of_integer(wide integer) { return (struct value){.integer = integer}; }
 
 static struct value of_real(double real) { return (struct value){.real = real, .is_real = 1}; }
+
+static void bind_name(struct evaluation *e, int name, struct value value) {
+    e->names[name].is_bound = 1;
+    e->names[name].value = value;
+}
 
 static double as_real(struct value x) { return x.is_real ? x.real : (double)x.integer; }
 
@@ -69,15 +82,13 @@ static wide integer_arithmetic(struct evaluation *e, enum op op, wide x, wide y)
 static struct value evaluate(struct evaluation *e, int formula);
 
 static struct value compute(struct evaluation *e, const struct node *node) {
-    const struct bound *names = e->binding->names;
+    const struct bound *names = e->names;
     const int *args = node->args;
     struct value x, y;
     switch (node->op) {
     case OP_INTEGER: return of_integer(node->integer);
     case OP_REAL: return of_real(node->real);
-    case OP_SCALE: return of_real(e->binding->scale);
-    case OP_NAME:
-        return of_integer(e->stand_in && names[args[0]].is_array ? e->stand_in : names[args[0]].value);
+    case OP_NAME: return e->stand_in && names[args[0]].is_array ? of_integer(e->stand_in) : names[args[0]].value;
     case OP_SIZE: return of_integer(names[args[0]].sizes[args[1]]);
     case OP_STRIDE: return of_integer(names[args[0]].strides[args[1]]);
     default: break;
@@ -116,9 +127,9 @@ static attnc_status evaluate_integer(struct evaluation *e, int formula, wide lea
                                      const char *what, uint64_t *bits) {
     struct value x = evaluate(e, formula);
     *bits = (uint64_t)x.integer;
-    if (e->failed) return REFUSE(e->binding->error, "%s cannot be computed for this call; split it up", what);
+    if (e->failed) return REFUSE(e->error, "%s cannot be computed for this call; split it up", what);
     if (x.is_real || x.integer < least || x.integer > most)
-        return REFUSE(e->binding->error, "%s is %.0f, outside %.0f to %.0f; split the call into smaller ones",
+        return REFUSE(e->error, "%s is %.0f, outside %.0f to %.0f; split the call into smaller ones",
                       what, as_real(x), (double)least, (double)most);
     return ATTNC_OK;
 }

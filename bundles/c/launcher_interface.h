@@ -74,6 +74,8 @@ typedef struct attnc_call {
     int64_t num_splits; /* 0 lets the kernel choose */
     const attnc_table *tables;
     size_t table_count;
+    const attnc_table *arrays; /* those with no field above, such as "out1", a program's second output */
+    size_t array_count;
 } attnc_call;
 
 #endif

@@ -15,19 +15,11 @@
 /* Python's integers do not overflow, and a formula's may pass 64 bits on the way to its value. */
 __extension__ typedef __int128 wide;
 
-/* The names that formulas read. An array's name stands for its address. */
-enum name {
-    NAME_q, NAME_k, NAME_v, NAME_out, NAME_lse, NAME_k_rope, NAME_kv_scales, NAME_sinks,
-    NAME_q_scale, NAME_k_scale, NAME_v_scale, NAME_q_lens, NAME_kv_lens, NAME_q_offsets, NAME_kv_offsets,
-    NAME_cu_seqlens_q, NAME_cu_seqlens_k, NAME_page_table, NAME_workspace,
-    NAME_batch, NAME_sm_count, NAME_l2_bytes, NAME_num_splits, NAME_q_offset, NAME_kv_offset,
-    NAME_has_q_offset, NAME_adds_new_keys,
-    NAME_max_q_len, NAME_total_q, NAME_max_kv_len, NAME_return_partials, NAME_ragged_keys,
-    FIRST_TABLE
-};
+/* The names that the launcher itself binds or reads. The bundle's others follow. */
+enum name { NAME_WORKSPACE, NAME_SM_COUNT, NAME_L2_BYTES, NAME_HAS_WORK };
 
 enum op {
-    OP_INTEGER, OP_REAL, OP_SCALE, OP_NAME, OP_SIZE, OP_STRIDE, OP_IF, OP_AND, OP_OR, OP_MIN, OP_MAX,
+    OP_INTEGER, OP_REAL, OP_NAME, OP_SIZE, OP_STRIDE, OP_IF, OP_AND, OP_OR, OP_MIN, OP_MAX,
     OP_EQUAL, OP_UNEQUAL, OP_LESS, OP_AT_MOST, OP_GREATER, OP_AT_LEAST,
     OP_ADD, OP_SUBTRACT, OP_MULTIPLY, OP_DIVIDE, OP_FLOOR_DIVIDE, OP_CEILING_DIVIDE, OP_MODULO
 };
@@ -62,7 +54,7 @@ struct launch {
 struct entry {
     uint64_t flags; /* it serves the calls for which just these rules hold */
     const uint64_t *cubin, *ptx;
-    int workspace_bytes, zeroed_bytes;
+    int workspace_bytes;
     int launch_count;
     const struct launch *launches;
 };
@@ -77,30 +69,39 @@ struct target {
     const struct entry *entries;
 };
 
-struct table {
-    const char *name;
-    int dtype, ndim;
-    int size_of_axis; /* unless it is -1, the kernel reads this size in place of the contents */
-    int row_length;   /* unless it is -1, the size of the last axis, which is compiled in */
+/* Where a call has an argument: in a field of attnc_call, or in one of its lists, under `key`. */
+enum source { FROM_FIELD, FROM_REAL, FROM_INTEGER, FROM_SPLITS, FROM_TABLES, FROM_ARRAYS };
+
+struct argument {
+    const char *label, *key;
+    enum source source;
+    size_t offset;
+    int has, value; /* the names that it binds; an array's value is its rank */
 };
 
-struct cache_format {
-    const char *name;
-    int dtype, depth, width;
-    int rotary_at, rotary_depth, scales_at; /* a byte of the row, or -1 */
-    int token_scales;
+struct extent {
+    int name;     /* or -1 */
+    int64_t size; /* what is added to the name; with no name, the size, or -1 for any */
+    enum { GIVEN_ALWAYS, GIVEN_NEVER, GIVEN_OPTIONAL, GIVEN_BROADCAST } given;
+};
+
+/* attnc's runtime/signature.py explains these. */
+struct declaration {
+    enum { DECLARES_ARRAY, DECLARES_NUMBER, DECLARES_REFUSAL } kind;
+    int when, name;
+    int argument, value; /* -1 for none */
+    int dtype, accepted_dtypes, tiled, rank;
+    enum { ACCESS_READ, ACCESS_WRITE, ACCESS_SHAPE } access;
+    struct extent extents[ATTNC_MAX_RANK];
+    const char *message;
+    int value_count, values[4];
 };
 
 struct bundle {
     const char *name, *target_names;
-    int q_heads, kv_heads, head_dim, v_head_dim, out_depth;
-    int page_size, max_q_len; /* 0 for none */
-    int dtype, kv_dtype, out_dtype;
-    int ragged, sinks, reads_v, has_lse;
-    double default_scale;
-    const struct cache_format *cache; /* an MLA decode has one */
-    int table_count, target_count;
-    const struct table *tables;
+    int declaration_count, target_count;
+    const struct argument *arguments;
+    const struct declaration *declarations;
     const struct target *targets; /* the newest GPU first */
     const struct node *nodes;
 };

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attnc._mla_spec import MLADecode
-from attnc.runtime.latent import FORMATS, LATENT
+from attnc.kernels.latent import FORMATS, LATENT
 
 from ..verify.arithmetic import arithmetic_for
 from ..verify.arrays import Arrays

@@ -19,8 +19,8 @@ from attnc.compiler.schedule import Role, Schedule
 from attnc.compiler.targets import find_target
 from attnc.errors import ArgumentError
 from attnc.runtime.arrays import numpy_dtype
-from attnc.runtime.call import LARGEST_COUNT
 from attnc.runtime.choice import Situation
+from attnc.runtime.signature import LARGEST_COUNT
 from attnc.tunings.store import default_for
 
 from ..spec_files import load_spec

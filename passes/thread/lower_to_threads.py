@@ -49,7 +49,7 @@ def lower_to_threads(kernel: Kernel) -> None:
             alignment=SWIZZLE_PERIOD,
         )
         launches = [_lower_function(kernel, function, workspace) for function in kernel.functions]
-    plan = {"workspace_bytes": workspace.size, "zeroed_bytes": "0", "launches": launches}
+    plan = {"workspace_bytes": workspace.size, "launches": launches}
     set_attribute(kernel.module.operation, PLAN_ATTRIBUTE, plan)
     for op in originals:
         op.erase()

@@ -54,7 +54,12 @@ class Call(Structure):
         ("num_splits", c_int64),
         ("tables", POINTER(Table)),
         ("table_count", c_size_t),
+        ("arrays", POINTER(Table)),
+        ("array_count", c_size_t),
     )
+
+
+FIRST_RELEASES_SIZE = Call.arrays.offset
 
 
 @dataclass
@@ -105,6 +110,13 @@ def c_call(arguments):
         if name == "tables":
             tables = [Table(key.encode(), array.for_c()) for key, array in value.items()]
             call.tables, call.table_count = (Table * len(tables))(*tables), len(tables)
+        elif isinstance(value, tuple):
+            others = [Table(f"out{n}".encode(), array.for_c()) for n, array in enumerate(value) if n]
+            call.out, call.arrays, call.array_count = (
+                value[0].for_c(),
+                (Table * len(others))(*others),
+                len(others),
+            )
         elif isinstance(value, Ghost):
             setattr(call, name + "s" * (name in NUMBER_OR_ARRAY), value.for_c())
         elif value is not None:

@@ -14,12 +14,23 @@ import pytest
 
 import attnc
 from attnc.commands.cli import main
+from attnc.kernels.latent import FORMATS
 from attnc.lang import where
-from attnc.runtime.latent import FORMATS
 from attnc.runtime.plan import Launch, Plan, Scalar
 
 from . import c_programs
-from .c_interface import BAD_ARGUMENT, DRIVER_ERROR, GHOSTS, WRONG_GPU, Call, Ghost, Launcher, Refused, c_call
+from .c_interface import (
+    BAD_ARGUMENT,
+    DRIVER_ERROR,
+    FIRST_RELEASES_SIZE,
+    GHOSTS,
+    WRONG_GPU,
+    Call,
+    Ghost,
+    Launcher,
+    Refused,
+    c_call,
+)
 from .fake_gpu import MAP, NUMBERS, FakeGpus, Fill, Launched
 from .probes import build_probes, probe
 from .random_calls import random_call
@@ -328,7 +339,7 @@ def ghost(dtype, *shape, strides=None, address=9 << 40):
             {"q": ghost("f16", 2, 3, 4, 64)},
             r"q is f16\[2, 3, 4, 64\]; this kernel takes bf16\[any, any, 4, 64\]",
         ),
-        ({"q": ghost("bf16", 2, 5, 4, 64)}, "5 tokens, and this kernel takes at most 4"),
+        ({"q": ghost("bf16", 2, 5, 4, 64)}, r"q is bf16\[2, 5, 4, 64\]; this kernel takes at most 4"),
         ({"q": ghost("bf16", 2, -3, 4, 64)}, "-3 entries on axis 1"),
         ({"q": ghost("bf16", *[2**31 - 1] * 8)}, "more than any GPU holds"),
         ({"v": ghost("bf16", 2, 8, 2, 64)}, r"takes bf16\[2, 9, 2, 64\]"),
@@ -340,7 +351,7 @@ def ghost(dtype, *shape, strides=None, address=9 << 40):
         ({"out": ghost("bf16", 2, 3, 4, 64, strides=(0, 256, 64, 1))}, "its elements share memory"),
         ({"out": ghost("bf16", 2, 3, 4, 64, address=1 << 40)}, "out is the same memory as q"),
         ({"lse": ghost("f32", 2, 3, 4)}, r"takes f32\[2, 4, 3\]"),
-        ({"lse": ghost("f32", 2, 4, 3, strides=(12, 1, 4))}, "must be contiguous"),
+        ({"lse": ghost("f32", 2, 4, 3, strides=(12, 0, 4))}, "its elements share memory"),
         ({"kv_lens": ghost("i32", 2, address=1002)}, "multiple of its element's size"),
         ({"kv_lens": ghost("i32", 2), "cache_lens": ghost("i32", 2)}, "so was cache_lens"),
         (
@@ -349,10 +360,10 @@ def ghost(dtype, *shape, strides=None, address=9 << 40):
         ),
         ({"scale": float("nan")}, "scale is nan"),
         ({"q_offset": 0.5}, "q_offset is 0.5; give an integer"),
-        ({"kv_offset": 2**31 - 9}, "9 positions fit in 32 bits"),
+        ({"kv_offset": 2**31 - 9}, "9 positions from there overflow 32 bits"),
         ({"num_splits": 2**16}, "num_splits is 65536"),
-        ({"k_scale": 2.0}, "k_scale was given"),
-        ({"tables": {"%n": ghost("f32", 1)}}, 'no function reads a table "%n"'),
+        ({"k_scale": 2.0}, "k_scale is for an e4m3 cache"),
+        ({"tables": {"%n": ghost("f32", 1)}}, 'this kernel has no table "%n"'),
     ],
 )
 def test_bad_call_is_refused_with_its_cause(gpus, kinds, changes, message):
@@ -399,7 +410,7 @@ def test_c_refuses_the_spoilt_calls_that_python_does(gpus, kinds):
     assert refusals > 200
 
 
-def test_struct_may_grow_but_not_shrink(gpus, kinds):
+def test_struct_may_be_that_of_any_release(gpus, kinds):
     class Later(ctypes.Structure):
         _fields_ = (("call", Call), ("option", ctypes.c_int64))
 
@@ -410,7 +421,10 @@ def test_struct_may_grow_but_not_shrink(gpus, kinds):
     later.option = 1
     with pytest.raises(Refused, match="newer than this bundle"):
         both.launcher.launch(both.handle, later)
-    later.call.size = ctypes.sizeof(Call) - 8
+    later.call.size, later.call.array_count = FIRST_RELEASES_SIZE, 1  # which lies past that size
+    both.launcher.launch(both.handle, later, WORKSPACE, stream=STREAM)
+    assert gpus.events() == from_c(both, simple_call())[1]
+    later.call.size = FIRST_RELEASES_SIZE - 8
     with pytest.raises(Refused, match=r"set it to sizeof\(attnc_call\)"):
         both.launcher.launch(both.handle, later)
 
@@ -475,7 +489,7 @@ def pairs_plan():
     """Its formulas are those of the first release's pair kernels."""
     grid = ("max(1, min(sm_count // 2, 1000)) * 2",)
     launch = Launch("probe", grid, 384, 200_000, (Scalar("i32", "max(1, sm_count // 2)"),), {}, 2)
-    return Plan("256 * (sm_count // 2)", "0", (launch,))
+    return Plan("256 * (sm_count // 2)", (launch,))
 
 
 @pytest.mark.parametrize("lone_sms, pairs", [(0, 74), (6, 71)])

@@ -43,7 +43,7 @@ def probe(parameters=EVERY_NAME, shared_bytes=100_000):
         Launch("probe", ("4 * min(sm_count, batch)",), 384, shared_bytes, tuple(parameters), {}, 4, True),
         Launch("last", ("1", "q_size0"), 64, 16, (Scalar("pointer", "out"),), {}, overlaps=True),
     )
-    return Plan("256 * (batch % 3) * (2 if lse else 1)", "8 * (batch % 3) if out else 0", launches)
+    return Plan("256 * (batch % 3) * (2 if lse else 1)", launches)
 
 
 def build_probes(folder, specs, targets=("sm_90a",), plan=None):

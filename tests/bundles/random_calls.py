@@ -1,9 +1,12 @@
 """Random calls of a kernel, on arrays with no memory."""
 
 import math
+from types import SimpleNamespace
 
 from attnc.dtypes import ELEMENT_BYTES
+from attnc.kernels.latent import FORMATS
 from attnc.runtime.arrays import dense_strides
+from attnc.runtime.formulas import evaluator
 
 from .c_interface import Ghost
 
@@ -42,10 +45,35 @@ class Drawer:
         return self.random.choice([None, 0.37]) if shape is None else self.array("f32", *shape)
 
 
+def _spec_of(kernel):
+    """What a kernel was compiled for, which a loaded one keeps only as declarations."""
+    signature = kernel._entries.signature
+    arrays, queries, keys = {array.name: array for array in signature.arrays}, *signature.axes.values()
+    longest = next(each.value for each in signature.declarations if getattr(each, "name", "") == "max_q_len")
+    depths = {name: array.extents[-1].size for name, array in arrays.items() if array.tiled}
+    return SimpleNamespace(
+        q_heads=queries.heads,
+        kv_heads=keys.heads,
+        ragged=bool(queries.starts),
+        page_size=keys.page_size,
+        max_q_len=evaluator(longest)({"tokens": 20_000})[0],
+        head_dim=depths["q"],
+        v_head_dim=depths.get("v"),
+        out_depth=depths["out"],
+        dtype=arrays["q"].dtypes[0],
+        kv_dtype=arrays["k"].dtypes[0],
+        out_dtype=arrays["out"].dtypes[0],
+        sinks="sinks" in arrays,
+        has_lse="lse" in arrays,
+        reads_v="v" in kernel._trace.operands,
+    )
+
+
 def random_call(random, kernel, device=0):
     """The arguments are Python's, but `lse` is an array, as in C."""
-    draw, spec, form = Drawer(random, device), kernel._entries.signature, kernel._entries.format
-    batch, q_len, kv_len = draw.size(300), draw.size(spec.max_q_len or 20_000), draw.size(100_000)
+    draw, spec = Drawer(random, device), _spec_of(kernel)
+    form = FORMATS.get(kernel._entries.cache_format)
+    batch, q_len, kv_len = draw.size(300), draw.size(spec.max_q_len), draw.size(100_000)
     tokens = (draw.size(max(batch * q_len, 1)),) if spec.ragged else (batch, q_len)
     call = {
         "q": draw.array(spec.dtype, *tokens, spec.q_heads, spec.head_dim, tiled=True),

@@ -172,8 +172,8 @@ def test_manifest_may_be_formatted_again_but_not_edited(bundle):
 
 
 def test_newer_format_is_refused_whatever_else_it_holds(bundle):
-    (bundle / "manifest.json").write_text('{"attnc_bundle_format": 2}')
-    with pytest.raises(attnc.Error, match=r"has format 2, which is newer .* upgrade attnc"):
+    (bundle / "manifest.json").write_text('{"attnc_bundle_format": 3}')
+    with pytest.raises(attnc.Error, match=r"has format 3, which is newer .* upgrade attnc"):
         attnc.load(bundle)
 
 
@@ -184,7 +184,7 @@ def test_newer_format_is_refused_whatever_else_it_holds(bundle):
         (lambda m: entry(m).update(cubin="unlisted.cubin"), "unlisted.cubin"),
         (lambda m: entry(m).update(name="../up"), "an entry is named"),
         (lambda m: entry(m)["plan"]["launches"][0].update(threads="32"), "is malformed"),
-        (lambda m: entry(m)["plan"].update(zeroed_bytes="(" * 9999), "is not an expression"),
+        (lambda m: entry(m)["plan"].update(workspace_bytes="(" * 9999), "is not an expression"),
         (lambda m: m["targets"][0].update(name="sm_120a"), "knows no target 'sm_120a'"),
         (lambda m: m["targets"].clear(), "it has no target"),
         (lambda m: m["signature"].update(head_dim=0), "not a positive integer"),

@@ -5,8 +5,8 @@ import pytest
 
 import attnc
 from attnc.commands.verify.scenario import placed
+from attnc.kernels.latent import FORMATS
 from attnc.runtime.driver import open_gpu
-from attnc.runtime.latent import FORMATS
 from attnc.runtime.plan import TensorMap
 
 from ..support.inputs import dense, latent, sequences

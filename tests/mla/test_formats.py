@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from attnc.commands.verify.scenario import expected_for
-from attnc.runtime.latent import FORMATS
+from attnc.kernels.latent import FORMATS
 
 from ..support.backends import assert_same_bits
 from ..support.inputs import latent

@@ -6,7 +6,7 @@ import pytest
 
 import attnc
 from attnc.commands.verify.latent import dequantized
-from attnc.runtime.latent import FORMATS
+from attnc.kernels.latent import FORMATS
 
 E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 LAYOUTS = {

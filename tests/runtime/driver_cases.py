@@ -135,9 +135,9 @@ def test_threads_share_no_workspace(build, driver):
     assert len({unpack(launch.params).workspace for launch in driver.launches}) == 4
 
 
-def test_given_stream_owns_the_allocations_and_the_zeroing(build, driver, framework):
-    build(workspace_bytes="1024", zeroed_bytes="16")(*qkv(), stream=0xABCDEF012345)
-    assert driver.events[-2:] == [("fill", 0, 4, 0xABCDEF012345), ("launch", 0xABCDEF012345)]
+def test_given_stream_owns_the_allocations(build, driver, framework):
+    build(workspace_bytes="1024")(*qkv(), stream=0xABCDEF012345)
+    assert driver.events[-1] == ("launch", 0xABCDEF012345)
     assert [stream for _, stream in framework.allocations] == [0xABCDEF012345] * 2
     assert unpack(driver.launches[0].params).workspace % 256 == 0
 
@@ -343,12 +343,12 @@ def warmed(kernel, monkeypatch, arguments=dict):
     ],
 )
 def test_a_repeated_call_launches_what_a_first_call_would(build, driver, framework, monkeypatch, arguments):
-    kernel, fresh = (build(workspace_bytes="1024", zeroed_bytes="16") for _ in range(2))
+    kernel, fresh = (build(workspace_bytes="1024") for _ in range(2))
     long_calls, arrays, given = warmed(kernel, monkeypatch, arguments), qkv(), arguments()
     framework.stream, given["stream"] = 9, given.get("stream") and 9
     driver.reset()
     results = kernel(*arrays, **given)
-    assert not long_calls and driver.events[-2:] == [("fill", 0, 4, 9), ("launch", 9)]
+    assert not long_calls and driver.events[-1] == ("launch", 9)
     out, *lse = results if "return_lse" in given else (results,)
     assert out is given.get("out", out) and out.shape == arrays[0].shape
     fresh(*arrays, **given)

@@ -37,13 +37,13 @@ K_MAP = TensorMap(
 )
 
 
-def compiled(cluster=1, overlaps=False, workspace_bytes="0", zeroed_bytes="0", cubin=b"cubin", earlier=()):
+def compiled(cluster=1, overlaps=False, workspace_bytes="0", cubin=b"cubin", earlier=()):
     """`earlier` has the grids of launches that come first."""
     parameters = (*(Scalar(kind, name) for name, kind in SCALARS.items()), K_MAP)
-    grid = (f"min(sm_count, {cluster} * batch)", "1", "1")
+    grid = (f"min(sm_count, {cluster} * out_size0)", "1", "1")
     launch = Launch("probe", grid, 384, 200_000, parameters, {"load": (0, 1)}, cluster, overlaps)
     launches = (*(Launch("probe", (ctas,), 384, 200_000, parameters, {}) for ctas in earlier), launch)
-    return SimpleNamespace(ptx="ptx", cubin=cubin, plan=Plan(workspace_bytes, zeroed_bytes, launches))
+    return SimpleNamespace(ptx="ptx", cubin=cubin, plan=Plan(workspace_bytes, launches))
 
 
 def unpack(params):

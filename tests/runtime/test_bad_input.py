@@ -37,7 +37,7 @@ def named(b, h, q_idx, kv_idx):
         ({"out_dtype": ["f32"]}, "out_dtype is"),
         (
             {"out_dtype": "f32", "out": Q.copy()},
-            r"out is bf16.*give f32\[2, 5, 4, 64\], or set out_dtype='bf16'",
+            r"out is bf16.*takes f32\[2, 5, 4, 64\]: give that, or set out_dtype",
         ),
         ({"return_partials": True}, "need num_splits"),
         ({"k": K.astype(np.float16)}, r"k's \(kv_dtype\) is f16"),
@@ -59,7 +59,7 @@ def named(b, h, q_idx, kv_idx):
         ({"num_splits": -1}, "num_splits is -1"),
         ({"target": "sm_75"}, "target is 'sm_75'"),
         ({"stream": 0}, "stream was given"),
-        ({"out": Q[:1].copy()}, r"out is bf16\[1, 5, 4, 64\]; give bf16\[2, 5, 4, 64\]"),
+        ({"out": Q[:1].copy()}, r"out is bf16\[1, 5, 4, 64\]; this kernel takes bf16\[2, 5, 4, 64\]"),
         ({"out": np.broadcast_to(Q[:1], Q.shape)}, "read-only"),
         ({"out": Q}, "same memory as q"),
         ({"kv_lens": [7.0, 1.0]}, "kv_lens is f64"),
@@ -91,7 +91,7 @@ def named(b, h, q_idx, kv_idx):
         ({**RAGGED, "cu_seqlens_k": None}, "give cu_seqlens_k"),
         ({**RAGGED, "q_lens": [1, 1]}, "q_lens was given"),
         ({"mask": named}, "reads table 'keep'"),
-        ({"mask": named, "tables": {"keep": np.ones(7)}}, r"tables\['keep'\] is f64\[7\].*of bool"),
+        ({"mask": named, "tables": {"keep": np.ones(7)}}, r"tables\['keep'\] is f64\[7\].*takes bool\[any\]"),
         ({"tables": {"kep": np.ones(7)}}, "'kep', which no function reads"),
         (
             {"mask": lambda b, h, i, j: SHORT[j]},

@@ -85,12 +85,6 @@ def test_int64_lengths_and_pages_are_read_in_place(recorder):
     assert recorder.problems[0].page_size == 16
 
 
-def test_pages_without_lengths_are_full(recorder):
-    pool = normal(3, 16, 2, 64)
-    attnc.attention(qkv()[0], pool, pool, page_table=[[0, 2], [1, 0]])
-    assert (recorder.contents("kv_lens", np.int32)[0], recorder.last.kv_lens_strides) == (32, (0,))
-
-
 def test_ragged_self_attention(recorder):
     k = normal(9, 2, 64)
     out, lse = attnc.attention(normal(9, 4, 64), k, k, cu_seqlens_q=[0, 4, 4, 9], return_lse=True)
@@ -106,7 +100,7 @@ def test_offsets(recorder):
     assert recorder.contents("kv_offsets", np.int32) == [5, 6]
     attnc.attention(*qkv(), q_offset=np.array(3), kv_offset=np.int64(-2))
     bound = recorder.last
-    assert (bound.has_q_offset, bound.q_offsets_sizes, bound.q_offsets_strides) == (1, (2,), (0,))
+    assert (bound.q_offsets_sizes, bound.q_offsets_strides) == ((2,), (0,))
     assert bound.kv_offset == -2
 
 
@@ -132,13 +126,13 @@ def test_no_keys_still_launch(recorder):
     assert recorder.last.k_sizes == (2, 0, 2, 64) and recorder.last.k > 2**16 and recorder.last.k % 16 == 0
 
 
-def test_workspace_is_aligned_dirty_and_partly_zeroed(recorder):
-    recorder.plan = {"workspace_bytes": "batch * 8", "zeroed_bytes": "4"}
+def test_workspace_is_aligned_and_dirty(recorder):
+    recorder.plan = {"workspace_bytes": "batch * 8"}
     kernel, arrays = compiled(), qkv()
     workspace = np.zeros(kernel.workspace_bytes(*arrays) + 1, np.uint8)[1:]
     kernel(*arrays, workspace=workspace)
     assert recorder.last.workspace % 256 == 0 <= recorder.last.workspace - workspace.ctypes.data < 256
-    assert recorder.contents("workspace", np.int32) == [0, -1, -1, -1]
+    assert recorder.contents("workspace", np.int32) == [-1] * 4
     with pytest.raises(attnc.Error, match=f"workspace is u8.*needs {workspace.size}"):
         kernel(*arrays, workspace=workspace[1:])
 
@@ -179,7 +173,7 @@ def test_table_sizes_are_run_time_values(recorder):
     kernel = compiled(score=attnc.scores.relative(attnc.table(name="logits", dtype="f32", ndim=2)))
     for extent in (3, 0, 11):
         kernel(*qkv(), tables={"logits": np.zeros((4, extent), np.float32)})
-        assert recorder.last.table0_sizes == (4, max(extent, 1))
+        assert recorder.last.table0_sizes == (4, extent)
         assert recorder.contents("table2", np.int32)[0] == extent
 
 
@@ -265,7 +259,7 @@ def test_entry_is_chosen_from_all_the_query_tokens(recorder, choices):
     k = normal(9, 2, 64)
     attnc.attention(*qkv())
     attnc.attention(normal(9, 4, 64), k, k, cu_seqlens_q=[0, 4, 4, 9])
-    seen = [(call.batch, call.max_q_len, call.total_q) for call in choices]
+    seen = [(call["batch"], call["max_q_len"], call["total_q"]) for call in choices]
     assert seen == [(2, 5, 10), (3, 9, 9)]
 
 

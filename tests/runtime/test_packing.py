@@ -9,8 +9,8 @@ from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 
 
 def pack(names, *parameters, grid=("batch", "1", "1")):
-    plan = Plan("0", "0", (Launch("f", grid, 128, 0, parameters, {}),))
-    return Packer(plan).pack(names, lambda *fields: repr(fields).encode().ljust(128))
+    plan = Plan("0", (Launch("f", grid, 128, 0, parameters, {}),))
+    return Packer(plan, {"q", "k"}).pack(names, lambda *fields: repr(fields).encode().ljust(128))
 
 
 def test_formulas_read_names_and_absent_ones_are_zero():
@@ -30,7 +30,7 @@ def test_formulas_read_names_and_absent_ones_are_zero():
         "lambda: 1",
         "q ** 2",
         "min",
-        "q_sise0",
+        "_names",
         "min(*q)",
         "q +",
         "q; k",

@@ -41,7 +41,7 @@ def kernel_that_copies(monkeypatch, *moves):
         Launch("copy", (ROWS, "1", "1"), 32, 0, (Scalar("pointer", a), tensor_map, Scalar("pointer", b)), {})
         for a, b in moves
     )
-    compiled = SimpleNamespace(ptx=PTX, cubin=b"", plan=Plan(f"{ROWS} * 128", "0", launches))
+    compiled = SimpleNamespace(ptx=PTX, cubin=b"", plan=Plan(f"{ROWS} * 128", launches))
     monkeypatch.setattr(cache, "load_or_compile", lambda *inputs: compiled)
     return attnc.compile(attnc.Attention(q_heads=4, kv_heads=2, head_dim=64))
 

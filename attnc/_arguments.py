@@ -1,0 +1,150 @@
+"""Sorts a public call's arguments into the arrays and numbers that a signature binds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from attnc.compiler.lang.sources import Source
+from attnc.kernels.signatures import output_name
+from attnc.runtime.call import Numbers
+
+from .errors import ArgumentError, shown
+
+_LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
+
+
+def sort_arguments(
+    sources: Mapping[str, Source],
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: Any = None,
+    sinks: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    q_lens: Any = None,
+    kv_lens: Any = None,
+    page_table: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    q_offset: Any = None,
+    kv_offset: Any = None,
+    tables: Any = None,
+    num_splits: Any = None,
+    return_lse: Any = False,
+    return_partials: Any = False,
+    out: Any = None,
+    workspace: Any = None,
+    cache_lens: Any = None,
+    k_scale_label: str = "k_scale",
+) -> tuple[dict[str, Any], Numbers]:
+    """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
+    arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
+    numbers: Numbers = () if scale is None else (("scale", _finite("scale", scale)),)
+    if sinks is not None:
+        arrays["sinks"] = listed("sinks", sinks)
+    if cu_seqlens_q is not None:
+        arrays["cu_seqlens_q"] = listed("cu_seqlens_q", cu_seqlens_q)
+    if cu_seqlens_k is not None:
+        arrays["cu_seqlens_k"] = listed("cu_seqlens_k", cu_seqlens_k)
+    if q_lens is not None:
+        arrays["q_lens"] = listed("q_lens", q_lens)
+    if kv_lens is not None:
+        arrays["kv_lens"] = listed("kv_lens", kv_lens)
+    if cache_lens is not None:
+        arrays["cache_lens"] = listed("cache_lens", cache_lens)
+    if page_table is not None:
+        arrays["page_table"] = listed("page_table", page_table)
+    if q_offset is not None:
+        numbers += _offset("q_offset", q_offset, arrays)
+    if kv_offset is not None:
+        numbers += _offset("kv_offset", kv_offset, arrays)
+    if q_scale is not None:
+        numbers += _fp8_scale("q_scale", "q_scale", q_scale, arrays)
+    if k_scale is not None:
+        numbers += _fp8_scale("k_scale", k_scale_label, k_scale, arrays)
+    if v_scale is not None:
+        numbers += _fp8_scale("v_scale", "v_scale", v_scale, arrays)
+    if sources or tables is not None:
+        arrays |= _tables(sources, tables)
+    if isinstance(out, tuple):
+        arrays |= {output_name(number): each for number, each in enumerate(out) if each is not None}
+    elif out is not None:
+        arrays["out"] = out
+    if workspace is not None:
+        arrays["workspace"] = workspace
+    if num_splits is not None:
+        if not (_is_integer(num_splits) and 0 <= num_splits < 2**16):
+            raise ArgumentError(
+                f"num_splits is {shown(num_splits)}; give an integer from 1 to 65535, or None"
+            )
+        numbers += (("num_splits", int(num_splits)),)
+    if return_lse:
+        numbers += (("return_lse", 1),)
+    if return_partials:
+        numbers += (("return_partials", 1),)
+    return arrays, numbers
+
+
+def _tables(sources: Mapping[str, Source], tables: Any) -> dict[str, Any]:
+    """Return the arrays that the program looks up."""
+    if not isinstance(tables := {} if tables is None else tables, Mapping):
+        raise ArgumentError(f"tables is a {type(tables).__name__}; give a dict from names to arrays")
+    names = {source.name for source in sources.values()}
+    for name in tables.keys() - names:
+        known = ", ".join(sorted(filter(None, names))) or "none"
+        raise ArgumentError(f"tables has {name!r}, which no function reads; the named tables are: {known}")
+    for source in sources.values():
+        if source.array is None and source.name not in tables:
+            raise ArgumentError(
+                f"a function reads table {source.name!r}; give tables={{{source.name!r}: array}}"
+            )
+    return {key: tables[each.name] if each.array is None else each.array for key, each in sources.items()}
+
+
+def listed(name: str, array: Any) -> Any:
+    """Let a list stand for a host array."""
+    if not isinstance(array, (list, tuple)):
+        return array
+    import numpy as np
+
+    try:
+        return np.asarray(
+            array, np.float32 if name == "sinks" or name.endswith("_scale") else None if array else np.int32
+        )
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"{name} is not a list of numbers ({error}); give an array") from None
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def _finite(name: str, value: Any) -> float:
+    is_number = type(value) is float or isinstance(value, Real)
+    if not (is_number and abs(value) <= _LARGEST_SCALE):
+        raise ArgumentError(
+            f"{name} is {shown(value)}; give a finite Python number, at most {_LARGEST_SCALE} in size"
+        )
+    return float(value)
+
+
+def _offset(name: str, value: Any, arrays: dict[str, Any]) -> Numbers:
+    if _is_integer(value):
+        return ((name, int(value)),)
+    if isinstance(value, Real):
+        raise ArgumentError(
+            f"{name} is {shown(value)}; give an integer, or an array with one for each sequence"
+        )
+    arrays[f"{name}s"] = listed(name, value)
+    return ()
+
+
+def _fp8_scale(name: str, label: str, value: Any, arrays: dict[str, Any]) -> Numbers:
+    if isinstance(value, Real):
+        return ((f"{name}_value", _finite(label, value)),)
+    arrays[name] = listed(label, value)
+    return ()
