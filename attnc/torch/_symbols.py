@@ -16,6 +16,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable
 from torch.overrides import TorchFunctionMode
 
 from attnc.compiler.lang import eager
@@ -197,6 +200,24 @@ def _abs(value: Any, /) -> Any:
     return value.abs() if isinstance(value, torch.Tensor) and value.is_meta else operator.abs(value)
 
 
+def _refusing_stand_ins(hash_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo hashes a tensor by identity and shows that to no mode, so `h in {0}` would quietly be False."""
+
+    def checked(variable: TensorVariable, *args: Any) -> Any:
+        if variable.device is not None and variable.device.type == "meta":
+            changes = InstructionTranslator.current_tx().output.side_effects
+            if changes.has_pending_mutation_of_attr(variable, "_attnc_symbol"):
+                unimplemented(  # a graph break, after which the real tracer names the line
+                    gb_type="attnc: a traced value has no hash",
+                    context="a mask or score function",
+                    explanation="A set or a dict cannot look up a value that is known only in the kernel.",
+                    hints=["Write (x == 0) | (x == 3) for a set, and index a tensor for a dict."],
+                )
+        return hash_of(variable, *args)
+
+    return checked
+
+
 def _teach_dynamo() -> None:
     """Give Dynamo versions of the language's functions that make stand-ins. Eager code is not affected."""
     substitutes: dict[Any, Any] = {Table.shape.fget: _table_shape}  # type: ignore[attr-defined]
@@ -212,6 +233,8 @@ def _teach_dynamo() -> None:
     # substitute_in_graph does not reach methods.
     Table.__getitem__._torchdynamo_inline = _index  # type: ignore[attr-defined]
     Table._operate._torchdynamo_inline = _operate  # type: ignore[attr-defined]
+    for name in {"hash_impl", "get_python_hash"} & vars(TensorVariable).keys():  # by PyTorch's version
+        setattr(TensorVariable, name, _refusing_stand_ins(getattr(TensorVariable, name)))
     # Dynamo skips the caches of the built-in functions, which only save time.
     skipped = r"(?s)Dynamo detected .*lru_cache.*File .*\b(kernels/(masks|scores)|attnc/torch/_flash)\.py"
     warnings.filterwarnings("ignore", skipped, UserWarning)

@@ -1,7 +1,8 @@
 """A function that went through an operator's arguments must be the same mathematics. No kernel runs here."""
 
 import math
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 import pytest
@@ -227,3 +228,24 @@ def test_abs_still_works_in_other_compiled_code():
     assert torch.equal(
         torch.compile(plain, fullgraph=True, dynamic=True, backend="eager")(x, -3), plain(x, -3)
     )
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda b, h, q, kv: (q == kv) | (h in {0}),
+        pytest.param(lambda b, h, q, kv: kv < {0: 5}.get(h + 1, 9), marks=pytest.mark.slow),
+        pytest.param(lambda b, h, q, kv: (q == kv) | ((b, h) in {(0, 0)}), marks=pytest.mark.slow),
+    ],
+)
+def test_a_look_up_by_hash_is_refused_under_dynamo(mask):
+    torch.compiler.reset()
+    with pytest.raises(attnc.Error, match=r"test_recording.py:\d+: error: a traced value has no hash"):
+        torch.compile(lambda x: (x + 1, record("mask", mask)), backend="eager")(torch.ones(1))
+
+
+def test_a_deep_function_is_recorded():
+    def mask(b, h, q, kv):
+        return reduce(or_, (q - kv == n for n in range(600)))
+
+    assert mathematics("mask", *replay("mask", record("mask", mask))) == mathematics("mask", mask, {})
