@@ -95,7 +95,7 @@ def _read_file(folder: Path, name: str, listed: Mapping[str, Any]) -> bytes:
     if size <= 2 * listed["bytes"] + len(BOM_UTF8):
         contents = path.read_bytes()
         # Git and editors on Windows save text with these, and attnc writes neither.
-        for original in (contents, contents.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")):
+        for original in (contents, re.sub(rb"\r\n?", b"\n", contents.removeprefix(BOM_UTF8))):
             if _digest(original) == listed.get("sha256"):
                 return original
     if size == listed["bytes"]:
@@ -104,6 +104,8 @@ def _read_file(folder: Path, name: str, listed: Mapping[str, Any]) -> bytes:
     reason = f"{name} is {state}, with {size} bytes for {listed['bytes']}"
     if name.endswith(".cubin") and abs(size - listed["bytes"]) <= contents.count(b"\n"):
         reason += " (if Git converted its line endings, add `*.cubin binary` to .gitattributes)"
+    elif not name.endswith(".cubin"):
+        reason += " (if a formatter or a commit hook edited it, make that skip the bundle)"
     raise corrupt(folder, reason)
 
 

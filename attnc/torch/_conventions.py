@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +22,16 @@ def refuse(name: str, lack: str, remedy: str) -> ArgumentError:
 def refuse_dropout(name: str, probability: float) -> None:
     if number(name, probability) != 0:
         raise refuse(name, "has no dropout", "give 0, as a model does after .eval()")
+
+
+def in_terms_of(names: Mapping[str, str], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. If it refuses one of attnc's arguments in `names`, say the drop-in's name for it."""
+    try:
+        return function(*args, **kwargs)
+    except ArgumentError as error:
+        subject = rf"(?<![\w.'])({'|'.join(names)})(?=\[\d|'s | (is|has|holds|was|cannot)\b)"
+        error.args = (re.sub(subject, lambda found: names[found[1]], str(error)),)
+        raise
 
 
 def check_rank(rank: int, axes: str, **tensors: Any) -> None:
@@ -82,5 +94,6 @@ def memory_order(tensor: Tensor, expanded_inside: bool = False) -> list[int]:
 def attend_heads_first(query: Tensor, key: Tensor, value: Tensor, options: Options, order: list[int]) -> Any:
     """Take and return `[batch, heads, tokens, depth]`. `order` is the output's `memory_order`."""
     options = {**options, "out_order": [(0, 2, 1)[axis] for axis in order]}
-    result = attend_any_depth(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
+    operands = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    result = in_terms_of({"q": "query", "k": "key", "v": "value"}, attend_any_depth, *operands, options)
     return (result[0].transpose(1, 2), result[1]) if options.get("return_lse") else result.transpose(1, 2)

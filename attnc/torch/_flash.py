@@ -16,7 +16,14 @@ from .. import masks, scores
 from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
 from . import _kv_cache
-from ._conventions import attend_any_depth, check_rank, lse_with_infinity, memory_order, refuse_dropout
+from ._conventions import (
+    attend_any_depth,
+    check_rank,
+    in_terms_of,
+    lse_with_infinity,
+    memory_order,
+    refuse_dropout,
+)
 from ._operators import Options
 from ._scalars import flag, integer, number, optional_number
 
@@ -78,7 +85,8 @@ def flash_attn_varlen_func(
     else:
         check_rank(4, "[pages, page_size, heads, depth] with a block_table", k=k, v=v)
         options.update(page_table=block_table, kv_lens=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
-    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs))
+    names = {"kv_lens": "diff(cu_seqlens_k)", "page_table": "block_table"}
+    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs), **names)
 
 
 @torch.no_grad()  # FlashAttention's is invisible to autograd, and so leaves no history on the caches
@@ -136,14 +144,20 @@ def flash_attn_with_kvcache(
         k_cache, v_cache, pages, lengths = _kv_cache.past_padding(
             k_cache, v_cache, pages, lengths, cache_leftpad
         )
-    result = _attend(q, k_cache, v_cache, {**options, "kv_lens": lengths, "page_table": pages}, returns_lse)
+    options = {**options, "kv_lens": lengths, "page_table": pages}
+    table = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+    names = {"k": "k_cache", "v": "v_cache", "kv_lens": "cache_seqlens", "page_table": table}
+    result = _attend(q, k_cache, v_cache, options, returns_lse, **names)
     return result[:2] if returns_lse else result
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: bool) -> Any:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: bool, /, **names: str
+) -> Any:
+    names["scale"] = "softmax_scale"
     if not return_attn_probs:
-        return attend_any_depth(q, k, v, options)
-    out, lse = attend_any_depth(q, k, v, {**options, "return_lse": True})
+        return in_terms_of(names, attend_any_depth, q, k, v, options)
+    out, lse = in_terms_of(names, attend_any_depth, q, k, v, {**options, "return_lse": True})
     # Without dropout, FlashAttention's probabilities are empty too.
     return out, lse_with_infinity(lse), out.new_empty(0)
 

@@ -12,9 +12,16 @@ from attnc.kernels.latent import LATENT
 from .. import masks
 from .._mla_spec import MOST_HEADS
 from ..errors import ArgumentError
-from ._conventions import check_rank, lse_with_infinity, refuse
+from ._conventions import check_rank, in_terms_of, lse_with_infinity, refuse
 from ._operators import check_tensors, mla_decode
 from ._scalars import flag, integer, number
+
+_NAMES = {
+    "kv_cache": "k_cache",
+    "page_table": "block_table",
+    "kv_lens": "cache_seqlens",
+    "scale": "softmax_scale",
+}
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -66,7 +73,10 @@ def flash_mla_with_kvcache(
         "cache": "fp8_flashmla" if flag("is_fp8_kvcache", is_fp8_kvcache) else plain_format,
         "return_lse": True,
     }
-    parts = [mla_decode(*part, block_table, cache_seqlens, **options) for part in _by_kv_head(q, k_cache)]
+    parts = [
+        in_terms_of(_NAMES, mla_decode, *part, block_table, cache_seqlens, **options)
+        for part in _by_kv_head(q, k_cache)
+    ]
     out, lse = parts[0]
     if len(parts) > 1:
         out, lse = torch.cat([part[0] for part in parts], 2), torch.cat([part[1] for part in parts], 1)

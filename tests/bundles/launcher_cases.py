@@ -372,6 +372,14 @@ def test_bad_call_is_refused_with_its_cause(gpus, kinds, changes, message):
     assert refusal.value.status == BAD_ARGUMENT and gpus.events() == []
 
 
+def test_c_refuses_rows_of_another_length(gpus, tmp_path):
+    chosen = attnc.table(name="chosen", dtype="i32", ndim=3, row_length=2)
+    both = probed(gpus, tmp_path, attnc.Attention(**SMALL, mask=lambda b, h, q, k: (chosen[b, q] == k).any()))
+    from_c(both, simple_call(tables={"chosen": ghost("i32", 2, 9, 2)}))
+    with pytest.raises(Refused, match=r"chosen.*\[2, 9, 3\]"):
+        from_c(both, simple_call(tables={"chosen": ghost("i32", 2, 9, 3)}))
+
+
 def test_c_refuses_the_spoilt_calls_that_python_does(gpus, kinds):
     draws, refusals = random.Random(SEED), 0
     extras = {"sinks": ghost("f32", 4), "q_scale": 2.0, "cu_seqlens_q": ghost("i32", 3)}
