@@ -15,7 +15,7 @@ SAMPLE = {
     "deepseek_v4": "prefill decode",  # lengthens its mask, if that is a tensor
     "distilbert": "prefill packed",  # keeps its positions to itself
     "doge": "prefill decode packed",  # makes a bias of its mask
-    "git": "prefill decode",  # only its vision part uses the interface
+    "git": "prefill",  # only its vision part uses the interface
     "layoutlm": "prefill packed",  # makes its own mask of padding
     "modernbert": "prefill packed",  # a window on both sides
     "moshi": "prefill decode packed",  # makes no mask without padding
