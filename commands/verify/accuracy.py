@@ -15,7 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .arithmetic import E4M3, arithmetic_for, dtype_name, numpy_dtype
+from .arithmetic import E4M3, TF32, arithmetic_for, dtype_name, numpy_dtype
 from .reference import Expected
 
 BASELINE_FACTOR = 2
@@ -24,6 +24,7 @@ BASELINE_FACTOR_WITH_FP8_MMAS = 4
 LSE_ABSOLUTE = 1e-2
 LSE_ABSOLUTE_WITH_FP8_MMAS = 5e-2
 LSE_RELATIVE = 1e-4
+PROVE_NOTHING = "these inputs prove nothing"
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,21 @@ class Verdict:
         )
 
 
-def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
+def judge(expected: Expected, out: Any, lse: Any = None, least_baseline_error: float = 0) -> Verdict:
     """Compare a call's result, as NumPy arrays or PyTorch tensors, with the reference."""
     factor = BASELINE_FACTOR_WITH_SCORE if expected.has_score else BASELINE_FACTOR
     lse_absolute = LSE_ABSOLUTE
     if expected.dtype == E4M3:
         factor, lse_absolute = BASELINE_FACTOR_WITH_FP8_MMAS, LSE_ABSOLUTE_WITH_FP8_MMAS
-    allowed = factor * float(np.abs(expected.baseline - expected.out).max(initial=0))
+    allowed = factor * float(np.abs(expected.baseline - expected.out).max(initial=least_baseline_error))
     tolerance = allowed + _last_place(expected.out, dtype_name(out))
     tolerance[expected.lse == -np.inf] = 0
 
     problems = []
     if not np.isfinite(allowed):
-        problems.append("these inputs prove nothing: the baseline is not finite")
+        problems.append(f"{PROVE_NOTHING}: the baseline is not finite")
     elif expected.out.any() and (np.abs(expected.out) <= tolerance).all():
-        problems.append("these inputs prove nothing: an output of zeros would pass")
+        problems.append(f"{PROVE_NOTHING}: an output of zeros would pass")
 
     error, problem = _compare("out", _rows(expected, out, out.ndim == 3), expected.out, tolerance, expected)
     problems += problem
@@ -69,6 +70,16 @@ def judge(expected: Expected, out: Any, lse: Any = None) -> Verdict:
         lse_error, problem = _compare("lse", actual, expected.lse, limit, expected)
         problems += problem
     return Verdict(error, allowed, lse_error, (*problems, *_padding_problems(expected, out, lse)))
+
+
+def rounding_error(expected: Expected) -> float:
+    """Return half a unit in the last place of the largest output, in the MMAs' type, or in BF16 for FP8.
+
+    Over many rows a baseline errs by at least this. Over a few, it may be exact by luck, as with one key.
+    """
+    fraction_bits = 10 if expected.dtype in ("float16", TF32) else 7
+    largest = float(np.abs(expected.out).max(initial=0))
+    return float(np.exp2(np.floor(np.log2(largest)) - fraction_bits - 1)) if largest else 0.0
 
 
 def _padding_problems(expected: Expected, out: Any, lse: Any) -> Iterator[str]:

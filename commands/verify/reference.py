@@ -112,10 +112,12 @@ def reference(
     rows: Sequence[int] | None = None,
     weights: Function | None = None,
     fp8_mmas: bool = False,
+    lse_of_rounded: bool = False,
 ) -> Expected:
     """Compute what `attnc.attention` should return for the same NumPy arrays or PyTorch tensors.
 
-    `rows` limits the work to those queries of each sequence. `weights` replaces the softmax.
+    `rows` limits the work to those queries of each sequence. `weights` replaces the softmax. With
+    `lse_of_rounded`, the LSE is that of Q and K once they are rounded to the MMAs' type.
     """
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
     dtype = E4M3 if fp8_mmas else dtype
@@ -152,6 +154,9 @@ def reference(
             with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
                 out, lse = mathematics.attend(some, keys, values, where, None)
                 baseline, _ = mathematics.attend(some, keys, values, where, dtype)
+                if lse_of_rounded:
+                    rounded_q, rounded_k = (arithmetic.rounded(each, dtype) for each in (some, keys))
+                    _, lse = mathematics.attend(rounded_q, rounded_k, values, where, None)
             out, baseline, lse = (arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse))
             pieces.append((np.full(len(chunk), b), q_start + chunk, out, baseline, lse))
     sequences, tokens, out, baseline, lse = (np.concatenate(column) for column in zip(*pieces, strict=True))

@@ -212,4 +212,5 @@ SCORES: dict[str, Callable[[Extents], Twins]] = {
 
 # These index an array by q_idx, which is negative when queries outnumber keys.
 NEED_A_KEY_PER_QUERY = frozenset({"document", "tree", "user-documents", "user-blocks"})
+INDEX_BY_POSITION = NEED_A_KEY_PER_QUERY | {"user-temperature"}
 MOST_TREE_QUERIES = 64

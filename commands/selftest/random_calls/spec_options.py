@@ -1,0 +1,139 @@
+"""What is compiled in, and what picks a kernel's entries. A spec's calls keep to one or two entries."""
+
+from __future__ import annotations
+
+from random import Random
+
+from attnc.dtypes import OUTPUT_DTYPES
+from attnc.kernels.latent import FORMATS
+
+from ...verify.storage import PADDING_TOKENS
+from ...verify.variants import MASKS, SCORES
+from .options import Draw, pick, sometimes, spec_option
+
+MOST_QUERIES = {"one": 1, "few": 8, "many": 5000}
+
+
+@spec_option
+def cache(draw: Draw, random: Random) -> str | None:
+    """A format makes it MLA decode."""
+    return sometimes(random, 0.22, *FORMATS)
+
+
+@spec_option
+def on_sm_80(draw: Draw, random: Random) -> bool:
+    return not draw.cache and random.random() < 0.1
+
+
+@spec_option
+def dtype(draw: Draw, random: Random) -> str | None:
+    return None if draw.cache else pick(random, {"bf16": 4, "f16": 3, "e4m3": 1.5, "f32": 1})
+
+
+@spec_option
+def kv_dtype(draw: Draw, random: Random) -> str | None:
+    return "e4m3" if draw.dtype in ("bf16", "f16") and random.random() < 0.35 else draw.dtype
+
+
+@spec_option
+def out_dtype(draw: Draw, random: Random) -> str | None:
+    return None if draw.cache else sometimes(random, 0.3, *OUTPUT_DTYPES)
+
+
+@spec_option
+def kv_heads(draw: Draw, random: Random) -> int:
+    return 1 if draw.cache else pick(random, {1: 3, 2: 4, 3: 2, 8: 1})
+
+
+@spec_option
+def heads(draw: Draw, random: Random) -> int:
+    if draw.cache:
+        return random.choice((16, 32, 64, 128, random.randint(1, 128), random.randint(1, 128)))
+    groups = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 71)
+    return int(draw.kv_heads) * random.choice([group for group in groups if group * draw.kv_heads <= 128])
+
+
+def _any_depth(draw: Draw, random: Random) -> int:
+    step = 16 if draw.kv_dtype == "e4m3" else 8
+    return random.choice(
+        (64, 128, 128, 256, 512, *(random.randrange(step, top, step) for top in (129, 257, 513)))
+    )
+
+
+@spec_option
+def depth(draw: Draw, random: Random) -> int:
+    return 576 if draw.cache else _any_depth(draw, random)
+
+
+@spec_option
+def v_depth(draw: Draw, random: Random) -> int:
+    return 512 if draw.cache else sometimes(random, 0.25, _any_depth(draw, random)) or draw.depth
+
+
+@spec_option
+def page_size(draw: Draw, random: Random) -> int | None:
+    return sometimes(random, 1 if draw.cache else 0.5, 1, 16, 16, 48, 64, 256, 1024, random.randint(2, 130))
+
+
+@spec_option
+def ragged(draw: Draw, random: Random) -> bool:
+    return random.random() < 0.4
+
+
+@spec_option
+def ragged_keys(draw: Draw, random: Random) -> bool:
+    return not draw.page_size and random.random() < (0.8 if draw.ragged else 0.15)
+
+
+@spec_option
+def mask(draw: Draw, random: Random) -> str | None:
+    return pick(random, {None: 4, **dict.fromkeys(MASKS, 1), "causal": 5})
+
+
+@spec_option
+def score(draw: Draw, random: Random) -> str | None:
+    return sometimes(random, 0.35, *SCORES)
+
+
+@spec_option
+def named_tables(draw: Draw, random: Random) -> bool:
+    """The functions' arrays come in `tables=`, and are not captured."""
+    return random.random() < 0.5
+
+
+@spec_option
+def sinks(draw: Draw, random: Random) -> bool:
+    return random.random() < 0.35
+
+
+@spec_option
+def batch_invariant(draw: Draw, random: Random) -> bool:
+    return random.random() < 0.15
+
+
+@spec_option
+def compiled(draw: Draw, random: Random) -> bool:
+    """Calls go to `attnc.compile`'s kernel, and not to `attention` or `mla_decode`."""
+    return random.random() < 0.5
+
+
+@spec_option
+def queries(draw: Draw, random: Random) -> str:
+    """A key of MOST_QUERIES."""
+    return pick(random, {"one": 2, "few": 3, "many": 1 if draw.cache else 5})
+
+
+@spec_option
+def max_q_len(draw: Draw, random: Random) -> int | None:
+    most = MOST_QUERIES[draw.queries]
+    return sometimes(random, 0.6 * draw.compiled, 1 if most == 1 else most + PADDING_TOKENS)
+
+
+@spec_option
+def splitting(draw: Draw, random: Random) -> str:
+    return pick(random, {"never": 2, "always": 4, "by default": 3})
+
+
+@spec_option
+def positive_scale(draw: Draw, random: Random) -> bool:
+    return random.random() < 0.88
