@@ -1,4 +1,4 @@
-"""Why deleting some waits and fences changes nothing, judged from the trace of the unchanged kernel alone."""
+"""Why weakening some waits and fences changes nothing, judged from the unchanged kernel's trace alone."""
 
 from collections import defaultdict
 
@@ -19,7 +19,7 @@ def reason(opcode, earlier, later):
     """`earlier` and `later` are what the warp executes around `opcode`, nearest first."""
     if "fence" in opcode and not any(other.startswith(WORK) for other in earlier):
         return "setup"
-    if opcode.startswith(("mbarrier", "tcgen05.fence")) and not any(
+    if opcode.startswith(("mbarrier", "tcgen05.fence", "barrier.cluster.arrive")) and not any(
         other.startswith(WORK) for other in later
     ):
         return "teardown"
@@ -49,4 +49,6 @@ def explain(mutant, trace):
         for position, statement in enumerate(executed):
             if statement == (mutant.line, mutant.opcode):
                 reasons.add(reason(mutant.opcode, opcodes[:position][::-1], opcodes[position + 1 :]))
-    return None if mutant.change != "delete" or None in reasons else " or ".join(sorted(reasons))
+    return (
+        None if mutant.change not in ("delete", "relax") or None in reasons else " or ".join(sorted(reasons))
+    )
