@@ -27,6 +27,7 @@ def attention(
     *,
     mask: Callable[..., Any] | None = None,
     score: Callable[..., Any] | None = None,
+    program: Callable[..., Any] | None = None,
     scale: float | None = None,
     sinks: Any = None,
     cu_seqlens_q: Any = None,
@@ -53,11 +54,14 @@ def attention(
 ) -> Any:
     """Return softmax(mask(score(scale · q kᵀ))) v, then its log-sum-exp and its splits if they are asked for.
 
-    Arrays are `[batch, tokens, heads, depth]`. CUDA arrays run on their GPU; host arrays run the kernel for
-    `target` in the simulator. docs/api.md describes every argument.
+    A `program` takes the place of that formula. Arrays are `[batch, tokens, heads, depth]`. CUDA arrays run
+    on their GPU; host arrays run the kernel for `target` in the simulator. docs/api.md describes every
+    argument.
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
-    kernel = _recall.kernel_for(_form_of(q, k, v, (*options, out_dtype, target)), mask, score, tables)
+    kernel = _recall.kernel_for(
+        _form_of(q, k, v, (*options, out_dtype, target)), tables, mask=mask, score=score, program=program
+    )
     return kernel(
         q,
         k,

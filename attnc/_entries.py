@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,14 +11,22 @@ from itertools import product
 from attnc.bundles.contents import Build, StoredEntry
 from attnc.compiler import cache
 from attnc.compiler.compiled import Compiled
-from attnc.compiler.graph import Problem
+from attnc.compiler.graph import QUERIES, Node, Output, Problem
+from attnc.compiler.lang.streaming import is_mergeable
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels import latent
 from attnc.kernels.latent import CacheFormat
 from attnc.kernels.schedules.entries import Variant, entry_rules
-from attnc.kernels.signatures import Batch, Written, attention_signature, plain_operands
+from attnc.kernels.signatures import (
+    PARTIALS,
+    Batch,
+    Written,
+    attention_signature,
+    output_name,
+    plain_operands,
+)
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice, Situation
 from attnc.runtime.entry import Architecture, Entry
@@ -89,14 +98,17 @@ class Entries(EntrySet):
         schedule: Schedule | None,
         cache_format: CacheFormat | None = None,
     ) -> None:
+        self._outputs = _outputs(spec, trace)
         super().__init__(
-            _signature(spec, trace, cache_format), cache_format.name if cache_format else None, target
+            _signature(spec, trace, self._outputs, cache_format),
+            cache_format.name if cache_format else None,
+            target,
         )
         self._views = cache_format.views() if cache_format else {}
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
-        self._spec = replace(spec, mask=None, score=None) if spec.mask or spec.score else spec
-        self._output, self._target, self._schedule = trace.output, target, schedule
-        self._has_partials = trace.has_softmax
+        self._batch = Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size)
+        self._batch_invariant = spec.batch_invariant
+        self._target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
         rules = entry_rules(
@@ -115,7 +127,7 @@ class Entries(EntrySet):
     @lazy_property
     def main(self) -> Variant:
         """The entry for a large batch of the longest queries that the spec allows."""
-        spec = self._spec
+        spec = self._batch
         q_len = spec.max_q_len or _TYPICAL_LENGTH
         typical = Situation(_TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT)
         return self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
@@ -123,10 +135,10 @@ class Entries(EntrySet):
     @lazy_property
     def _variants(self) -> dict[str, Variant]:
         """The entries that the rules choose anywhere on a grid of calls, which has the extremes."""
-        spec, longest = self._spec, self._spec.max_q_len or _LARGE_COUNTS[-1]
+        spec, longest = self._batch, self._batch.max_q_len or _LARGE_COUNTS[-1]
         q_lens = {min(length, longest) for length in (*(2**power for power in range(10)), *_LARGE_COUNTS)}
         # return_partials needs num_splits and a softmax.
-        splits = [(0, False), *product((1, 2), {False, self._has_partials})]
+        splits = [(0, False), *product((1, 2), {False, bool(self._outputs[0].partials)})]
         calls = product(_BATCHES, q_lens, _KV_LENS, (1, _TYPICAL_SM_COUNT), splits)
         situations = {
             self.choose(situation): situation
@@ -142,17 +154,13 @@ class Entries(EntrySet):
         return {variant.name: variant for variant in (self.main, *variants)}
 
     def inputs(self, variant: Variant) -> Inputs:
-        spec = self._spec
+        queries, keys = self.signature.axes["query"], self.signature.axes["key"]
         problem = Problem(
-            self._output,
-            spec.q_heads,
-            spec.kv_heads,
-            output_dtype(spec),
-            ragged_queries=spec.ragged,
-            ragged_keys=variant.ragged_keys,
-            page_size=spec.page_size,
+            self._outputs,
+            queries,
+            keys if variant.ragged_keys else replace(keys, starts=None),
             positive_scale=variant.positive_scale,
-            batch_invariant=spec.batch_invariant,
+            batch_invariant=self._batch_invariant,
         )
         schedule = (
             self._schedule
@@ -211,22 +219,54 @@ class Entries(EntrySet):
         return len(self._variants)
 
 
-def _signature(spec: Attention, trace: Trace, form: CacheFormat | None) -> Signature:
+def _why_no_lse(trace: Trace) -> str:
+    if len(trace.softmaxes) > 1:
+        return "the program has several softmaxes; return scores.logsumexp(-1, keepdims=True) from it instead"
+    return "" if trace.softmaxes else "the program has no softmax; drop it"
+
+
+def _why_no_partials(trace: Trace) -> str:
+    if len(trace.outputs) == len(trace.softmaxes) == 1 and is_mergeable(trace.outputs[0]):
+        return ""
+    if not trace.softmaxes:
+        return _why_no_lse(trace)
+    return (
+        "the program's result is not one softmax's product with values, times a factor, so results over "
+        "parts of the keys cannot be merged; do the rest after the merge"
+    )
+
+
+def _outputs(spec: Attention, trace: Trace) -> tuple[Output, ...]:
+    """One with no columns is a statistic, and is kept in FP32 as the LSE is."""
+    partials = () if _why_no_partials(trace) else PARTIALS
+    outputs = [
+        Output(
+            output_name(number), node, output_dtype(spec) if node.columns > 1 else "f32", partials=partials
+        )
+        for number, node in enumerate(trace.outputs)
+    ]
+    if not _why_no_lse(trace):
+        lse = Node("lse", trace.softmaxes, "f32", (QUERIES, 1), line=trace.softmaxes[0].line)
+        outputs.append(Output("lse", lse, "f32", heads_first=True, padding=-math.inf))
+    return tuple(outputs)
+
+
+def _signature(
+    spec: Attention, trace: Trace, outputs: tuple[Output, ...], form: CacheFormat | None
+) -> Signature:
     batch = Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size)
     types, depths = (
         (spec.dtype, spec.kv_dtype or spec.dtype),
         (spec.head_dim, spec.v_head_dim or spec.head_dim),
     )
-    no_softmax = "" if trace.has_softmax else "the program has no softmax; drop it"
+    reads_v = "v" in trace.operands
     return attention_signature(
         batch,
-        latent.declarations(batch, form)
-        if form
-        else plain_operands(batch, *types, *depths, "v" in trace.operands),
-        [Written(output_dtype(spec), trace.output.shape[1])],
+        latent.declarations(batch, form) if form else plain_operands(batch, *types, *depths, reads_v),
+        [Written(output.stored, output.value.columns) for output in outputs[: len(trace.outputs)]],
         sinks=spec.sinks,
         tables=trace.sources,
-        no_lse=no_softmax,
-        no_partials=no_softmax,
+        no_lse=_why_no_lse(trace),
+        no_partials=_why_no_partials(trace),
         labels=latent.LABELS if form else None,
     )

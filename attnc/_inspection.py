@@ -74,11 +74,14 @@ def _blocks(call: Call, sequences: Sequences, leaves: set[str]) -> Iterator[dict
 
 def check_lookups(trace: Trace, call: Call, sequences: Sequences, read: Read) -> None:
     """Refuse an index outside its table, unless a mask or a guard discards what it reads."""
-    for lookup in in_order(trace.output):
-        if lookup.op != "lookup" or lookup.attrs["array"] not in call.arguments.keys() & trace.sources.keys():
+    for lookup in in_order(*trace.outputs):
+        if (
+            lookup.op not in ("lookup", "row")
+            or lookup.attrs["array"] not in call.arguments.keys() & trace.sources.keys()
+        ):
             continue
         name = lookup.attrs["array"]
-        for axis, (index, size) in enumerate(zip(lookup.args, call.given[name].shape, strict=True)):
+        for axis, (index, size) in enumerate(zip(lookup.args, call.given[name].shape)):
             if size == 1 and trace.sources[name].broadcasts:
                 continue
             for block in _blocks(call, sequences, {node.op for node in in_order(index)}):
@@ -98,7 +101,7 @@ def _refuse_if_used(
         evaluation = Evaluation(part, read)
         index = evaluation[lookup.args[axis]]
         wrong = (index < -size) | (index >= size)
-        if wrong.any() and (wrong := wrong & evaluation.where_needed(trace.output, lookup)).any():
+        if wrong.any() and (wrong := wrong & evaluation.where_needed(trace.outputs, lookup)).any():
             wrong, *columns = np.broadcast_arrays(wrong, index, part["head"], part["query"], part["key"])
             value, h, q_idx, kv_idx = (column.flat[int(wrong.argmax())] for column in columns)
             message = (

@@ -56,7 +56,7 @@ def mla_decode(
     kv_scale = listed("kv_scale", kv_scale)
     scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
     options = (cache, cu_seqlens_q is not None, sinks is not None, bool(batch_invariant), target)
-    kernel = _recall.kernel_for(_form_of(q, kv_cache, scales, options), mask, score, tables)
+    kernel = _recall.kernel_for(_form_of(q, kv_cache, scales, options), tables, mask=mask, score=score)
     return kernel(
         q,
         kv_cache,

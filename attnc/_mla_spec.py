@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnc.compiler.graph import KEYS, QUERIES
-from attnc.compiler.lang.operands import whole_operand
-from attnc.compiler.lang.tracing import Trace, multiplied_as, trace_operands
+from attnc.compiler.lang.operands import dequantized, operand
+from attnc.compiler.lang.tracing import Trace, trace_operands
+from attnc.compiler.lang.value import Value
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels.latent import DEPTH, FORMATS, ROTARY, find_format
@@ -69,15 +70,17 @@ def _as_attention(spec: MLADecode) -> Attention:
 
 def trace_mla(spec: MLADecode) -> Trace:
     form = FORMATS[spec.cache]
-    dtype = multiplied_as(form.q_dtype)
-    q = whole_operand("q", QUERIES, DEPTH, dtype, form.q_dtype)
-    k = whole_operand("k", KEYS, form.depth, dtype, form.dtype, form.block)
-    k_rope = None
-    if form.rotary_at is not None:
-        k_rope = whole_operand(
-            "k_rope", KEYS, ROTARY, dtype, "bf16", ROTARY if form.rotary_is_scaled else None
-        )
-    return trace_operands(latent_attention, (q, k, k_rope), spec.mask, spec.score, spec.sinks)
+
+    def operands() -> tuple[Value | None, ...]:
+        def scaled(value: Value, block: int | None) -> Value:
+            return value * operand("kv_scales", KEYS, value.node.columns, "f32", block) if block else value  # type: ignore[no-any-return]
+
+        q, k = operand("q", QUERIES, DEPTH, form.q_dtype), operand("k", KEYS, form.depth, form.dtype)
+        rotary = scaled(operand("k_rope", KEYS, ROTARY, "bf16"), ROTARY if form.rotary_is_scaled else None)
+        latent = scaled(k, form.block) if form.block else dequantized(k)
+        return dequantized(q), latent, None if form.rotary_at is None else rotary
+
+    return trace_operands(latent_attention, operands, form.q_dtype, spec.mask, spec.score, spec.sinks)
 
 
 class LatentEntries(Entries):

@@ -36,29 +36,34 @@ class Recall:
             _remember(self.forms, key, form)
         return form
 
-    def kernel_for(self, form: Form, mask: Any, score: Any, tables: Any) -> Any:
+    def kernel_for(self, form: Form, tables: Any, **functions: Any) -> Any:
+        """`functions` are the spec's mask and score, and any program."""
         fields, target, shapes = form
+        identity = (shapes, *map(id, functions.values()))
         # A remembered kernel keeps its functions alive, so their ids cannot pass to others.
-        if known := self._kernels.get((shapes, id(mask), id(score))):
+        if known := self._kernels.get(identity):
             kernel, rows = known[:2]
             if not rows or all(given_shape(tables, row.name)[-1:] == (row.row_length,) for row in rows):
                 return kernel
-        check_function("mask", mask)
-        check_function("score", score)
-        spec = self._spec_type(**fields, mask=mask, score=score)
+        for name, function in functions.items():
+            check_function(name, function)
+        spec = self._spec_type(**fields, **functions)
         with tables_given(tables):
             trace = self._trace(spec)
-        sources = tuple((source.label, source.size_of_axis) for source in trace.sources.values())
-        key = (shapes, fingerprint(trace.output), sources)
+        sources = tuple(
+            (source.label, source.size_of_axis, source.row_length, source.by_rows)
+            for source in trace.sources.values()
+        )
+        key = (shapes, fingerprint(*trace.outputs, *trace.softmaxes), sources)
         entries = self._entries.get(key)
         if entries is None:
             entries = self._entries_type(spec, trace, target, None)
             _remember(self._entries, key, entries)
         kernel = self._kernel_type(entries, trace)
         # Any other function is traced at every call, as what it captured may have changed.
-        if is_self_contained(mask) and is_self_contained(score):
+        if all(map(is_self_contained, functions.values())):
             rows = [source for source in trace.sources.values() if source.row_length is not None]
-            _remember(self._kernels, (shapes, id(mask), id(score)), (kernel, rows, mask, score))
+            _remember(self._kernels, identity, (kernel, rows, functions))
         return kernel
 
 

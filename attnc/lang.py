@@ -3,6 +3,7 @@
 from attnc.compiler.lang import (
     ceil,
     clamp,
+    concat,
     cos,
     exp,
     exp2,
@@ -31,6 +32,7 @@ from attnc.compiler.lang import (
 __all__ = [
     "ceil",
     "clamp",
+    "concat",
     "cos",
     "exp",
     "exp2",

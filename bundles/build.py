@@ -84,8 +84,8 @@ def _check_names(names: list[str]) -> None:
 
 
 def _check_tables(trace: Trace) -> None:
-    for node in in_order(trace.output):
-        source = trace.sources.get(node.attrs["array"]) if node.op == "lookup" else None
+    for node in in_order(*trace.outputs):
+        source = trace.sources.get(node.attrs["array"]) if node.op in ("lookup", "row") else None
         if source is not None and source.array is not None:
             raise ArgumentError(
                 diagnostic(
@@ -147,7 +147,7 @@ def _compile_all(work: list[tuple[str, Inputs]], jobs: int) -> Iterator[tuple[st
     ignore_interrupts = (signal.SIGINT, signal.SIG_IGN)
     pool = ProcessPoolExecutor(min(jobs, len(work)), context, signal.signal, ignore_interrupts)
     try:
-        sent = [pool.submit(_compile_sent, list(in_order(item[1][0].output)), *item) for item in work]
+        sent = [pool.submit(_compile_sent, item[1][0].nodes, *item) for item in work]
         for done in as_completed(sent):
             yield done.result()
     except BrokenProcessPool as error:

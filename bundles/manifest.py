@@ -159,7 +159,7 @@ def _is_whole(launch: Launch) -> bool:
 
 def _trace_data(trace: Trace) -> Data:
     numbers: dict[Node, int] = {}
-    for node in (*in_order(trace.output), *in_order(trace.mask)):
+    for node in in_order(*trace.outputs, trace.mask):
         numbers.setdefault(node, len(numbers))
     nodes = [
         {
@@ -169,7 +169,9 @@ def _trace_data(trace: Trace) -> Data:
             "shape": node.shape,
             # JSON has no infinity.
             "attrs": {k: {"float": repr(v)} if isinstance(v, float) else v for k, v in node.attrs.items()},
-            "line": _place(*node.line) if node.op == "lookup" else ("", 0),  # for an index that is refused
+            "line": _place(*node.line)
+            if node.op in ("lookup", "row")
+            else ("", 0),  # for an index that is refused
         }
         for node in numbers
     ]
@@ -179,7 +181,7 @@ def _trace_data(trace: Trace) -> Data:
             for name, source in trace.sources.items()
         ],
         "nodes": nodes,
-        "outputs": [numbers[trace.output]],
+        "outputs": [numbers[output] for output in trace.outputs],
         "mask": numbers[trace.mask],
     }
 
@@ -205,6 +207,4 @@ def _trace(data: Data) -> Trace:
             source.ndim, source.size_of_axis or 0, source.row_length or 0, least=0
         )
         _require(is_whole and bool(re.fullmatch(r"table[0-9]+", name)), f"its table {name!r} is malformed")
-    operands = frozenset(node.attrs["array"] for node in nodes if node.op == "operand")
-    has_softmax = any(node.op == "softmax" for node in nodes)
-    return Trace(nodes[data["outputs"][0]], nodes[data["mask"]], sources, operands, has_softmax)
+    return Trace(tuple(nodes[output] for output in data["outputs"]), nodes[data["mask"]], sources)

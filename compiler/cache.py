@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,9 +44,9 @@ def compiler_digest() -> str:
 
 
 def cache_key(problem: Problem, target: Target, schedule: Schedule) -> str:
-    described = {field.name: getattr(problem, field.name) for field in fields(problem)}
-    described["output"] = fingerprint(problem.output)
-    return _key(described, asdict(target), asdict(schedule))
+    outputs = [{**vars(output), "value": None} for output in problem.outputs]
+    mathematics = fingerprint(*(output.value for output in problem.outputs))
+    return _key(mathematics, outputs, asdict(replace(problem, outputs=())), asdict(target), asdict(schedule))
 
 
 def _key(*inputs: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from .graph import Node, in_order
 
 _DTYPES = {"bool": np.bool_, "i32": np.int32, "i64": np.int64, "f32": np.float32}
-_MATRIX_OPS = ("operand", "contract", "softmax", "mix")
+_MATRIX_OPS = ("operand", "row", "contract", "softmax", "lse", "mix", "reduce")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("add", "mod", "abs", "exp", "exp2", "log", "log2", "tanh", "sqrt")},
     **{op: getattr(np, op) for op in ("sin", "cos", "floor", "ceil", "where", "pow")},
@@ -68,10 +68,10 @@ class Evaluation:
             return array[tuple(np.clip(i, 0, size - 1) for i, size in zip(wrapped, array.shape, strict=True))]
         return _FUNCTIONS[node.op](*args) if args else self._positions[node.op]
 
-    def where_needed(self, root: Node, wanted: Node) -> Any:
-        """Return the positions at which `wanted` can affect `root`, which a guard or a mask may limit."""
-        needed: dict[Node, Any] = {root: np.True_}
-        for node in reversed(list(in_order(root))):
+    def where_needed(self, roots: Sequence[Node], wanted: Node) -> Any:
+        """Return the positions at which `wanted` can affect `roots`, which a guard or a mask may limit."""
+        needed: dict[Node, Any] = dict.fromkeys(roots, np.True_)
+        for node in reversed(list(in_order(*roots))):
             if node is wanted:
                 break
             for index, arg in enumerate(node.args):

@@ -1,6 +1,6 @@
 """A traced program: whole-sequence mathematics as a graph, with no MLIR in sight.
 
-A node's shape is (rows, columns). An extent is 1, QUERIES, KEYS or a depth. Extents of 1 broadcast.
+`dialects/axes.py` explains a node's shape, whose axes are named.
 
 | op | args | attrs | dtype, shape |
 |---|---|---|---|
@@ -9,26 +9,37 @@ A node's shape is (rows, columns). An extent is 1, QUERIES, KEYS or a depth. Ext
 | batch, kv_head, q_len, kv_len, q_offset, kv_offset | | | i32, (1, 1) |
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |
-| operand | | array, start, depth, stored | the MMA's dtype, (QUERIES or KEYS, width) |
-| lookup | one i32 or i64 index per axis | array, stored | the scalar dtype that holds `stored` |
-| contract | (QUERIES, d) and (KEYS, d) operands | | f32, (QUERIES, KEYS) |
-| mix | f32 weights and a (KEYS, d) operand | | f32, (QUERIES, d) |
+| operand | | array, stored, block | f32, (QUERIES or KEYS, n): an array with a row for each token |
+| lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |
+| row | an integer for each axis but the last | array, stored | the same, with columns |
+| slice | one with columns | start | its dtype |
+| concat | some with columns, of one dtype and the same rows | | their dtype |
+| contract | (QUERIES, n) and (KEYS, n) | rounded | f32, (QUERIES, KEYS) |
+| mix | (QUERIES, KEYS) and (KEYS or QUERIES, n) | rounded | f32, (QUERIES or KEYS, n) |
+| reduce | one of f32 | kind: sum or max; over: an axis, or column | f32, without that axis |
 | softmax | f32 scores, and optionally an f32 sink logit | | f32, (QUERIES, KEYS) |
+| lse | a softmax | | f32, (QUERIES, 1): the log of its denominator |
 | cast, where, and the sets below | of one dtype, `where`'s condition aside | | by broadcasting |
 
-An operand is the columns from `start` of an array that is `depth` wide and holds `stored` values. With the
-attrs `scales` and `block`, each `block` columns of a row are multiplied by one entry of the array `scales`.
-A lookup wraps negative indices as Python does, then clamps them to the array.
+An operand with a `block` is read element by element, and each element fills that many columns. A product
+rounds both its arguments to the type `rounded`. A lookup wraps negative indices as Python does, then clamps
+them.
+
+A softmax is used only by `lse`, and as the first argument of a mix or of a sum over keys, alone or times a
+factor. Nothing else that has the key axis depends on a reduction over it, so one pass over the keys is
+enough.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-QUERIES = -1
-KEYS = -2
+from attnc.dialects.axes import KEYS as KEYS
+from attnc.dialects.axes import QUERIES as QUERIES
+from attnc.dialects.axes import columns_of
+from attnc.runtime.signature import Axis
 
 SCALAR_DTYPES = ("bool", "i32", "i64", "f32")
 STORED_DTYPES = ("bool", "i8", "u8", "i16", "i32", "i64", "e4m3", "f16", "bf16", "f32", "f64")
@@ -67,14 +78,18 @@ class Node:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     line: tuple[str, int] = ("", 0)  # the Python file and line that made it
 
+    @property
+    def columns(self) -> int:
+        return columns_of(self.shape)
 
-def in_order(root: Node) -> Iterator[Node]:
-    """Yield every node under `root` once, arguments first."""
+
+def in_order(*roots: Node, stop: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Yield every node under `roots` once, arguments first. It looks under none where `stop` holds."""
     done: set[Node] = set()
-    stack = [root]
+    stack = list(reversed(roots))
     while stack:
         node = stack[-1]
-        waiting = [arg for arg in node.args if arg not in done]
+        waiting = [] if stop and stop(node) else [arg for arg in node.args if arg not in done]
         if waiting:
             stack.extend(reversed(waiting))
         elif stack.pop() not in done:
@@ -82,30 +97,69 @@ def in_order(root: Node) -> Iterator[Node]:
             yield node
 
 
-def fingerprint(root: Node) -> str:
-    """Return text that differs whenever the mathematics does."""
+def rebuilt(root: Node, change: Callable[[Node], Node], stop: Callable[[Node], bool]) -> Node:
+    """Apply `change` from the leaves up, to each node with its new arguments. Those at `stop` are kept."""
+    new: dict[Node, Node] = {}
+    for node in in_order(root, stop=stop):
+        new[node] = node if stop(node) else change(replace(node, args=tuple(new[arg] for arg in node.args)))
+    return new[root]
+
+
+def fingerprint(*roots: Node) -> str:
+    """Return text that differs whenever the mathematics does, and not with what it computes twice."""
     numbers: dict[Node, int] = {}
-    lines = []
-    for node in in_order(root):
-        numbers[node] = len(numbers)
-        args = [numbers[arg] for arg in node.args]
-        lines.append(f"{node.op} {args} {node.dtype} {node.shape} {sorted(node.attrs.items())}")
-    return "\n".join(lines)
+    lines: dict[str, int] = {}
+    for node in in_order(*roots):
+        line = f"{node.op} {[numbers[arg] for arg in node.args]} {node.dtype} {node.shape}"
+        numbers[node] = lines.setdefault(f"{line} {sorted(node.attrs.items())}", len(lines))
+    return "\n".join([*lines, str([numbers[root] for root in roots])])
+
+
+def unsliced(node: Node) -> tuple[Node, int]:
+    """Return what `node` is some columns of, and the first of them."""
+    return (node.args[0], node.attrs["start"]) if node.op == "slice" else (node, 0)
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array that a program writes, [batch, tokens, heads, columns]."""
+
+    array: str
+    value: Node
+    stored: str
+    heads_first: bool = False  # it is [batch, heads, tokens], and a call may leave it out
+    padding: float = 0.0  # for rows past a sequence's length
+    # If the value is linear in a softmax's one mix: where a call may ask for each split's value, maximum and
+    # sum.
+    partials: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Problem:
     """Everything that is compiled into one entry, the target and the schedule aside."""
 
-    output: Node
-    q_heads: int
-    kv_heads: int
-    out_dtype: str
-    ragged_queries: bool = False
-    ragged_keys: bool = False
-    page_size: int | None = None
+    outputs: tuple[Output, ...]
+    queries: Axis
+    keys: Axis
+    resident: str = "query"  # the axis of the outputs' rows. The other is streamed
     positive_scale: bool = True  # lets the row maximum be taken before scaling
     batch_invariant: bool = False
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(in_order(*(output.value for output in self.outputs)))
+
+    @property
+    def q_heads(self) -> int:
+        return self.queries.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.heads
+
+    @property
+    def page_size(self) -> int | None:
+        return self.keys.page_size
 
 
 @dataclass(frozen=True)

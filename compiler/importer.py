@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any
 
 from mlir import ir
 
 from attnc.dialects import attn, tile
 from attnc.dialects.attributes import set_attribute
+from attnc.dialects.axes import EXTENTS, shape_over
 from attnc.dialects.creation import create, inside
-from attnc.dialects.layout import Shape
-from attnc.dialects.types import WHOLE_SEQUENCE, f32, i32, is_float, scalar, tile_type
+from attnc.dialects.types import f32, i32, is_float, scalar, tile_type
 from attnc.dialects.values import Val, broadcast, compare, constant, elementwise, select
 
 from . import graph
@@ -65,19 +66,25 @@ _POINTWISE: dict[str, Callable[..., Val]] = {
 
 def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.Module:
     module = ir.Module.create()
-    facts = {
-        field.name: getattr(problem, field.name)
-        for field in dataclasses.fields(problem)
-        if field.name != "output"
-    }
+    facts = {"resident": problem.resident, "batch_invariant": problem.batch_invariant}
     set_attribute(module.operation, "attn.problem", facts)
-    set_attribute(module.operation, "attn.target", dataclasses.asdict(target))
-    set_attribute(module.operation, "attn.schedule", dataclasses.asdict(schedule))
-    with inside(module.body), _location(problem.output):
+    described: dict[str, Any] = {
+        "query": problem.queries,
+        "key": problem.keys,
+        "target": target,
+        "schedule": schedule,
+    }
+    for name, settings in described.items():
+        set_attribute(module.operation, f"attn.{name}", dataclasses.asdict(settings))
+    with inside(module.body), _location(problem.outputs[0].value):
         signature = {"sym_name": MAIN_FUNCTION, "function_type": ir.FunctionType.get([], [])}
         function = create("func.func", attributes=signature, regions=1)
         with inside(function.regions[0].blocks.append()):
-            attn.Output.build(_import_graph(problem), stored=problem.out_dtype)
+            values = _import_graph(problem)
+            for output in problem.outputs:
+                shape = shape_over([EXTENTS[problem.resident]], output.value.columns)
+                fields: dict[str, Any] = {**vars(output), "partials": output.partials or None}
+                attn.Output.build(broadcast(values[fields.pop("value")], shape), **fields)
             create("func.return")
     return module
 
@@ -88,10 +95,10 @@ def _location(node: Node) -> ir.Location:
     return ir.Location.file(Path(file).name, line, 1) if file else ir.Location.unknown()
 
 
-def _import_graph(problem: Problem) -> Val:
+def _import_graph(problem: Problem) -> dict[Node, Val]:
     values: dict[Node, Val] = {}
     by_structure: dict[Hashable, Val] = {}
-    for node in graph.in_order(problem.output):
+    for node in problem.nodes:
         args = [values[arg] for arg in node.args]
         structure = (
             node.op,
@@ -104,41 +111,45 @@ def _import_graph(problem: Problem) -> Val:
             with _location(node):
                 by_structure[structure] = _import_node(problem, node, args)
         values[node] = by_structure[structure]
-    return values[problem.output]
+    return values
 
 
-def _shape(node: Node) -> Shape:
-    rows, columns = (
-        WHOLE_SEQUENCE if extent in (graph.QUERIES, graph.KEYS) else extent for extent in node.shape
-    )
-    return rows, columns
+def _indices(args: list[Val]) -> list[Val]:
+    return [x if x.element == i32() else x.clamp(-(2**31), 2**31 - 1).to(i32()) for x in args]
 
 
 def _import_node(problem: Problem, node: Node, args: list[Val]) -> Val:
     element, attrs = scalar(node.dtype), node.attrs
-    type_ = element if node.shape == (1, 1) else tile_type(_shape(node), element)
+    type_ = element if node.shape == (1, 1) else tile_type(node.shape, element)
     match node.op:
         case "constant":
             return constant(attrs["value"], element)
         case "scale":
             return tile.Argument.emit(f32(), formula="scale", positive=problem.positive_scale)
         case "operand":
-            axis = "query" if node.shape[0] == graph.QUERIES else "key"
-            stored = None if attrs["stored"] == node.dtype else attrs["stored"]
-            return attn.Operand.emit(type_, axis=axis, **{**attrs, "stored": stored})
+            return attn.Operand.emit(type_, **attrs)
         case "lookup":
-            indices = [
-                index if index.element == i32() else index.clamp(-(2**31), 2**31 - 1).to(i32())
-                for index in args
-            ]
-            return tile.lookup(attrs["array"], attrs["stored"], element, indices)
+            return tile.lookup(attrs["array"], attrs["stored"], element, _indices(args))
+        case "row":
+            rows = shape_over([node.shape[0]])
+            indices = (x if rows == (1, 1) else broadcast(x, rows) for x in _indices(args))
+            return attn.Row.emit(type_, *indices, **attrs)
+        case "slice":
+            return tile.Slice.emit(type_, *args, **attrs)
+        case "concat":
+            return tile.Concat.emit(type_, *args)
         case "contract":
-            return attn.Contract.emit(type_, *args)
+            return attn.Contract.emit(type_, *args, **attrs)
         case "mix":
-            return attn.Mix.emit(type_, broadcast(args[0], attn.SCORES_SHAPE), args[1])
+            return attn.Mix.emit(type_, broadcast(args[0], attn.PAIRS), args[1], **attrs)
+        case "reduce":
+            source = args[0] if attrs["over"] == "column" else broadcast(args[0], attn.PAIRS)
+            return attn.Reduce.emit(type_, source, **attrs)
         case "softmax":
-            sink = [broadcast(arg, (WHOLE_SEQUENCE, 1)) for arg in args[1:]]
-            return attn.Softmax.emit(type_, broadcast(args[0], attn.SCORES_SHAPE), constant(1.0), *sink)
+            sink = [broadcast(arg, (graph.QUERIES, 1)) for arg in args[1:]]
+            return attn.Softmax.emit(type_, broadcast(args[0], attn.PAIRS), constant(1.0), *sink)
+        case "lse":
+            return attn.Lse.emit(type_, *args)
         case "cast":
             return args[0].to(element)
         case name if name in attn.INDEX_SHAPES:

@@ -13,8 +13,7 @@ from attnc.dialects.layout import WARP_LANES, ceil_div
 from attnc.dialects.types import f32, scalar
 from attnc.dialects.values import Val, constant
 from attnc.dialects.warp import special_register
-from attnc.passes.attn.combine_parts import combine_parts
-from attnc.passes.attn.online_softmax import Statistics
+from attnc.passes.attn.merging import SUM, Statistics, merge_from_memory
 from attnc.passes.rewrite import new_function
 
 from .graph import MergeProblem
@@ -41,15 +40,15 @@ def import_merge(problem: MergeProblem, target: Target) -> ir.Module:
                 tile.lookup("part_lses", "f32", f32(), [part, batch, head, token]), constant(1.0)
             )
 
-        def read(part: Val, vector: Val) -> Val:
-            return tile.lookup("parts", problem.dtype, f32(), [part, batch, token, head, vector])
+        def read(part: Val) -> Val:
+            return tile.lookup("parts", problem.dtype, f32(), [part, batch, token, head, columns])
 
         parts = tile.argument("parts_size0")
-        statistics, (mixed,) = combine_parts(parts, statistics_of, read, [columns])
+        statistics, (mixed,) = merge_from_memory(SUM, parts, statistics_of, [read], columns.shape)
         multiplier, lse = statistics.finish(
             tile.lookup("sinks", "f32", f32(), [head]) if problem.sinks else None
         )
         tile.store("lse", lse, block.eq(0), [batch, head, token])
         out = (mixed * multiplier).to(scalar(problem.out_dtype))
-        tile.store("out", out, columns < problem.depth, [batch, token, head, columns])
+        tile.store("out", out, columns < problem.depth, [batch, token, head, columns], contiguous=True)
     return module

@@ -10,13 +10,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from attnc.dialects.steps import KINDS, best_match
 from attnc.errors import ArgumentError, shown
 
 from .targets import Target
 
-_STEPS = ("plan", "scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
-_ARRAYS = ("q", "k", "v", "k_rope")
-_STEP_NAME = re.compile(rf"({'|'.join(_STEPS)}|(load|widen)(\.({'|'.join(_ARRAYS)}))?)(\.#?\d+)*")
+_STEP_NAME = re.compile(rf"({'|'.join(KINDS)})(\.(#?\d+|[a-z]\w*))*", re.ASCII)
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
 # Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
@@ -51,8 +50,8 @@ def _check_steps(field: str, steps: tuple[str, ...]) -> None:
     for step in steps:
         if not _STEP_NAME.fullmatch(step):
             raise ArgumentError(
-                f"the schedule's {field} has {step!r}, which is no step; use load or widen, optionally with "
-                f"{', '.join(f'.{array}' for array in _ARRAYS)}, or one of {', '.join(_STEPS)}"
+                f"the schedule's {field} has {step!r}, which is no step; use one of {', '.join(KINDS)}, "
+                "optionally with an array or a number, as in load.k or scores.0"
             )
 
 
@@ -177,16 +176,18 @@ class Schedule:
         if self.fp8_mma and self.rescale_threshold and target.mma == "tcgen05":
             # A row's largest weight would no longer be exactly 1, and e4m3 would round it by up to 6%.
             _refuse("rescale_threshold", self.rescale_threshold, f"0 with fp8_mma on {target.name}")
-        if target.capability >= (9, 0):
-            return
         budgets = tuple(role.registers for role in self.roles if role.registers)
-        for field, value, only in (
-            ("copies", self.copies, "cp_async"),
-            ("ctas", self.ctas, 1),
-            ("registers", budgets or None, None),
+        for instruction, field, value, only in (
+            ("cp.async.bulk", "copies", self.copies, "cp_async"),
+            ("cluster", "ctas", self.ctas, 1),
+            ("setmaxnreg", "registers", budgets or None, None),
         ):
-            if value != only:
+            if instruction not in target.instructions and value != only:
                 _refuse(field, value, f"{only!r} on {target.name}")
+
+    def ring_for(self, step: str) -> Ring | None:
+        rings = {name: ring for ring in self.rings for name in ring.steps}
+        return rings.get(best_match(rings, step) or "")
 
     def replace(self, **fields: Any) -> Schedule:
         known = [field.name for field in dataclasses.fields(self)]

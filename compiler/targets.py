@@ -14,19 +14,30 @@ class Target:
     mma: str  # the tensor-core instruction family
     smem_bytes: int  # the most that one CTA may have
     tmem_columns: int
-    packed_f32: bool  # has f32x2 arithmetic
+    sm_count: int  # of its best-known card, for choices that are made with no GPU at hand
+    instructions: tuple[str, ...] = ()  # those that some target lacks, by their names in PTX
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         """A name that ends in "a" is for one GPU. Any later GPU's driver can compile another target's PTX."""
         return capability == self.capability or (not self.name.endswith("a") and capability > self.capability)
 
 
+_SINCE_HOPPER = (
+    "cluster",
+    "cp.async.bulk",
+    "cvt.e4m3x2",
+    "elect",
+    "griddepcontrol",
+    "mbarrier.try_wait",
+    "setmaxnreg",
+    "stmatrix",
+)
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_100a", (10, 0), "tcgen05", smem_bytes=232_448, tmem_columns=512, packed_f32=True),
-        Target("sm_90a", (9, 0), "wgmma", smem_bytes=232_448, tmem_columns=0, packed_f32=False),
-        Target("sm_80", (8, 0), "mma_sync", smem_bytes=166_912, tmem_columns=0, packed_f32=False),
+        Target("sm_100a", (10, 0), "tcgen05", 232_448, 512, 148, (*_SINCE_HOPPER, "f32x2")),
+        Target("sm_90a", (9, 0), "wgmma", 232_448, 0, 132, _SINCE_HOPPER),
+        Target("sm_80", (8, 0), "mma_sync", 166_912, 0, 108),
     )
 }
 DEFAULT_TARGET = "sm_100a"

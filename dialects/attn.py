@@ -1,37 +1,46 @@
-"""The attn dialect: whole-sequence mathematics. A `?` extent counts all queries (rows) or all keys."""
+"""The attn dialect: whole-sequence mathematics.
+
+A `?` extent counts all of a sequence's queries or keys, and the type's encoding says which:
+`tensor<?x?xf32, "query,key">`, `tensor<?x64xf32, "key">`. Axes broadcast by name.
+"""
 
 from __future__ import annotations
 
-from .declare import TILE, Dialect, Op, attribute, operand, result
-from .types import WHOLE_SEQUENCE, f32, shape_of
+from .axes import EXTENTS, KEYS, QUERIES, columns_of, shape_over
+from .declare import ANY, TILE, Dialect, Op, attribute, operand, result
+from .types import f32, shape_of
 
 dialect = Dialect("attn")
-SCORES_SHAPE = (WHOLE_SEQUENCE, WHOLE_SEQUENCE)
+PAIRS = (QUERIES, KEYS)
 INDEX_SHAPES = {
     **dict.fromkeys(("batch", "kv_head", "q_len", "kv_len", "q_offset", "kv_offset"), (1, 1)),
-    **dict.fromkeys(("head", "query"), (WHOLE_SEQUENCE, 1)),
-    "key": (1, WHOLE_SEQUENCE),
+    **dict.fromkeys(("head", "query"), (QUERIES, 1)),
+    "key": (1, KEYS),
 }
 
 
 @dialect.op("operand", pure=True)
 class Operand(Op):
-    """Columns from `start` of an array `depth` wide, with one row for each query or each key."""
+    """An array with a row of `stored` values for each query or each key, which is loaded in tiles."""
 
     array = attribute()
-    axis = attribute()
-    depth = attribute()
-    start = attribute(0)
-    stored = attribute(None)  # the array's element type, if the result is wider
-    scales = attribute(None)  # an f32 array laid out like this one: one factor for each `block` columns
-    block = attribute(None)
+    stored = attribute()
+    block = attribute(None)  # if set, it is read element by element, and each fills so many columns
     value = result(TILE)
 
     def verify(self) -> None:
-        self.require((self.scales is None) == (self.block is None), "scales and block go together")
-        self.require(self.axis in ("query", "key"), 'axis must be "query" or "key"')
-        end = self.start + shape_of(self.value.type)[1]
-        self.require(end <= self.depth, f"reads up to column {end} of {self.depth}")
+        rows, columns = shape_of(self.value.type)
+        self.require(rows in (QUERIES, KEYS) and columns > 1, "the result must have tokens and columns")
+
+
+@dialect.op("row", pure=True)
+class Row(Op):
+    """array[indices], whose last axis is the columns. The indices are treated as by tile.lookup."""
+
+    indices = operand(ANY, "variadic")
+    array = attribute()
+    stored = attribute()
+    value = result(TILE)
 
 
 @dialect.op("index", pure=True)
@@ -46,8 +55,14 @@ class Index(Op):
         self.require(shape_of(self.value.type) == INDEX_SHAPES[self.of], f"wrong shape for {self.of}")
 
 
+class Rounded(Op):
+    """A product on the tensor cores, which first rounds its operands."""
+
+    rounded = attribute()
+
+
 @dialect.op("contract", pure=True)
-class Contract(Op):
+class Contract(Rounded):
     """queries @ keys.T"""
 
     queries = operand(TILE)
@@ -55,20 +70,22 @@ class Contract(Op):
     scores = result(TILE)
 
     def verify(self) -> None:
-        self.require(self.queries.type == self.keys.type, "operands must have one depth and element type")
-        self.require(shape_of(self.scores.type) == SCORES_SHAPE, "the result must be queries by keys")
+        queries, keys = shape_of(self.queries.type), shape_of(self.keys.type)
+        self.require((queries[0], keys[0]) == PAIRS, "the operands' rows must be queries, then keys")
+        self.require(queries[1] == keys[1], "operands must have one depth")
+        self.require(shape_of(self.scores.type) == PAIRS, "the result must be queries by keys")
 
 
 @dialect.op("mask", pure=True)
 class Mask(Op):
-    """Scores where `keep` holds. Elsewhere, the value that makes the user of the result ignore the key."""
+    """Scores where `keep` holds. Elsewhere, the value that makes the users of the result ignore the pair."""
 
     scores = operand(TILE)
     keep = operand(TILE)
     masked = result(TILE)
 
     def verify(self) -> None:
-        self.require(shape_of(self.keep.type) == SCORES_SHAPE, "the condition must be queries by keys")
+        self.require(shape_of(self.keep.type) == PAIRS, "the condition must be queries by keys")
 
 
 @dialect.op("softmax", pure=True)
@@ -81,26 +98,64 @@ class Softmax(Op):
     weights = result(TILE)
 
     def verify(self) -> None:
-        self.require(shape_of(self.scores.type) == SCORES_SHAPE, "scores must be queries by keys")
+        self.require(shape_of(self.scores.type) == PAIRS, "scores must be queries by keys")
         self.require(self.factor.type == f32(), "the factor must be an f32 scalar")
 
 
+@dialect.op("lse", pure=True)
+class Lse(Op):
+    """The log of a softmax's denominator."""
+
+    weights = operand(TILE)
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.require(Softmax.defining(self.weights), "the operand must be a softmax")
+
+
 @dialect.op("mix", pure=True)
-class Mix(Op):
-    """weights @ values"""
+class Mix(Rounded):
+    """The sum of weights * values over the axis of the values' rows."""
 
     weights = operand(TILE)
     values = operand(TILE)
     mixed = result(TILE)
 
     def verify(self) -> None:
-        self.require(shape_of(self.weights.type) == SCORES_SHAPE, "weights must be queries by keys")
-        self.require(shape_of(self.mixed.type) == shape_of(self.values.type), "the depth must be the values'")
+        (summed, columns), mixed = shape_of(self.values.type), shape_of(self.mixed.type)
+        self.require(shape_of(self.weights.type) == PAIRS, "weights must be queries by keys")
+        self.require(mixed[1] == columns, "the depth must be the values'")
+        self.require({summed, mixed[0]} == set(PAIRS), "the result must have the axis that the values lack")
+
+
+@dialect.op("reduce", pure=True)
+class Reduce(Op):
+    """The sum or the maximum over an axis: "query", "key" or "column"."""
+
+    source = operand(TILE)
+    kind = attribute()
+    over = attribute()
+    value = result()
+
+    def verify(self) -> None:
+        source = shape_of(self.source.type)
+        self.require(self.kind in ("sum", "max"), "kind must be sum or max")
+        has_axis = (
+            columns_of(source) > 1 if self.over == "column" else self.over in EXTENTS and source == PAIRS
+        )
+        self.require(has_axis, "the source must have columns, or be queries by keys")
+        kept = shape_over(set(source) - {EXTENTS.get(self.over, 0)})
+        self.require(shape_of(self.value.type) == kept, f"the result must lack only the axis {self.over}")
 
 
 @dialect.op("output")
 class Output(Op):
-    """Write the result to `out`, rounded to `stored`, and the softmax's LSE to `lse` if the call has one."""
+    """Write `value` to array[batch, token, head], rounded to `stored`."""
 
     value = operand(TILE)
+    array = attribute()
     stored = attribute()
+    heads_first = attribute(False)  # the array is [batch, heads, tokens], and a call may leave it out
+    padding = attribute(0.0)  # for rows past a sequence's length
+    # If the value is linear in one softmax's one mix: the arrays for each split's value, maximum and sum.
+    partials = attribute(None)

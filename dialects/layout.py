@@ -13,7 +13,7 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-Shape = tuple[int, int]
+from .axes import Shape as Shape
 
 WARP_LANES = 32
 WARPGROUP_WARPS = 4

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mlir import ir
 
+from .axes import EXTENTS, Shape, joint_shape, other_axis
 from .creation import in_step
 from .declare import ANY, INTEGER, TILE, Dialect, Op, attribute, operand, region, result
 from .types import element_of, i32, integer, scalar, shape_of, tile_type
@@ -14,11 +16,11 @@ from .warp import special_register
 
 dialect = Dialect("tile")
 
-# On an scf.for: its iterations are tiles of `rows` keys, and one whose masks keep nothing changes nothing.
-# Unless `masked`, its masks hide only the keys past the end.
-KEY_LOOP = "tile.key_loop"
-GIVEN = "given_"  # before a scratch array's name in a formula: the address that the call gave for it, or 0
-SEQUENCE_FIELDS = ("q_len", "q_rows", "q_start", "q_offset", "kv_len", "kv_start", "kv_offset")
+# On an scf.for: its iterations are tiles of `rows` streamed tokens, and one whose masks keep nothing changes
+# nothing. Unless `masked`, its masks hide only the tokens past the end.
+STREAM = "tile.stream"
+SEQUENCE_FIELDS = ("length", "rows", "start", "offset")
+COMBINE: dict[str, Callable[[Val, Val], Val]] = {"sum": Val.__add__, "max": Val.max_or_nan, "min": Val.min}
 
 
 @dialect.op("argument", pure=True)
@@ -43,24 +45,30 @@ class Scratch(Op):
 
 @dialect.op("work")
 class Work(Op):
-    """Run the body once for each (batch, head block, query tile), in any order and in parallel.
+    """Run the body once for each (batch, head block, resident tile), in any order and in parallel.
 
-    With six more arguments, it runs once for each split of the keys: (split, splits, first partial row,
-    start, end, parts). If the keys are cut into `parts`, the split has those from `start` to before `end`.
+    With six more arguments, it runs once for each split of the streamed axis: (split, splits, first partial
+    row, start, end, parts). If that axis is cut into `parts`, the split has those from `start` to before
+    `end`.
     """
 
+    resident = attribute("query")
     head_blocks = attribute()
-    tokens = attribute()  # query tokens in a tile
-    key_bytes = attribute()  # read for each key by the blocks of one KV head
+    tokens = attribute()  # in a resident tile
+    streamed_bytes = attribute()  # read for each streamed token by the blocks of one of its heads
     ctas = attribute(1)  # that run each item together
     body = region()
+
+    @property
+    def streamed(self) -> str:
+        return other_axis(self.resident)
 
     @property
     def is_split(self) -> bool:
         return len(self.body.arguments) > 3
 
     def verify(self) -> None:
-        self.require(len(self.body.arguments) in (3, 9), "the body takes 3 arguments, or 9 if keys are split")
+        self.require(len(self.body.arguments) in (3, 9), "the body takes 3 arguments, or 9 if it is split")
 
 
 @dialect.op("await_launch")
@@ -78,13 +86,15 @@ class Claim(Op):
 
 @dialect.op("sequence", pure=True)
 class Sequence(Op):
-    """A length, start or offset of one sequence. `q_rows` counts its output rows, padding included."""
+    """A length, start or offset of one sequence's queries or keys. `rows` counts its padding too."""
 
     batch = operand(INTEGER)
+    axis = attribute()
     field = attribute()
     value = result(INTEGER)
 
     def verify(self) -> None:
+        self.require(self.axis in EXTENTS, 'axis must be "query" or "key"')
         self.require(self.field in SEQUENCE_FIELDS, f"field must be one of {', '.join(SEQUENCE_FIELDS)}")
 
 
@@ -106,8 +116,13 @@ class Broadcast(Op):
     value = result(TILE)
 
     def verify(self) -> None:
-        extents = zip(shape_of(self.source.type), shape_of(self.value.type), strict=True)
-        self.require(all(old in (1, new) for old, new in extents), "only extents of 1 can grow")
+        source, whole = shape_of(self.source.type), shape_of(self.value.type)
+        grows = (
+            joint_shape([source, whole]) == whole
+            if min(whole) < 0
+            else all(old in (1, new) for old, new in zip(source, whole))
+        )
+        self.require(grows, "only extents of 1 can grow")
 
 
 @dialect.op("slice", pure=True)
@@ -121,6 +136,45 @@ class Slice(Op):
     def verify(self) -> None:
         (rows, width), (all_rows, depth) = shape_of(self.value.type), shape_of(self.source.type)
         self.require(rows == all_rows and self.start + width <= depth, "the slice must lie inside its source")
+
+
+@dialect.op("concat", pure=True)
+class Concat(Op):
+    """The columns of each part in turn."""
+
+    parts = operand(TILE, "variadic")
+    value = result(TILE)
+
+    def verify(self) -> None:
+        columns = sum(shape_of(part.type)[1] for part in self.parts)
+        self.require(columns == shape_of(self.value.type)[1], f"the result must have {columns} columns")
+
+
+@dialect.op("transpose", pure=True)
+class Transpose(Op):
+    """A column vector as a row vector. Its source must come from another role, through a slot."""
+
+    source = operand()
+    value = result()
+
+    def verify(self) -> None:
+        rows, columns = shape_of(self.source.type)
+        self.require(columns == 1 and shape_of(self.value.type) == (1, rows), "needs n x 1, and gives 1 x n")
+
+
+@dialect.op("row", pure=True)
+class Row(Op):
+    """array[indices] for each row, from column `start`. Columns from `depth` on are unspecified.
+
+    The indices are treated as a lookup's. The last axis is contiguous, and each row is aligned to 16 bytes.
+    """
+
+    indices = operand(TILE, "variadic")
+    array = attribute()
+    stored = attribute()
+    start = attribute(0)
+    depth = attribute()
+    value = result(TILE)
 
 
 @dialect.op("lookup", pure=True)
@@ -141,7 +195,8 @@ class TileSource(Op):
     depth = attribute()
     heads = attribute(1)
     multicast = attribute(False)  # every CTA of the cluster wants this same tile
-    page_size = attribute(None)  # if set, `token` is a position in the sequence's pages
+    page_table = attribute(None)  # if set, `token` is a position in the sequence's pages
+    page_size = attribute(None)
 
 
 @dialect.op("load", pure=True)
@@ -165,6 +220,7 @@ class Store(Op):
     array = attribute()
     start = attribute(0)
     depth = attribute(None)  # of the array: later columns are padding
+    contiguous = attribute(False)  # the last index's stride is 1, so addresses differ by immediates
 
     def verify(self) -> None:
         rows = (shape_of(self.value.type)[0], 1)
@@ -282,8 +338,8 @@ def argument(formula: str, type_: ir.Type | None = None) -> Val:
         return Argument.emit(type_ or i32(), formula=formula)
 
 
-def sequence(batch: Any, field: str) -> Val:
-    return Sequence.emit(i32(), batch, field=field)
+def sequence(batch: Any, axis: str, field: str = "length") -> Val:
+    return Sequence.emit(i32(), batch, axis=axis, field=field)
 
 
 def iota(rows: int, columns: int, ctas: int = 1, repeat: int = 1) -> Val:
@@ -304,9 +360,27 @@ def lookup(array: str, stored: str, element: ir.Type, indices: list[Any], in_ran
     return Lookup.emit(type_, *spread, array=array, stored=stored, in_range=in_range)
 
 
-def store(array: str, value: Val, valid: Any, indices: list[Any], **columns: Any) -> None:
+def row(
+    array: str, stored: str, element: ir.Type, shape: Shape, indices: list[Val], start: int, depth: int
+) -> Val:
+    spread = (broadcast(index, (shape[0], 1)) for index in indices)
+    return Row.emit(tile_type(shape, element), *spread, array=array, stored=stored, start=start, depth=depth)
+
+
+def columns(source: Val, wanted: range) -> Val:
+    if len(wanted) == source.shape[1]:
+        return source
+    return Slice.emit(tile_type((source.shape[0], len(wanted)), source.element), source, start=wanted.start)
+
+
+def concat(parts: list[Val]) -> Val:
+    shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
+    return parts[0] if len(parts) == 1 else Concat.emit(tile_type(shape, parts[0].element), *parts)
+
+
+def store(array: str, value: Val, valid: Any, indices: list[Any], **options: Any) -> None:
     rows = (value.shape[0], 1)
-    Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **columns)
+    Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **options)
 
 
 def reduce_rows(kind: str, source: Val, partials: int = 1) -> Val:

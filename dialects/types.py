@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from attnc.errors import CompileError
+
 from .attributes import to_attribute, to_python
+from .axes import EXTENTS, NAMES
 from .layout import Layout, Shape
 
-WHOLE_SEQUENCE = ir.ShapedType.get_dynamic_size()
+_WHOLE_SEQUENCE = ir.ShapedType.get_dynamic_size()
 
 _SPELLINGS = {"bool": "i1", "u8": "i8", "e4m3": "f8E4M3FN"}
 
@@ -54,11 +57,27 @@ def shape_of(type_: ir.Type) -> Shape:
     """Return (rows, columns); a scalar counts as (1, 1)."""
     if is_tile(type_) or is_slot(type_):
         rows, columns = type_.shape
-        return rows, columns
+        return (rows, columns) if rows > 0 and columns > 0 else _named_shape(type_)
     return 1, 1
 
 
+def _named_shape(type_: ir.Type) -> Shape:
+    names = iter(str(type_.encoding).strip('"').split(","))
+    try:
+        rows, columns = (
+            EXTENTS[next(names, "")] if size == _WHOLE_SEQUENCE else size for size in type_.shape
+        )
+    except KeyError:
+        raise CompileError(f'error: {type_} must name the axis of each ?, as in "query,key"') from None
+    return rows, columns
+
+
 def tile_type(shape: Shape, element: ir.Type, layout: Layout | None = None) -> ir.Type:
+    if min(shape) < 0:
+        names = to_attribute(",".join(NAMES[extent] for extent in shape if extent < 0))
+        return ir.RankedTensorType.get(
+            [_WHOLE_SEQUENCE if size < 0 else size for size in shape], element, names
+        )
     encoding = None if layout is None else to_attribute(layout.to_data())
     return ir.RankedTensorType.get(list(shape), element, encoding)
 

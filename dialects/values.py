@@ -7,6 +7,7 @@ from typing import Any
 
 from mlir import ir
 
+from .axes import joint_shape
 from .creation import create, in_step, unwrap
 from .layout import Shape
 from .types import element_of, f32, i32, integer, is_float, is_tile, shape_of, tile_type
@@ -56,6 +57,8 @@ def undefined(element: ir.Type, shape: Shape) -> Val:
 
 def common_shape(values: Sequence[Val]) -> Shape:
     shapes = [value.shape for value in values]
+    if any(min(shape) < 0 for shape in shapes) and (by_name := joint_shape(shapes)):
+        return by_name
     rows, columns = (next((shape[axis] for shape in shapes if shape[axis] != 1), 1) for axis in (0, 1))
     return rows, columns
 

@@ -1,19 +1,18 @@
 """Attention as whole-sequence mathematics, for one head of one sequence."""
 
 from attnc.compiler.lang import inf, program, softmax, where
-from attnc.compiler.lang.operands import Operand
 from attnc.compiler.lang.tracing import Position
 from attnc.compiler.lang.value import Value
 
 
 @program
-def softmax_attention(q: Operand, k: Operand, v: Operand, at: Position) -> Value:
+def softmax_attention(q: Value, k: Value, v: Value, at: Position) -> Value:
     scores = at.score((q @ k.T) * at.scale)
     return softmax(where(at.visible, scores, -inf), sink=at.sink) @ v
 
 
 @program
-def latent_attention(q: Operand, k: Operand, k_rope: Operand | None, at: Position) -> Value:
+def latent_attention(q: Value, k: Value, k_rope: Value | None, at: Position) -> Value:
     """A key is 512 latent values, which are its value too, then 64 rotary ones.
 
     The rotary values are an array of their own where they are stored in another type. Their term comes first

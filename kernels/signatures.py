@@ -195,7 +195,10 @@ def _table(name: str, source: Source) -> Iterator[Declaration]:
     sizes: list[int | str | None] = [None] * source.ndim
     sizes[-1:] = sizes[-1:] if source.row_length is None else [source.row_length]
     if source.size_of_axis is None:
-        yield Array(name, name, (source.dtype,), extents(*sizes), remedy=", which it was compiled for")
+        remedy = ", which it was compiled for"
+        yield Array(name, name, (source.dtype,), extents(*sizes), tiled=source.by_rows, remedy=remedy)
+        for axis in range(source.ndim - 1) if source.by_rows else ():
+            yield Refusal(f"{HAS_WORK} and not {name}_size{axis}", "give it at least one row", about=name)
         return
     sizes[source.size_of_axis] = f"{name}_extent"
     yield Array(name, name, tuple(dict.fromkeys([source.dtype, *ELEMENT_BYTES])), extents(*sizes), "shape")

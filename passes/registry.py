@@ -9,6 +9,7 @@ from mlir import ir
 
 from attnc.dialects import pipe
 from attnc.dialects.attributes import attributes_of, to_python
+from attnc.dialects.axes import EXTENTS, other_axis
 from attnc.dialects.declare import Op
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.traversal import ops_in, walk
@@ -45,6 +46,19 @@ class Kernel:
         self.target = Settings(module, "attn.target")
         self.schedule = Settings(module, "attn.schedule")
         self.problem = Settings(module, "attn.problem")
+        self._axes = {name: Settings(module, f"attn.{name}") for name in EXTENTS}
+
+    def axis(self, name: str) -> Settings:
+        """How a sequence's queries or keys are found: the fields of `Axis` in runtime/signature.py."""
+        return self._axes[name]
+
+    @property
+    def resident(self) -> str:
+        return str(self.problem.get("resident", "query"))
+
+    @property
+    def streamed(self) -> str:
+        return other_axis(self.resident)
 
     @property
     def mma(self) -> str:

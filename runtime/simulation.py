@@ -68,9 +68,9 @@ class Simulation:
         try:
             self._launch_all(ptx, launches, regions, omissions)
             if overflows.largest:
-                output, overflows.replaces = ctypes.string_at(*regions["out"][:2]), True
+                output, overflows.replaces = _results(regions), True
                 replace(self, results=None)._launch_all(ptx, launches, regions, omissions)
-                overflows.check(output, ctypes.string_at(*regions["out"][:2]))
+                overflows.check(output, _results(regions))
         finally:
             before_rounding.reset(token)
 
@@ -106,6 +106,11 @@ class Simulation:
                 )
             if self.results is not None:
                 self.results.append(result)
+
+
+def _results(regions: Mapping[str, tuple[int, int, bool]]) -> bytes:
+    written = (region[:2] for name, region in regions.items() if region[2] and name != "workspace")
+    return b"".join(ctypes.string_at(*region) for region in written)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from attnc.compiler.graph import Node, Problem, in_order
+from attnc.compiler.graph import Node, Output, Problem
 from attnc.compiler.targets import Target
 
 Samples = Sequence[float | None]  # None where a key is masked, or the value is no finite number
@@ -39,15 +39,22 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, x, y: x if condition else y,
     "softmax": lambda score, sink=0.0: score + sink + 1,
     "mix": operator.mul,
+    **dict.fromkeys(("slice", "lse"), lambda x: x),
+    "concat": lambda *parts: sum(part / count for count, part in enumerate(parts, 1)),
 }
 _TYPES: dict[str, Callable[[Any], Any]] = {"bool": bool, "i32": int, "i64": int, "f32": float}
 
 
 def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
     """Return everything but the mathematics, as it is after a trip through JSON."""
-    nodes = list(in_order(problem.output))
-    operands = {node.attrs["array"]: node.attrs for node in nodes if node.op == "operand"}
-    lookups = {node.attrs["array"]: node for node in nodes if node.op == "lookup" and node.args}
+    nodes, (out, *others) = problem.nodes, _outputs(problem)
+    operands = {
+        node.attrs["array"]: node for node in nodes if node.op == "operand" and not node.attrs["block"]
+    }
+    blocks = {
+        node.args[0].attrs.get("array"): node.args[1].attrs.get("block") for node in nodes if node.op == "mul"
+    }
+    lookups = {node.attrs["array"]: node for node in nodes if node.op in ("lookup", "row") and node.args}
     tables = {f"{node.attrs['stored']}[{len(node.args)}]" for node in lookups.values() if _is_table(node)}
     return {
         "target": target.name,
@@ -55,20 +62,25 @@ def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
         "q_heads": problem.q_heads,
         "kv_heads": problem.kv_heads,
         "arrays": {
-            name: [attrs["stored"], attrs["depth"], attrs.get("block")] for name, attrs in operands.items()
+            name: [node.attrs["stored"], node.columns, blocks.get(name)] for name, node in operands.items()
         },
-        "out": [problem.out_dtype, problem.output.shape[1]],
+        "out": [out.stored, out.value.columns, *(output.value.columns for output in others)],
         "tables": sorted(tables),
         "sinks": "sinks" in lookups,
         "page_size": problem.page_size,
-        "ragged_queries": problem.ragged_queries,
+        "ragged_queries": problem.queries.starts is not None,
         "batch_invariant": problem.batch_invariant,
     }
 
 
+def _outputs(problem: Problem) -> list[Output]:
+    """The program's own, without the LSE."""
+    return [output for output in problem.outputs if not output.heads_first]
+
+
 def samples_of(problem: Problem) -> Samples:
     """Run the program on one query and one key at each probe."""
-    nodes, samples = list(in_order(problem.output)), []
+    nodes, samples = problem.nodes, []
     for probe in _probes(problem):
         values: dict[Node, Any] = {}
         for node in nodes:
@@ -78,7 +90,7 @@ def samples_of(problem: Problem) -> Samples:
                 )
             except (ArithmeticError, ValueError):
                 values[node] = math.nan if node.dtype == "f32" else 0
-        result = values[problem.output]
+        result = sum(values[output.value] * count for count, output in enumerate(_outputs(problem), 1))
         samples.append(float(f"{result:.7g}") if math.isfinite(result) else None)
     return samples
 
@@ -123,8 +135,10 @@ def _value(node: Node, args: list[Any], probe: dict[str, Any]) -> Any:
     if node.op == "operand":
         return 1.0
     if node.op == "contract":
-        return probe["product"] * node.args[0].shape[1]
-    if node.op == "lookup":
+        return probe["product"] * node.args[0].columns * args[0] * args[1]
+    if node.op == "reduce":
+        return args[0] * (3 if node.attrs["kind"] == "sum" else 1.5)
+    if node.op in ("lookup", "row"):
         if not _is_table(node):  # sinks and the scales of FP8, which the key tells apart
             return 1.0
         place = sum(args) if args else 1000  # a lookup with no index is a size, or a single number

@@ -61,7 +61,7 @@ _PREDICATES: dict[str, dict[int, Function]] = {
 
 class Interpreter:
     def __init__(self, names: Mapping[str, int], read: Callable[[str], Any]) -> None:
-        """`names` has a sequence's fields and what formulas read. `read` gives an array by its name."""
+        """`names` has fields such as "key.length", and what formulas read. `read` gives an array by name."""
         self._names, self._read = names, read
 
     def formula(self, text: str) -> Any:
@@ -82,7 +82,7 @@ class Interpreter:
         if op.name in _FUNCTIONS:
             return _FUNCTIONS[op.name](*operands)
         if sequence := tile.Sequence.match(op):
-            return self._names[sequence.field]
+            return self._names[f"{sequence.axis}.{sequence.field}"]
         if argument := tile.Argument.match(op):
             return self.formula(argument.formula)
         if iota := tile.Iota.match(op):  # as the cluster's first CTA sees it

@@ -11,10 +11,11 @@ from attnc.compiler.schedule import Schedule
 from attnc.dialects import pipe, tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.creation import step_of
+from attnc.dialects.steps import covers
 from attnc.dialects.traversal import blocks_of, ops_in, walk
 from attnc.dialects.types import Slot, element_bytes, element_of, is_slot, shape_of
 from attnc.passes.analysis.slots import slot_sizes
-from attnc.passes.analysis.steps import covers, key_loops
+from attnc.passes.analysis.steps import streaming_loops
 from attnc.passes.pipe.allocate_smem import BARRIER_BYTES
 from attnc.passes.registry import channels_of, find
 
@@ -99,10 +100,10 @@ class Structure:
 def structure_of(inputs: Inputs) -> Structure:
     with lowering(inputs) as stages:
         (item,) = find(function := stages.run_until("schedule-work"), tile.Work)
-        work = Work(item.tokens, item.head_blocks, item.ctas, item.key_bytes)
-        keys = get_attribute(key_loops(function)[0].op, tile.KEY_LOOP)["rows"]
+        work = Work(item.tokens, item.head_blocks, item.ctas, item.streamed_bytes)
+        keys = get_attribute(streaming_loops(function)[0].op, tile.STREAM)["rows"]
         function = stages.run_until("lower-channels")
-        ops = [op for loop in key_loops(function) for op in _executed(loop.body)]
+        ops = [op for loop in streaming_loops(function) for op in _executed(loop.body)]
         fills = (pipe.ExpectBytes.match(op) or pipe.Gather.match(op) for op in ops)
         loaded = sum(pipe.slot_size(fill.slot.type) for fill in fills if fill)
         trip = Trip(inputs.schedule.query_rows * inputs.schedule.row_tiles, keys, _products(ops), loaded)
@@ -145,7 +146,7 @@ def _product(mma: pipe.Tcgen05Mma | pipe.Wgmma | pipe.MmaSync) -> Product:
 
 
 def _role(role: pipe.Role, channels: dict[str, pipe.Channel], schedule: Schedule) -> Role:
-    in_loop = [op for loop in key_loops(role.op) for op in _executed(loop.body)]
+    in_loop = [op for loop in streaming_loops(role.op) for op in _executed(loop.body)]
     acquires = filter(None, map(pipe.Acquire.match, in_loop))
     waits = sum(op.name == pipe.Wait.op_name for op in in_loop)
     waits += sum(not channels[acquire.channel].self_timed for acquire in acquires)
@@ -162,7 +163,9 @@ def _channels(function: ir.Operation) -> tuple[Channel, ...]:
         return tuple(role.name for role in roles if any(op.channel == name for op in find(role.op, kind)))
 
     types = {acquire.channel: acquire.slot.type for acquire in find(function, pipe.Acquire)}
-    in_loop = {acquire.channel for loop in key_loops(function) for acquire in find(loop.op, pipe.Acquire)}
+    in_loop = {
+        acquire.channel for loop in streaming_loops(function) for acquire in find(loop.op, pipe.Acquire)
+    }
     return tuple(
         Channel(
             name,

@@ -17,7 +17,7 @@ from attnc.dialects.layout import ceil_div
 from attnc.dialects.traversal import walk
 from attnc.errors import ArgumentError
 from attnc.passes.analysis.intervals import Bounds, point
-from attnc.passes.analysis.steps import key_loops
+from attnc.passes.analysis.steps import streaming_loops
 from attnc.passes.registry import Kernel, find
 
 from .interpreter import Interpreter
@@ -45,8 +45,8 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
     problem, _, schedule = inputs
     with lowering(inputs) as stages:
         function = stages.run_until("bound-loops")
-        (work,), (loop,) = find(function, tile.Work), key_loops(function)
-        facts = get_attribute(loop.op, tile.KEY_LOOP)
+        (work,), (loop,) = find(function, tile.Work), streaming_loops(function)
+        facts = get_attribute(loop.op, tile.STREAM)
         items, trips = ceil_div(q_len, work.tokens), ceil_div(kv_len, facts["rows"])
         shape = (items, schedule.row_tiles, trips, schedule.key_tiles)
         if (total := int(np.prod(shape))) > MOST_TILES:
@@ -68,7 +68,14 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
             place = (0, head_block, np.arange(first, first + len(chunk))[:, None, None, None])
             given = {**dict(zip(work.body.arguments, place)), index.ssa: np.arange(trips)[:, None, None]}
             sides = [np.broadcast_to(x[..., 0, 0], (len(chunk), trips)) for x in planner.run(roots, given)]
-            must_keep, may_keep = np.stack(sides[::2]), np.stack(sides[1::2])  # [part, work item, trip]
+            by_mask = [
+                np.stack(side).reshape(-1, len(masks) // (shape[1] * shape[3]), len(chunk), trips)
+                for side in (sides[::2], sides[1::2])
+            ]
+            must_keep, may_keep = (
+                np.asarray(by_mask[0].all(1)),
+                np.asarray(by_mask[1].any(1)),
+            )  # [part, work item, trip]
             # A trip is skipped only if no part of it may keep a key. Each part is masked, or not, by itself.
             visited = may_keep.any(0) | (not facts["masked"])
             parts = np.where(visited, np.where(must_keep, FULL, PARTIAL), EMPTY)
@@ -86,9 +93,9 @@ def _part(mask: tile.Mask) -> int:
 def _planner(
     kernel: Kernel, main: ir.Operation, q_len: int, kv_len: int, read: Callable[[str], Any]
 ) -> Interpreter:
-    pages = ceil_div(kv_len, kernel.problem.get("page_size") or 1)
-    names = dict.fromkeys(tile.SEQUENCE_FIELDS, 0) | {"q_len": q_len, "q_rows": q_len, "kv_len": kv_len}
-    names |= {"q_offset": kv_len - q_len, "batch": 1, "k_size1": kv_len, "page_table_size1": pages}
+    names = {f"{axis}.{field}": 0 for axis in ("query", "key") for field in tile.SEQUENCE_FIELDS}
+    names |= {"query.length": q_len, "query.rows": q_len, "query.offset": kv_len - q_len}
+    names |= {"key.length": kv_len, "batch": 1, "max_kv_len": kv_len}
     scratch = {array.array: array for array in kernel.find(tile.Scratch)}
 
     @cache

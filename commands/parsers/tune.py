@@ -9,8 +9,6 @@ from pathlib import Path
 
 from attnc.errors import ArgumentError, DeviceError
 
-_SM_COUNTS = {"sm_100a": 148, "sm_90a": 132, "sm_80": 108}  # of a B200, an H100 SXM or H200, and an A100
-
 
 def add(commands: argparse._SubParsersAction) -> None:
     tune = commands.add_parser("tune", help="search for a faster schedule, and store it for later calls")
@@ -73,7 +71,7 @@ def _table(text: str) -> tuple[str, str]:
 
 def _tune(arguments: argparse.Namespace) -> int:
     from attnc._targets import target_for
-    from attnc.compiler.targets import find_target
+    from attnc.compiler.targets import TARGETS, find_target
     from attnc.runtime.driver import open_gpu
     from attnc.tunings import store
 
@@ -97,8 +95,8 @@ def _tune(arguments: argparse.Namespace) -> int:
 
     if arguments.prepare or arguments.estimate:
         if arguments.target is None:
-            raise ArgumentError(f"name the other GPU's --target, one of {', '.join(_SM_COUNTS)}")
-        job = job_on(arguments.target, arguments.sm_count or _SM_COUNTS[find_target(arguments.target).name])
+            raise ArgumentError(f"name the other GPU's --target, one of {', '.join(TARGETS)}")
+        job = job_on(arguments.target, arguments.sm_count or find_target(arguments.target).sm_count)
         if arguments.estimate:
             return 0 if run.estimate(job, arguments.store, arguments.candidates, arguments.jobs) else 1
         run.prepare(job, arguments.prepare, arguments.candidates, arguments.jobs)

@@ -11,7 +11,7 @@ from typing import Any
 
 from attnc.compiler import cache
 from attnc.compiler.compiled import Compiled
-from attnc.compiler.graph import Node, Problem, in_order
+from attnc.compiler.graph import Node, Problem
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.errors import ArgumentError, Error
@@ -43,7 +43,7 @@ class _Compiler:
 
 class Compilers:
     def __init__(self, job: Job, count: int) -> None:
-        nodes = list(in_order(job.problem.output))
+        nodes = job.problem.nodes
         self._workers = [Worker(_Compiler, nodes, job.problem, job.target) for _ in range(count)]
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._workers:

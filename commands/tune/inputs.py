@@ -61,9 +61,10 @@ class Inputs:
         self.trace = replace(job.trace, sources=placed)
 
     def poisoned_out(self) -> Any:
-        problem = self._job.problem
-        shape = (*self.arguments["q"].shape[:-1], problem.output.shape[1])
-        return self._arrays.full(shape, np.nan, problem.out_dtype)
+        output = self._job.problem.outputs[0]
+        return self._arrays.full(
+            (*self.arguments["q"].shape[:-1], output.value.columns), np.nan, output.stored
+        )
 
     def operands(self, sequence: int, rows: np.ndarray, kv_head: int, heads: slice) -> dict[str, np.ndarray]:
         """Return in float64 some rows of `heads` as [heads, rows, depth], and their keys as [keys, depth]."""

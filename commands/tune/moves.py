@@ -288,7 +288,7 @@ def _other_defaults(schedule: Schedule, job: Job) -> Iterator[Change]:
     others = {f"the default for {length} queries": default_for(job.problem, job.target, length)}
     if job.problem.page_size:
         for size in (1, 128):
-            problem = replace(job.problem, page_size=size)
+            problem = replace(job.problem, keys=replace(job.problem.keys, page_size=size))
             others[f"the default for pages of {size}"] = default_for(problem, job.target, job.entry)
     for name, other in others.items():
         own = {

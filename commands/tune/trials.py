@@ -37,9 +37,9 @@ class Trials:
         return self._job.kernel(schedule, self._inputs.trace)
 
     def _run(self, schedule: Schedule) -> tuple[Any, Any]:
-        out, has_lse = self._inputs.poisoned_out(), self._job.trace.has_softmax
+        out, has_lse = self._inputs.poisoned_out(), len(self._job.trace.softmaxes) == 1
         results = self._kernel(schedule)(**self._inputs.arguments, out=out, return_lse=has_lse)
-        return out, results[1] if has_lse else None
+        return out, results[-1] if has_lse else None
 
     def fault_of(self, schedule: Schedule) -> str | None:
         """Say what is wrong with a schedule's result, if anything is."""
@@ -54,6 +54,7 @@ class Trials:
             return "a row is not finite, or is far from the default schedule's"
         if self._job.spec.batch_invariant and work.batch > 1:
             alone = self._kernel(schedule)(**first_sequence(self._inputs.arguments))
+            alone = alone[0] if isinstance(alone, tuple) else alone
             if not bool((alone == out[: len(alone)]).all()):
                 return "a sequence's bits depend on the rest of the batch"
         return None

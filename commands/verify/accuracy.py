@@ -51,9 +51,11 @@ def judge(expected: Expected, out: Any, lse: Any = None, least_baseline_error: f
     lse_absolute = LSE_ABSOLUTE
     if expected.dtype == E4M3:
         factor, lse_absolute = BASELINE_FACTOR_WITH_FP8_MMAS, LSE_ABSOLUTE_WITH_FP8_MMAS
-    allowed = factor * float(np.abs(expected.baseline - expected.out).max(initial=least_baseline_error))
-    tolerance = allowed + _last_place(expected.out, dtype_name(out))
-    tolerance[expected.lse == -np.inf] = 0
+    is_exact = np.isinf(expected.out)  # as the maximum of no scores is
+    right, baseline = (np.where(is_exact, 0, each) for each in (expected.out, expected.baseline))
+    allowed = factor * float(np.abs(baseline - right).max(initial=least_baseline_error))
+    tolerance = allowed + _last_place(right, dtype_name(out))
+    tolerance[is_exact | ((expected.lse == -np.inf)[..., None] & (right == 0))] = 0
 
     problems = []
     if not np.isfinite(allowed):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class _Mathematics:
     score: Function | None
     sinks: Any
     weights: Function | None
+    program: Function | None = None
+    output: int = 0
 
     def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], dtype: str | None) -> tuple[Any, Any]:
         """Take [heads, tokens, depth] arrays. With a `dtype`, round as that type's baseline does.
@@ -59,6 +62,8 @@ class _Mathematics:
         def stored(values: Any) -> Any:
             return values if dtype == TF32 else operand(values)
 
+        if self.program is not None:
+            return self._run_program(q, k, v, where, dtype)
         xp = self.arithmetic.module
         (heads, rows, depth), (kv_heads, keys, _) = q.shape, k.shape
         grouped = operand(q).reshape(kv_heads, heads // kv_heads * rows, depth)
@@ -77,6 +82,31 @@ class _Mathematics:
             weights = operand(terms) / total if dtype == TF32 else operand(terms / total)
         out = weights.reshape(kv_heads, heads // kv_heads * rows, keys) @ operand(v)
         return stored(out).reshape(heads, rows, v.shape[2]), lse
+
+    def _run_program(
+        self, q: Any, k: Any, v: Any, where: tuple[Any, ...], dtype: str | None
+    ) -> tuple[Any, Any]:
+        """On NumPy arrays, one head at a time. The LSE is that of the last scores that it makes."""
+        assert self.program is not None
+        outs, lses = [], []
+        for head, kv_head in ((head, head * len(k) // len(q)) for head in range(len(q))):
+            place, shape = (int(where[0].item()), head, where[2][0], where[3][0]), (q.shape[1], k.shape[1])
+            seen: list[Any] = []
+
+            def score(scores: Any, place: Any = place, seen: Any = seen) -> Any:
+                seen.append(scores if self.score is None else self.score(scores, *place) + 0 * scores)
+                return seen[-1]
+
+            visible = np.broadcast_to(True if self.mask is None else self.mask(*place) != 0, shape)
+            at = SimpleNamespace(head=head, kv_head=kv_head, query=place[2], key=place[3], scale=self.scale)
+            vars(at).update(visible=visible, score=score, sink=self.sinks[head])
+            outs.append(np.asarray(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output]))
+            lses.append(np.where(visible, np.asarray(seen[-1]), -math.inf))
+        out = np.stack(outs)
+        is_rounded = dtype not in (None, TF32)
+        return self.arithmetic.rounded(out, str(dtype)) if is_rounded else out, self._softmax(np.stack(lses))[
+            2
+        ]
 
     def _softmax(self, scores: Any) -> tuple[Any, Any, Any]:
         """Return the unnormalized weights, what divides them, and the LSE."""
@@ -111,12 +141,15 @@ def reference(
     kv_offset: Any = None,
     rows: Sequence[int] | None = None,
     weights: Function | None = None,
+    program: Function | None = None,
+    output: int = 0,
     fp8_mmas: bool = False,
     lse_of_rounded: bool = False,
 ) -> Expected:
     """Compute what `attnc.attention` should return for the same NumPy arrays or PyTorch tensors.
 
-    `rows` limits the work to those queries of each sequence. `weights` replaces the softmax. With
+    `rows` limits the work to those queries of each sequence. `weights` replaces the softmax. A `program` is
+    one of `programs.py`, and `output` picks one of its results. With
     `lse_of_rounded`, the LSE is that of Q and K once they are rounded to the MMAs' type.
     """
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
@@ -129,13 +162,14 @@ def reference(
         score,
         arithmetic.wide([-math.inf] * heads if sinks is None else sinks),
         weights,
+        program,
+        output,
     )
     q_spans = _spans(q, cu_seqlens_q, q_lens, None)
     kv_spans = _spans(k, cu_seqlens_k, kv_lens, page_table)
     q_offsets, kv_offsets = _per_sequence(q_offset, len(q_spans)), _per_sequence(kv_offset, len(q_spans))
 
-    no_index, no_out = np.zeros(0, np.int64), np.zeros((0, heads, v.shape[-1]))
-    pieces = [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
+    pieces = []
     for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
         pages = None if page_table is None else page_table[b]
         keys = _dequantized(arithmetic, tokens_of(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
@@ -159,9 +193,11 @@ def reference(
                     _, lse = mathematics.attend(rounded_q, rounded_k, values, where, None)
             out, baseline, lse = (arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse))
             pieces.append((np.full(len(chunk), b), q_start + chunk, out, baseline, lse))
+    no_index, no_out = np.zeros(0, np.int64), np.zeros((0, heads, v.shape[-1]))
+    pieces = pieces or [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
     sequences, tokens, out, baseline, lse = (np.concatenate(column) for column in zip(*pieces, strict=True))
     padding = None if q_lens is None else np.arange(q.shape[1]) >= np.array(q_lens.tolist())[:, None]
-    return Expected(sequences, tokens, out, baseline, lse, dtype, score is not None, padding)
+    return Expected(sequences, tokens, out, baseline, lse, dtype, (score or program) is not None, padding)
 
 
 def _spans(array: Any, offsets: Any, lengths: Any, page_table: Any) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ import numpy as np
 from . import storage
 from .arrays import NUMPY, Arrays
 from .latent import has_fp8_mmas, mla_reference
+from .programs import ProgramTwins
 from .reference import Expected, reference
 from .variants import MASKS, SCORES, Extents, Twins
 
@@ -33,6 +34,7 @@ class Scenario:
     dtype: str = "bf16"
     mask: str | None = None  # a key of MASKS
     score: str | None = None  # a key of SCORES
+    program: str | None = None  # a key of PROGRAMS
     sinks: bool = False
     ragged: bool = False  # otherwise unequal lengths are padded
     ragged_keys: bool | None = None  # by default, unpaged keys are stored as the queries are
@@ -79,6 +81,9 @@ class Scenario:
             arguments["mask"] = MASKS[self.mask](at)
         if self.score:
             arguments["score"] = SCORES[self.score](at)
+        if self.program:
+            depths = self.depth, self.v_depth or self.depth
+            arguments["program"] = ProgramTwins.drawn(self.program, self.heads, *depths, random)
         return arguments
 
     def _store_queries(self, lengths: np.ndarray) -> tuple[storage.Storage, Arguments]:
@@ -127,7 +132,7 @@ def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
     """Return the arguments for attnc, with `put` applied to each array."""
 
     def place(value: Any) -> Any:
-        if isinstance(value, Twins):
+        if isinstance(value, Twins | ProgramTwins):
             return value.build(put)
         return put(value) if isinstance(value, np.ndarray) else value
 
@@ -152,7 +157,7 @@ def expected_for(arguments: Arguments, target: str = "", **options: Any) -> Expe
     `target` matters only to MLA, where it decides whether the MMAs are FP8.
     """
     plain: Arguments = {
-        name: value.plain if isinstance(value, Twins) else value
+        name: value.plain if isinstance(value, Twins | ProgramTwins) else value
         for name, value in arguments.items()
         if name not in ("num_splits", "batch_invariant", "out", "out_dtype", "workspace")
     }

@@ -1,11 +1,11 @@
 """The tracing language: Python functions become the graphs of `compiler/graph.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from math import inf
 from typing import Any
 
-from . import eager, frameworks, functions, operands, value  # noqa: F401 (frameworks adds the operators' meanings)
+from . import eager, frameworks, functions, matrices, value  # noqa: F401 (frameworks adds the operators' meanings)
 from .functions import kv_len, kv_offset, q_len, q_offset
 from .protocols import Traced
 from .rows import over_rows
@@ -44,12 +44,19 @@ sigmoid = _traced_or_real(functions.sigmoid)
 sin = _traced_or_real(functions.sin)
 sqrt = _traced_or_real(functions.sqrt)
 tanh = _traced_or_real(functions.tanh)
-softmax = _traced_or_real(operands.softmax, takes_rows=False)
+softmax = _traced_or_real(matrices.softmax, takes_rows=False)
 where = _traced_or_real(value.where)
+
+
+def concat(parts: Sequence[Any], axis: int = -1) -> Any:
+    """Put `parts` side by side, as the columns of one matrix."""
+    return (eager if current_recording() is None else matrices).concat(parts, axis)
+
 
 __all__ = [
     "ceil",
     "clamp",
+    "concat",
     "cos",
     "exp",
     "exp2",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -77,6 +77,11 @@ def rsqrt(x: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     small = exp(-abs(x * 1.0))  # which cannot overflow
     return where(x >= 0, 1.0, small) / (1 + small)
+
+
+def concat(parts: Sequence[Any], axis: int = -1) -> Any:
+    module, arrays = _together(*parts)
+    return module.concatenate(arrays, axis)
 
 
 def softmax(scores: Any, sink: Any = None) -> Any:

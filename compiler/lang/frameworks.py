@@ -10,11 +10,10 @@ from typing import Any
 from attnc.dtypes import dtype_name
 
 from . import functions as f
-from . import rows
+from . import matrices, rows
 from .lines import trace_error
-from .operands import Operand, mix
-from .protocols import FUNCTIONS, Traced
-from .sources import SCALAR_OF_STORED
+from .protocols import ATTRIBUTES, FUNCTIONS
+from .sources import SCALAR_OF_STORED, has_matrices
 from .value import Value, apply, as_value, cast, where
 
 
@@ -55,9 +54,20 @@ def _where(condition: Any, input: Any, other: Any) -> Value:
     return where(condition, input, other)
 
 
-def _extreme(op: str) -> Callable[..., Any]:
+def _reduction(of_entries: Callable[..., Value], of_matrix: Callable[..., Value]) -> Callable[..., Any]:
+    short = rows.reduction(of_entries)
+
+    def reduced(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_matrices() and not matrices.is_short(x):
+            return matrices.reduction(of_matrix, x, *args, **kwargs)
+        return short(x, *args, **kwargs)
+
+    return reduced
+
+
+def _extreme(op: str, reduced: Callable[..., Any]) -> Callable[..., Any]:
     """`max` takes a second tensor in PyTorch, but a plain integer there is an axis, as in NumPy."""
-    pairwise, reduced = rows.over_rows(partial(apply, op)), rows.reduction(partial(rows.fold, op))
+    pairwise = rows.over_rows(partial(apply, op))
 
     def extreme(x: Any, *args: Any, **kwargs: Any) -> Any:
         if "other" in kwargs or (args and not isinstance(args[0], (int, tuple, type(None)))):
@@ -68,11 +78,18 @@ def _extreme(op: str) -> Callable[..., Any]:
 
 
 def _product(a: Any, b: Any) -> Value:
-    if isinstance(b, Operand) or (isinstance(a, Value) and not isinstance(b, Traced)):
-        return mix(a, b)
-    return rows.dot(a, b)
+    is_matrix = has_matrices() and (type(a) is Value or type(b) is Value)
+    return matrices.product(a, b) if is_matrix else rows.dot(a, b)
 
 
+def _subscript(thing: Any, index: Any) -> Any:
+    return matrices.subscript(thing, index) if has_matrices() else rows.subscript(thing, index)
+
+
+_EXTREMES = {
+    "max": _reduction(partial(rows.fold, "max"), matrices.largest),
+    "min": _reduction(partial(rows.fold, "min"), lambda x, over: -matrices.largest(-x, over)),
+}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": _with_alpha("add"),
     "sub subtract": _with_alpha("sub"),
@@ -136,21 +153,31 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "new_ones": lambda x, size=(), **options: _filled(x, 1, **options),
 }
 _ON_WHOLE_ROWS: dict[str, Callable[..., Any]] = {
-    "any": rows.reduction(rows.any_of),
-    "all": rows.reduction(rows.all_of),
-    "sum": rows.reduction(rows.total),
-    "mean": rows.reduction(lambda entries: rows.total(entries) / len(entries)),
-    **{f"a{op}": rows.reduction(partial(rows.fold, op)) for op in ("min", "max")},
-    **{op: _extreme(op) for op in ("min", "max")},
+    "any": _reduction(rows.any_of, lambda x, over: matrices.largest(cast(x != 0, "f32"), over) > 0),
+    "all": _reduction(rows.all_of, lambda x, over: ~(matrices.largest(cast(x == 0, "f32"), over) > 0)),
+    "sum": _reduction(rows.total, matrices.total),
+    "mean": _reduction(lambda entries: rows.total(entries) / len(entries), matrices.mean),
+    "logsumexp": partial(matrices.reduction, matrices.log_sum_exp),
+    **{f"a{op}": reduced for op, reduced in _EXTREMES.items()},
+    **{op: _extreme(op, reduced) for op, reduced in _EXTREMES.items()},
+    "concat concatenate cat": matrices.concat,
+    "softmax": lambda x, dim=-1: matrices.reduction(lambda x, over: matrices.softmax(x), x, dim),
     "dot vdot inner vecdot": rows.dot,
     "matmul": _product,
     "isin": rows.isin,
     "unsqueeze expand_dims": rows.unsqueeze,
     "squeeze": rows.squeeze,
-    "getitem": rows.subscript,
+    "getitem": _subscript,
 }
 
 FUNCTIONS.update(
     {name: rows.over_rows(function) for names, function in _ELEMENTWISE.items() for name in names.split()},
     **{name: function for names, function in _ON_WHOLE_ROWS.items() for name in names.split()},
+)
+ATTRIBUTES.update(
+    T=matrices.transpose,
+    mT=matrices.transpose,
+    shape=matrices.shape,
+    depth=lambda x: matrices.shape(x)[-1],
+    values=as_value,  # of PyTorch's max and min
 )

@@ -14,10 +14,11 @@ from typing import Any, NoReturn, Self
 from attnc.dtypes import LONG_NAMES
 
 from .lines import trace_error
-from .sources import current_recording
+from .sources import current_recording, has_matrices
 
 # By their NumPy and PyTorch names. They are written with the operators below, and frameworks.py adds them.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}  # of a program's matrices
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -180,6 +181,8 @@ class Traced(Operators):
             return lambda condition, other: call("where", condition, self, other)
         if name in FUNCTIONS:
             return partial(call, name, self)
+        if name in ATTRIBUTES and has_matrices():
+            return ATTRIBUTES[name](self)
         if name == "dtype":
             long_name = LONG_NAMES[self._scalar_dtype()]
             return getattr(sys.modules["torch"], long_name) if "torch" in sys.modules else long_name

@@ -1,17 +1,37 @@
-"""A table's short last axis in a mask or score function: a traced value for each of its entries."""
+"""A table's last axis.
+
+In a mask or score function it is short, and has a traced value for each entry. In a program it is a row of
+columns, unless it meets both queries and keys, or its length is odd.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from attnc.dialects.axes import joint_shape, shape_over
 from attnc.errors import shown
 
+from ..graph import KEYS, QUERIES, Node, in_order, rebuilt
 from .lines import trace_error
 from .protocols import Traced
-from .sources import SCALAR_OF_STORED, Source, record, source_of, with_row_length
-from .value import Value, apply, as_value, cast, constant, is_array, read
+from .sources import SCALAR_OF_STORED, Source, has_matrices, record, source_of, with_row_length
+from .value import (
+    OPEN,
+    Value,
+    apply,
+    as_value,
+    cast,
+    column_multiple,
+    constant,
+    is_array,
+    known_columns,
+    make,
+    read,
+    readable_by_rows,
+)
 
 LONGEST_ROW = 128
 
@@ -79,9 +99,15 @@ def is_row(thing: Any) -> bool:
     return kind is ShortRow or (is_array(thing) and len(thing.shape) == 1 and thing.shape[0] != 1)
 
 
+def _has_last_axis(thing: Any) -> bool:
+    return thing.node.columns != 1 if type(thing) is Value else is_row(thing)
+
+
 def entries_of(thing: Any, part: slice = slice(None)) -> tuple[Value, ...]:
     if type(thing) is ShortRow:
         return thing._entries[part]
+    if type(thing) is Value and is_from_tables(thing):
+        return tuple(_column(thing, column) for column in range(_short(known_columns(thing)))[part])
     if isinstance(thing, Indexable):
         source, indices = thing._place()
     elif is_array(thing) and len(thing.shape) == 1:
@@ -99,23 +125,90 @@ def entries_of(thing: Any, part: slice = slice(None)) -> tuple[Value, ...]:
         )
     source = with_row_length(source)
     columns = range(source.row_length or 0)[part]
-    if len(columns) > LONGEST_ROW:
-        raise trace_error(
-            f"a row of {len(columns)} values is used whole, and the limit is {LONGEST_ROW}",
-            "give one index for each axis, or compute the result beforehand and index a table of it",
-        )
+    _short(len(columns))
     record(source)  # even an empty row's length is compiled in
     return tuple([read(source, (*indices, constant(column))) for column in columns])
+
+
+def _short(length: int) -> int:
+    if length > LONGEST_ROW:
+        raise trace_error(
+            f"a row of {length} values is used whole, and the limit is {LONGEST_ROW}",
+            "give one index for each axis, or compute the result beforehand and index a table of it",
+        )
+    return length
+
+
+def _has_no_columns(node: Node) -> bool:
+    return node.columns == 1
+
+
+def is_from_tables(value: Value) -> bool:
+    """Whether it has columns, each of which is computed from the same column of some tables."""
+    nodes = [node for node in in_order(value.node, stop=_has_no_columns) if node.columns != 1]
+    return bool(nodes) and not any(node.op in ("operand", "mix", "slice", "concat") for node in nodes)
+
+
+def _column(value: Value, column: int) -> Value:
+    def pick(node: Node) -> Node:
+        if node.op == "row":
+            node = replace(node, op="lookup", args=(*node.args, constant(column).node))
+        return replace(node, shape=shape_over(node.shape))
+
+    return Value(rebuilt(value.node, pick, stop=_has_no_columns))
+
+
+def as_columns(thing: Any) -> Any:
+    """Return a table's row as a value with columns, if it can be read so, and anything else as it is."""
+    if type(thing) is ShortRow:
+        return thing._entries[0] if len(thing._entries) == 1 else thing
+    if not is_row(thing):
+        return thing
+    source, indices = thing._place() if isinstance(thing, Indexable) else (source_of(thing), ())
+    source = with_row_length(source, may_wait=True)
+    shape = joint_shape([(1, source.row_length or OPEN), *(index.node.shape for index in indices)])
+    if shape is None or source.row_length == 0 or (source.row_length or 0) % column_multiple(source.dtype):
+        return read(source, (*indices, constant(0))) if source.row_length == 1 else thing
+    name = record(readable_by_rows(source) if source.row_length else source)
+    return make("row", indices, SCALAR_OF_STORED[source.dtype], shape, array=name, stored=source.dtype)
+
+
+def _in_a_program(things: dict[Any, Any]) -> dict[Any, Any]:
+    """Give the arguments of an elementwise function columns where they can all have them, else short rows."""
+    extents = set()
+    for thing in things.values():
+        parts = (
+            thing._place()[1]
+            if isinstance(thing, Indexable)
+            else thing._entries
+            if type(thing) is ShortRow
+            else (thing,)
+        )
+        extents |= {extent for part in parts if type(part) is Value for extent in part.node.shape}
+    if not extents >= {QUERIES, KEYS}:
+        things = {key: as_columns(thing) for key, thing in things.items()}
+        if not any(map(is_row, things.values())):
+            return things
+    wide = {key: thing for key, thing in things.items() if type(thing) is Value and thing.node.columns != 1}
+    if any(map(is_row, things.values())) and not all(map(is_from_tables, wide.values())):
+        raise trace_error(
+            "this row of a table cannot meet the columns of q, k or v",
+            "give it their width, index it by queries or by keys, and keep its rows to multiples of 16 bytes",
+        )
+    return things | {key: ShortRow(entries_of(thing)) for key, thing in wide.items() if is_from_tables(thing)}
 
 
 def over_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let an elementwise function take rows too."""
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        if not (any(map(is_row, args)) or (kwargs and any(map(is_row, kwargs.values())))):
+        if not any(map(_has_last_axis, (*args, *kwargs.values()))):
             return function(*args, **kwargs)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        given = _in_a_program(given) if has_matrices() else given
         rows = {key: entries_of(thing) for key, thing in given.items() if is_row(thing)}
+        if not rows:
+            return function(*[given.pop(position) for position in range(len(args))], **given)
         lengths = sorted({len(row) for row in rows.values()} - {1}) or [1]
         if len(lengths) > 1:
             raise trace_error(
@@ -241,6 +334,8 @@ def _as_index(thing: Any) -> Value:
             "give one integer for each axis; the last may be sliced",
         )
     index = as_value(thing)
+    if index.node.columns != 1:
+        raise trace_error("a table cannot be indexed by a row of columns", "index it by positions")
     if index.node.dtype == "f32":
         raise trace_error("a table cannot be indexed by a float", "divide with //, or convert with .int()")
     return cast(index, "i32") if index.node.dtype == "bool" else index

@@ -11,7 +11,7 @@ from typing import Any
 from attnc.dtypes import dtype_name
 from attnc.errors import ArgumentError
 
-from ..graph import STORED_DTYPES
+from ..graph import STORED_DTYPES, Node
 from .lines import trace_error
 
 SCALAR_OF_STORED = dict.fromkeys(STORED_DTYPES, "f32") | {
@@ -32,6 +32,7 @@ class Source:
     broadcasts: bool = False  # any index is valid on an axis of size 1
     size_of_axis: int | None = None  # if set, the lookup reads this size instead of the contents
     row_length: int | None = None  # if set, the last axis is compiled in, and calls must keep it
+    by_rows: bool = False  # it is read in vectors, so its rows must be contiguous and aligned
 
     @property
     def label(self) -> str:
@@ -62,6 +63,9 @@ class Recording:
 
     sources: dict[str, Source] = field(default_factory=dict)  # by their lookups' names
     operations: int = 0
+    rounded: str = "bf16"  # the type in which products are taken
+    has_matrices: bool = False  # a program's own code is running, and not a mask or a score function
+    softmaxes: list[Node] = field(default_factory=list)  # those that the program wrote
 
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -70,12 +74,25 @@ current_recording = _recording.get
 
 
 @contextmanager
-def recording() -> Iterator[Recording]:
-    token = _recording.set(started := Recording())
+def recording(rounded: str = "bf16") -> Iterator[Recording]:
+    token = _recording.set(started := Recording(rounded=rounded))
     try:
         yield started
     finally:
         _recording.reset(token)
+
+
+def running() -> Recording:
+    if (found := current_recording()) is None:
+        raise trace_error(
+            "a traced value or a named table meets an array outside attnc, where neither has contents",
+            "to run on real arrays, give attnc.table its array, and write numbers for q_len() and its like",
+        )
+    return found
+
+
+def has_matrices() -> bool:
+    return (found := current_recording()) is not None and found.has_matrices
 
 
 @contextmanager
@@ -92,30 +109,29 @@ def given_shape(tables: Any, name: str | None) -> tuple[int, ...]:
     return tuple(getattr(tables.get(name), "shape", ())) if isinstance(tables, Mapping) else ()
 
 
-def with_row_length(source: Source) -> Source:
-    """Return the source with the size of its last axis compiled in."""
+def with_row_length(source: Source, may_wait: bool = False) -> Source:
+    """Return the source with the size of its last axis compiled in, or as it is if that `may_wait`."""
     shape = given_shape(_given.get(), source.name) if source.array is None else source.array.shape
     if source.row_length is not None:
         if shape:
             source.check_row_length(shape)
         return source
-    if not shape:
-        raise trace_error(
-            f"a whole row of table {source.name!r} is used, and its length is not known",
-            "give the size of the last axis, as in attnc.table(name=..., row_length=8)",
-        )
-    return replace(source, row_length=int(shape[-1]))
+    if not shape and not may_wait:
+        raise unknown_length(source)
+    return replace(source, row_length=int(shape[-1])) if shape else source
+
+
+def unknown_length(source: Source) -> Exception:
+    return trace_error(
+        f"a whole row of table {source.name!r} is used, and its length is not known",
+        "give the size of the last axis, as in attnc.table(name=..., row_length=8)",
+    )
 
 
 def record(source: Source) -> str:
     """Return the name that the running trace's lookups give `source`."""
-    running = current_recording()
-    if running is None:
-        raise trace_error(
-            "a traced value or a named table meets an array outside attnc, where neither has contents",
-            "to run on real arrays, give attnc.table its array, and write numbers for q_len() and its like",
-        )
-    for name, known in running.sources.items():
+    sources = running().sources
+    for name, known in sources.items():
         if known.array is not source.array or known.name != source.name:
             continue
         lengths = {known.row_length, source.row_length} - {None}
@@ -125,11 +141,11 @@ def record(source: Source) -> str:
                 "give the two tables different names",
             )
         if (known.size_of_axis, known.broadcasts) == (source.size_of_axis, source.broadcasts):
-            if source.row_length is not None:
-                running.sources[name] = source
+            length, by_rows = next(iter(lengths), None), known.by_rows or source.by_rows
+            sources[name] = replace(known, row_length=length, by_rows=by_rows)
             return name
-    name = f"table{len(running.sources)}"
-    running.sources[name] = source
+    name = f"table{len(sources)}"
+    sources[name] = source
     return name
 
 

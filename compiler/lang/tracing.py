@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from attnc.errors import ArgumentError, TraceError, shown
 
-from ..graph import KEYS, QUERIES, Node, in_order
+from ..graph import KEYS, QUERIES, Node, fingerprint, in_order
 from . import functions
 from .lines import defining_line, moved, raising_line, trace_error
-from .operands import Operand, whole_operand
+from .operands import dequantized, operand
 from .protocols import Traced
-from .rows import Indexable
-from .sources import Source, current_recording, recording
+from .rows import Indexable, as_columns
+from .sources import Source, recording, running
+from .streaming import as_output, check_reads_keys
 from .value import (
     MOST_OPERATIONS,
     Value,
@@ -23,7 +24,6 @@ from .value import (
     cast,
     constant,
     constant_of,
-    describe_shape,
     is_array,
     lookup,
     make,
@@ -38,7 +38,6 @@ _CLASS_WORDS = {
     "Table": "table",
     "PartlyIndexed": "partly indexed table",
     "ShortRow": "row",
-    "Operand": "matrix (q, k or v)",
     "Position": "program's `at`",
 }
 
@@ -57,7 +56,10 @@ def _in_the_manuals_words(message: str) -> str:
     return re.sub(r"\w+\.<locals>\.", "", message)
 
 
-def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
+def _run(role: str, signature: str, function: Function, *args: Any, matrices: bool = False) -> list[Value]:
+    """Only a program has `matrices`, and may return several."""
+    recorded = running()
+    outer, recorded.has_matrices = recorded.has_matrices, matrices
     try:
         result = function(*args)
     except TraceError:
@@ -68,24 +70,27 @@ def _run(role: str, signature: str, function: Function, *args: Any) -> Value:
             f"it is called once as {signature}, on traced values; docs/language.md lists what they allow",
             raising_line(error) or defining_line(function),
         ) from error
-    if not (isinstance(result, (Traced, Indexable, int, float)) or is_array(result)):
-        raise trace_error(
-            f"the {role} returns a {_CLASS_WORDS.get(type(result).__name__, type(result).__name__)}",
-            "return one number, computed from its arguments and fully indexed tables",
-            defining_line(function),
-        )
+    finally:
+        recorded.has_matrices = outer
+    results = result if matrices and isinstance(result, (tuple, list)) and result else [result]
+    for each in results:
+        if not (isinstance(each, (Traced, Indexable, int, float)) or is_array(each)):
+            raise trace_error(
+                f"the {role} returns a {_CLASS_WORDS.get(type(each).__name__, type(each).__name__)}",
+                "return one number, computed from its arguments and fully indexed tables",
+                defining_line(function),
+            )
     try:
-        value = as_value(result)
+        values = [as_value(as_columns(each) if matrices else each) for each in results]
     except TraceError as error:  # the function has returned, so the line that the error found is its caller's
         raise moved(error, defining_line(function)) from None
-    _check_length(value.node, function)
-    return value
+    _check_length([value.node for value in values], function)
+    return values
 
 
-def _check_length(result: Node, function: Function) -> None:
-    running = current_recording()
-    if running is not None and running.operations > MOST_OPERATIONS:
-        operations = sum(node.op != "constant" for node in in_order(result))
+def _check_length(results: list[Node], function: Function) -> None:
+    if running().operations > MOST_OPERATIONS:
+        operations = sum(node.op != "constant" for node in in_order(*results))
         if operations > MOST_OPERATIONS:
             raise too_long(f"{operations:,} operations", defining_line(function))
 
@@ -116,7 +121,7 @@ class Position:
         if self._mask is None:
             return constant(True)
         signature = "mask(b, h, q_idx, kv_idx)"
-        kept = _run("mask", signature, self._mask, self.batch, self.head, self.query, self.key)
+        (kept,) = _run("mask", signature, self._mask, self.batch, self.head, self.query, self.key)
         if kept.node.dtype != "bool":
             raise trace_error(
                 f"the mask returns {kept.node.dtype}, not a boolean",
@@ -132,7 +137,7 @@ class Position:
             return scores  # type: ignore[no-any-return]
         signature = "score(s, b, h, q_idx, kv_idx)"
         position = (self.batch, self.head, self.query, self.key)
-        changed = _run("score function", signature, self._score, scores, *position)
+        (changed,) = _run("score function", signature, self._score, scores, *position)
         if changed.node.dtype == "bool":
             raise trace_error(
                 "the score function returns a boolean",
@@ -147,11 +152,14 @@ class Position:
 
 @dataclass(frozen=True)
 class Trace:
-    output: Node
+    outputs: tuple[Node, ...]
     mask: Node  # the spec's
     sources: dict[str, Source]  # the user's arrays, by the names that the lookups give them
-    operands: frozenset[str]
-    has_softmax: bool
+    softmaxes: tuple[Node, ...] = ()  # the distinct ones that the program wrote
+
+    @property
+    def operands(self) -> set[str]:
+        return {node.attrs["array"] for node in in_order(*self.outputs) if node.op == "operand"}
 
 
 def trace(
@@ -165,61 +173,40 @@ def trace(
     score: Function | None = None,
     sinks: bool = False,
 ) -> Trace:
-    multiplied = multiplied_as(dtype)
-    q = whole_operand("q", QUERIES, head_dim, multiplied, dtype)
-    k = whole_operand("k", KEYS, head_dim, multiplied, kv_dtype or dtype)
-    v = whole_operand("v", KEYS, v_head_dim or head_dim, multiplied, kv_dtype or dtype)
-    return trace_operands(function, (q, k, v), mask, score, sinks)
+    def operands() -> tuple[Value, ...]:
+        depths = {"k": head_dim, "v": v_head_dim or head_dim}
+        keys = (dequantized(operand(name, KEYS, depth, kv_dtype or dtype)) for name, depth in depths.items())
+        return dequantized(operand("q", QUERIES, head_dim, dtype)), *keys
 
-
-def multiplied_as(q_dtype: str) -> str:
-    # FP16 holds every e4m3 value, and gives the weights more bits than BF16 would.
-    return "f16" if q_dtype == "e4m3" else q_dtype
+    return trace_operands(function, operands, dtype, mask, score, sinks)
 
 
 def trace_operands(
     function: Function,
-    operands: tuple[Operand | None, ...],
+    operands: Callable[[], tuple[Value | None, ...]],
+    q_dtype: str,
     mask: Function | None,
     score: Function | None,
     sinks: bool,
 ) -> Trace:
-    with recording() as recorded:
+    line = defining_line(function)
+    # FP16 holds every e4m3 value, and gives the weights more bits than BF16 would.
+    with recording(rounded="f16" if q_dtype == "e4m3" else q_dtype) as recorded:
         at = Position(mask, score, sinks)
-        output = cast(_run("program", "program(q, k, v, at)", function, *operands, at), "f32").node
-        nodes = list(in_order(output))
-        _check_structure(output, nodes, defining_line(function))
-        _check_spec_is_obeyed(at, set(nodes), defining_line(function))
-    read = {node.attrs["array"] for node in nodes if node.op == "lookup"}
+        results = _run("program", "program(q, k, v, at)", function, *operands(), at, matrices=True)
+        outputs = tuple(as_output(result, line).node for result in results)
+        nodes = list(in_order(*outputs))
+        check_reads_keys(nodes, line)
+        _check_spec_is_obeyed(at, used := set(nodes), line)
+    read = {node.attrs["array"] for node in nodes if node.op in ("lookup", "row")}
+    sources = recorded.sources.items()
+    softmaxes = [node for node in recorded.softmaxes if node in used]
     return Trace(
-        output,
+        outputs,
         at.visible.node,
-        {
-            name: source
-            for name, source in recorded.sources.items()
-            if name in read or source.row_length is not None
-        },
-        frozenset(node.attrs["array"] for node in nodes if node.op == "operand"),
-        any(node.op == "softmax" for node in nodes),
+        {name: source for name, source in sources if name in read or source.row_length is not None},
+        tuple(softmaxes if len(softmaxes) < 2 else {fingerprint(node): node for node in softmaxes}.values()),
     )
-
-
-def _check_structure(output: Node, nodes: list[Node], line: tuple[str, int]) -> None:
-    mixes = [node for node in nodes if node.op == "mix"]
-    if len(mixes) != 1:
-        raise trace_error(
-            f"the program's result, of shape {describe_shape(output.shape)}, "
-            f"multiplies weights by values {len(mixes)} times",
-            "return weights @ v, once; add the weights first, or make two calls",
-            mixes[1].line if mixes else line,
-        )
-    for node in nodes:
-        if node.op != "mix" and any(arg.op == "softmax" for arg in node.args):
-            raise trace_error(
-                "a softmax's result is complete only after the last key, so it can only be multiplied by v",
-                "change the scores before the softmax, or the output after `@ v`",
-                node.line,
-            )
 
 
 def _check_spec_is_obeyed(at: Position, nodes: set[Node], line: tuple[str, int]) -> None:

@@ -5,14 +5,28 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from attnc.dialects.axes import joint_shape
+from attnc.dtypes import ELEMENT_BYTES
 from attnc.errors import TraceError, shown
 
-from ..graph import BIT_OPS, COMPARISONS, FLOAT_OPS, KEYS, QUERIES, SCALAR_DTYPES, SHIFT_OPS, Node
+from ..graph import (
+    BIT_OPS,
+    COMPARISONS,
+    FLOAT_OPS,
+    KEYS,
+    QUERIES,
+    SCALAR_DTYPES,
+    SHIFT_OPS,
+    Node,
+    in_order,
+    rebuilt,
+)
 from .lines import current_line, trace_error
 from .protocols import Traced
-from .sources import SCALAR_OF_STORED, Source, current_recording, record, source_of
+from .sources import SCALAR_OF_STORED, Source, current_recording, record, running, source_of, unknown_length
 
 MOST_OPERATIONS = 4096  # in a kernel, constants aside
 _MOST_TRACED = 8 * MOST_OPERATIONS  # with the constants, and with what the result does not use
@@ -21,27 +35,34 @@ _RANK = {dtype: rank for rank, dtype in enumerate(SCALAR_DTYPES)}
 _AS_LOGIC = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
+OPEN = 0  # the columns of a named table's row, until it meets something whose width is known
+
+
 class Value(Traced):
-    """A number for each query and key, known only when the kernel runs."""
+    """A number for each query, key or column, known only when the kernel runs."""
 
-    __slots__ = ("node",)
+    __slots__ = ("node", "transposed")
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, transposed: bool = False) -> None:
+        self.node, self.transposed = node, transposed and 1 not in node.shape
 
     def _scalar_dtype(self) -> str:
         return self.node.dtype
 
     def __repr__(self) -> str:
-        return f"<traced {self.node.dtype} {describe_shape(self.node.shape)}>"
+        return f"<traced {self.node.dtype} {describe_shape(self.node.shape, self.transposed)}>"
 
 
 def make(op: str, args: Iterable[Value], dtype: str, shape: tuple[int, int] = (1, 1), **attrs: Any) -> Value:
-    if running := current_recording():
-        running.operations += 1
-        if running.operations > _MOST_TRACED:
+    if recorded := current_recording():
+        recorded.operations += 1
+        if recorded.operations > _MOST_TRACED:
             raise too_long(f"{_MOST_TRACED:,} values, and more follow")
-    return Value(Node(op, tuple([arg.node for arg in args]), dtype, shape, attrs, current_line()))
+    nodes, transposed = [], False
+    for arg in args:
+        nodes.append(with_columns(arg, shape[1]).node if arg.node.shape[1] == OPEN else arg.node)
+        transposed |= arg.transposed
+    return Value(Node(op, tuple(nodes), dtype, shape, attrs, current_line()), transposed)
 
 
 def too_long(amount: str, line: tuple[str, int] | None = None) -> TraceError:
@@ -52,22 +73,59 @@ def too_long(amount: str, line: tuple[str, int] | None = None) -> TraceError:
     )
 
 
-def describe_shape(shape: tuple[int, int]) -> str:
-    names = {QUERIES: "queries", KEYS: "keys"}
-    return f"[{', '.join(names.get(extent, str(extent)) for extent in shape)}]"
+def describe_shape(shape: tuple[int, int], transposed: bool = False) -> str:
+    names = {QUERIES: "queries", KEYS: "keys", OPEN: "columns"}
+    return f"[{', '.join(names.get(extent, str(extent)) for extent in shape[:: -1 if transposed else 1])}]"
 
 
 def broadcast_shape(values: Iterable[Value]) -> tuple[int, int]:
-    rows = columns = 1
-    for value in values:
-        r, c = value.node.shape
-        if (1 not in (r, rows) and r != rows) or (1 not in (c, columns) and c != columns):
-            raise trace_error(
-                f"shapes {describe_shape((rows, columns))} and {describe_shape((r, c))} do not broadcast",
-                "use what depends on the key before `@ v`, not after it",
-            )
-        rows, columns = (rows if r == 1 else r), (columns if c == 1 else c)
-    return rows, columns
+    shapes = {value.node.shape for value in values}
+    if len(shapes) == 1:
+        return shapes.pop()
+    width = max((columns for _, columns in shapes if columns > 1), default=OPEN)
+    if joint := joint_shape((rows, width if columns == OPEN else columns) for rows, columns in shapes):
+        return joint
+    listed = " and ".join(describe_shape(shape) for shape in sorted(shapes - {(1, 1)}))
+    remedy = "slice them to one width"
+    if {QUERIES, KEYS} <= {extent for shape in shapes for extent in shape}:
+        remedy = (
+            "what has columns is for queries or for keys: join the two with @, and index keys by at.kv_head"
+        )
+    raise trace_error(f"shapes {listed} do not broadcast", remedy)
+
+
+def with_columns(value: Value, columns: int) -> Value:
+    """Settle the width of the named tables' rows that `value` is computed from."""
+    if value.node.shape[1] != OPEN or columns == OPEN:
+        return value
+
+    def settle(node: Node) -> Node:
+        if node.op == "row":
+            record(readable_by_rows(replace(running().sources[node.attrs["array"]], row_length=columns)))
+        return replace(node, shape=(node.shape[0], columns))
+
+    return Value(rebuilt(value.node, settle, stop=lambda node: node.shape[1] != OPEN), value.transposed)
+
+
+def known_columns(value: Value) -> int:
+    if value.node.shape[1] == OPEN:
+        row = next(node for node in in_order(value.node) if node.shape[1] == OPEN)
+        raise unknown_length(running().sources[row.attrs["array"]])
+    return value.node.columns
+
+
+def column_multiple(stored: str) -> int:
+    """Columns come in whole vectors of 16 bytes, and in whole blocks of an MMA's layout."""
+    return max(8, 16 // ELEMENT_BYTES[stored])
+
+
+def readable_by_rows(source: Source) -> Source:
+    if (source.row_length or 0) % (multiple := column_multiple(source.dtype)):
+        raise trace_error(
+            f"rows of {source.row_length} {source.dtype} values cannot be read whole",
+            f"pad them to a multiple of {multiple}, or use a wider type",
+        )
+    return replace(source, by_rows=True)
 
 
 def _nearest_f32(number: float) -> float:
@@ -119,7 +177,7 @@ def is_array(thing: Any) -> bool:
 
 
 def lookup(array: str, stored: str, indices: tuple[Value, ...]) -> Value:
-    shape = broadcast_shape(indices)
+    shape = broadcast_shape(indices) if indices else (1, 1)
     return make("lookup", indices, SCALAR_OF_STORED[stored], shape, array=array, stored=stored)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from attnc.compiler.graph import Problem
 from attnc.compiler.schedule import Schedule
@@ -10,32 +11,61 @@ from attnc.compiler.targets import Target
 
 from .blackwell import blackwell, blackwell_latent, blackwell_pair
 from .entries import whole_group
-from .generic import generic
+from .footprint import fits, shrunk
+from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
 from .needs import Needs
 
 
-def _family(needs: Needs, target: Target) -> Callable[[Needs], Schedule]:
+def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedule]]:
+    """The quickest first."""
     if needs.is_f32 or target.mma == "mma_sync":
-        return generic
-    if target.mma == "tcgen05":
-        return blackwell_latent if needs.is_latent else blackwell_pair if needs.deepest > 192 else blackwell
+        return
     if needs.is_latent:
-        return hopper_latent_fp8 if needs.is_plain_fp8 else hopper_latent
-    has_tiny_boxes = needs.page_size is not None and needs.page_size % 4 != 0
-    is_light = needs.short and needs.deepest <= 256 and not needs.widens
-    return hopper_gather if has_tiny_boxes and is_light else hopper
+        yield (
+            blackwell_latent
+            if target.tmem_columns
+            else hopper_latent_fp8
+            if needs.is_plain_fp8
+            else hopper_latent
+        )
+    elif target.tmem_columns:
+        moves_columns = needs.joins_operands or needs.joins_outputs or needs.computes_queries
+        yield blackwell_pair if needs.deepest > 192 and needs.is_regular and not moves_columns else blackwell
+    elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
+        has_tiny_boxes = needs.page_size is not None and needs.page_size % 4 != 0
+        is_light = needs.short and needs.deepest <= 256 and not needs.widens
+        yield hopper_gather if has_tiny_boxes and is_light else hopper
+
+
+def _unshared(schedule: Schedule) -> Schedule:
+    """A shared ring must be filled and read in one order, by the same roles, as in regular programs."""
+    rings = (replace(ring, shared=False, depth=2) if ring.shared else ring for ring in schedule.rings)
+    return schedule.replace(rings=tuple(rings), lagging=tuple(x for x in schedule.lagging if x != "widen.v"))
+
+
+def _first_that_fits(needs: Needs, target: Target) -> Schedule:
+    with_widener = replace(needs, widens=needs.widens or needs.computes_queries)
+    families = [
+        (family, each) for family in _families(needs, target) for each in dict.fromkeys([needs, with_widener])
+    ]
+    for family, each in (*families, (generic, with_widener), (smallest, with_widener)):
+        preferred = family(each) if each.is_regular else _unshared(family(each))
+        for schedule in shrunk(each, preferred):
+            if fits(each, schedule, target):
+                return schedule
+    return schedule  # the passes say what it lacks
 
 
 def default_schedule(
     problem: Problem, target: Target, *, short_queries: bool = False, split_keys: bool = False
 ) -> Schedule:
     needs = Needs.of(problem, short_queries)
-    schedule = _family(needs, target)(needs)
+    schedule = _first_that_fits(needs, target)
     # Where some sequences may have few queries, heads share a tile so that the cache is read once.
     # With fewer tokens in each, fewer tiles are partial too, which pays when masking one reads arrays.
     group = needs.group
-    packs = split_keys or problem.ragged_queries or problem.page_size or needs.reads_arrays
+    packs = split_keys or problem.queries.starts or problem.page_size or needs.reads_arrays
     packed_heads = whole_group(group) if short_queries else min(group & -group, 16) if packs else 1
     shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
     return schedule.replace(

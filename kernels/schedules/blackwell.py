@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnc.compiler.schedule import Ring, Role, Schedule
 
-from .needs import Needs, loaders, widener
+from .needs import Needs, loaders, own_queries, widener
 
 RESCALE_THRESHOLD = 8.0
 
@@ -20,7 +20,7 @@ def _cache_rings(needs: Needs) -> tuple[Ring, ...]:
 
 def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
     """P is handed to the MMA before it is summed, which shortens the tensor cores' wait."""
-    softmax = ("weights", "narrow", "sum", "totals")
+    softmax = (*own_queries(needs), "weights", "narrow", "sum", "totals")
     if row_tiles == 1:
         return (
             Role("softmax", 4, softmax, 208),
@@ -48,11 +48,11 @@ def _polynomial_share(needs: Needs) -> float:
 
 def blackwell(needs: Needs) -> Schedule:
     """The tensor cores work on one tile of scores while another's softmax runs. P lies over S."""
-    row_tiles = 1 if needs.short or needs.widens else 2
+    row_tiles = 1 if needs.short or needs.widens or not needs.is_regular or needs.deepest > 192 else 2
     # With 64 keys a tile, shared memory is the estimated limit. In a pair, a CTA reads half of K and V.
     # Each half of V is padded to 64 columns, so TMEM holds two outputs only to depth 128.
     pairs = row_tiles == 2 and needs.value_depth <= 128 < needs.depth and not needs.page_size
-    ctas = 2 if pairs else 1
+    ctas = 2 if pairs and not (needs.joins_operands or needs.joins_outputs or needs.computes_queries) else 1
     return Schedule(
         query_rows=128,
         key_rows=64 if needs.deepest > 128 else 128,
@@ -62,11 +62,11 @@ def blackwell(needs: Needs) -> Schedule:
         rings=(
             *_cache_rings(needs),
             Ring(("widen.k", "widen.v"), 3, shared=True),
-            Ring(("scores", "narrow"), 2 // row_tiles, space="tmem"),
+            Ring(("scores", "narrow") if needs.is_regular else ("scores",), 2 // row_tiles, space="tmem"),
             Ring(("weights",), 2 // row_tiles),  # a correction is used before its slot's next scores come
             *([Ring(("plan",), 1)] if needs.reads_arrays else []),  # or it claims items far ahead
         ),
-        aliases=(("narrow", "scores"),),
+        aliases=(("narrow", "scores"),) if needs.is_regular else (),
         rescale_threshold=RESCALE_THRESHOLD,
         polynomial_share=_polynomial_share(needs),
         ctas=ctas,

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from attnc.compiler.schedule import Ring, Role, Schedule
 
 from .needs import SOFTMAX, Needs, widener
 
 
 def generic(needs: Needs) -> Schedule:
-    """Sized for the smallest target's shared memory. A warp's K and V share a ring."""
+    """A warp's K and V share a ring."""
     row_bytes = max(64, needs.deepest) * (4 if needs.is_f32 else 2)
     key_rows = 64 if row_bytes <= 256 and not needs.short else 32 if row_bytes <= 256 else 16
     key_tiles = column_tiles = warps = 1
     math: tuple[Role, ...]
     if needs.value_depth > 256:  # one warp scores, and each of the others holds some of the output's columns
-        column_tiles = -(-needs.value_depth // 192)
+        blocks = -(-max(needs.widths) // 64)
+        column_tiles = -(-blocks // -(-blocks // min(4, -(-needs.value_depth // 192))))
         outputs = [(f"rescale.{i}", f"accumulate.{i}", f"finish.{i}") for i in range(column_tiles)]
         math = (
             Role("scores", 1, ("scores", *SOFTMAX)),
@@ -23,7 +26,7 @@ def generic(needs: Needs) -> Schedule:
     else:
         if not needs.short:
             warps = 4 if needs.deepest <= 256 else 1
-        elif row_bytes <= 512 and not needs.widens:  # each warp takes its own keys
+        elif row_bytes <= 512 and needs.is_regular and not needs.widens:  # each warp takes its own keys
             key_tiles = 4
         steps = ("scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
         math = tuple(
@@ -50,3 +53,9 @@ def generic(needs: Needs) -> Schedule:
             Ring(("plan",), 1),
         ),
     )
+
+
+def smallest(needs: Needs) -> Schedule:
+    """One warp's rows, and one slot for each tile."""
+    schedule = generic(replace(needs, short=True, is_regular=False))
+    return schedule.replace(key_rows=16, rings=(Ring(("plan",), 1),))

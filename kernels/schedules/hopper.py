@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnc.compiler.schedule import Ring, Role, Schedule
 
-from .needs import SOFTMAX, Needs, loaders, widener
+from .needs import SOFTMAX, Needs, loaders, own_queries, widener
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.
 RESCALE_THRESHOLD = 12.0
@@ -50,16 +50,19 @@ def hopper(needs: Needs) -> Schedule:
     warpgroups, key_rows, slots = _hopper_tiles(needs)
     column_tiles = 2 if needs.value_depth > 256 else 1
     math, widen, load = HOPPER_REGISTERS[warpgroups * column_tiles, needs.widens]
-    if warpgroups == 2 and needs.value_depth > 192:  # the output alone takes 128 registers
+    # The output alone may take 128 registers, and queries that are computed stay in registers too.
+    if warpgroups == 2 and not needs.widens and (needs.value_depth > 192 or needs.computes_queries):
         math, load = 232, 40
-    steps = ("scores", "rescale", "accumulate", *SOFTMAX, "finish")
+    steps = (*own_queries(needs), "scores", "rescale", "accumulate", *SOFTMAX, "finish")
     others = [Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), math)] if column_tiles > 1 else []
     return Schedule(
         query_rows=64 * warpgroups,
         key_rows=key_rows,
         column_tiles=column_tiles,
         # With one slot a ring, half a tile can be refilled while the other half is read.
-        load_columns=-(-needs.value_depth // 128) * 64 if column_tiles > 1 and slots == 1 else None,
+        load_columns=-(-needs.value_depth // 128) * 64
+        if column_tiles > 1 and slots == 1 and needs.is_regular
+        else None,
         roles=(
             Role("math", 4 * warpgroups, steps, math),
             *others,

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from attnc.compiler.graph import KEYS, QUERIES, Problem, in_order
+from attnc.compiler.graph import KEYS, QUERIES, Node, Problem, fingerprint, in_order, unsliced
+from attnc.compiler.lang.streaming import is_carried, late_nodes
 from attnc.compiler.schedule import Role
+from attnc.dtypes import ELEMENT_BYTES
 
 from .mask_reach import sees_old_keys
 
@@ -13,15 +17,32 @@ SOFTMAX = ("weights", "sum", "narrow", "totals")
 _SPECIAL_FUNCTIONS = {"exp", "exp2", "log", "log2", "pow", "tanh", "sqrt", "rsqrt", "sin", "cos"}
 
 
+class Tile(NamedTuple):
+    """Something with columns that passes through shared memory."""
+
+    step: str  # that makes it, without the part
+    is_resident: bool
+    columns: int  # padded
+    element_bytes: int
+
+
 @dataclass(frozen=True)
 class Needs:
     depth: int
-    value_depth: int
+    widths: tuple[int, ...]  # of the accumulators
+    products: int  # of queries with keys. Those that are only added up count once
+    tiles: tuple[Tile, ...]
+    mma_bytes: int
+    computes_queries: bool  # more is done to them than a conversion
+    # Each streamed array is loaded and widened once, for one product, and all or none of them are widened.
+    is_regular: bool
+    has_vectors: bool  # a value for each key is reduced from its columns
+    joins_operands: bool  # an operand's columns are reduced, joined, or read from a table
+    joins_outputs: bool  # the columns of an accumulator meet each other, or move
     group: int
     short: bool
     page_size: int | None
-    widens: bool  # some operand must be converted or scaled before the MMA takes it
-    is_f32: bool
+    widens: bool  # some streamed operand must be converted or computed before the MMA takes it
     is_plain_fp8: bool  # every operand is e4m3, with no scales of its own
     keys_are_values: bool
     reads_arrays: bool  # at each key, which takes registers in the planner and in the softmax
@@ -31,20 +52,54 @@ class Needs:
 
     @staticmethod
     def of(problem: Problem, short_queries: bool) -> Needs:
-        nodes = list(in_order(problem.output))
-        operands = [node for node in nodes if node.op == "operand"]
-        keys, values = ({n.args[1].attrs["array"] for n in nodes if n.op == op} for op in ("contract", "mix"))
+        nodes, products = problem.nodes, [node for node in problem.nodes if "rounded" in node.attrs]
+        contracts, mixes = ([node for node in products if node.op == op] for op in ("contract", "mix"))
+        late = late_nodes(*(output.value for output in problem.outputs))
+        looped = list(in_order(*filter(is_carried, nodes)))
+        operands = [node for node in looped if node.op == "operand"]
+        rounded = products[0].attrs["rounded"] if products else "bf16"
+        wholes = _distinct(unsliced(arg)[0] for node in products for arg in node.args if arg.columns > 1)
+        widened = [node for node in wholes if node.op != "operand" or node.attrs["stored"] != rounded]
+        vectors = [x for x in looped if x.attrs.get("over") == "column" and _reaches_pairs(x, looped)]
+        loaded = _distinct(node for node in operands if not node.attrs["block"])
+        tiles = (
+            *(_tile("load", node, ELEMENT_BYTES[node.attrs["stored"]]) for node in loaded),
+            *(_tile("widen", node, ELEMENT_BYTES[rounded]) for node in widened),
+        )
+        keys, values = (
+            {name for node in each for name in _arrays(node.args[1])} for each in (contracts, mixes)
+        )
+        streamed = [node for node in wholes if node.shape[0] == KEYS]
+        widens = any(node.shape[0] == KEYS for node in widened)
+        has_vectors = any(KEYS in node.shape for node in vectors)
+        sums = sum(node.op == "add" and _factors_of_product(node) is not None for node in looped)
+        scores, widths = len(_distinct(contracts)) - sums, tuple(node.columns for node in _distinct(mixes))
+        names = [_arrays(node) for node in streamed]
         return Needs(
-            depth=max((node.attrs["depth"] for node in operands if node.shape[0] != KEYS), default=1),
-            value_depth=problem.output.shape[1],
+            depth=max((node.columns for node in wholes + loaded if node.shape[0] != KEYS), default=1),
+            widths=widths,
+            products=scores,
+            tiles=tiles,
+            mma_bytes=ELEMENT_BYTES[rounded],
+            computes_queries=any(
+                KEYS not in node.shape and node.op != "operand" for node in widened + vectors
+            ),
+            is_regular=(
+                scores == len(widths) == 1
+                and not has_vectors
+                and "v" not in keys
+                and sorted(names) == sorted([node.attrs["array"]] for node in loaded if node.shape[0] == KEYS)
+                and (not widens or all(node in widened for node in streamed) or "k_rope" in keys)
+            ),
+            has_vectors=has_vectors,
+            joins_operands=any(_joins(node) or node.op == "row" for node in looped if node.op != "slice"),
+            joins_outputs=any(map(_joins, late)),
             group=problem.q_heads // problem.kv_heads,
             short=short_queries,
             page_size=problem.page_size,
-            widens=any(node.attrs["stored"] != node.dtype or node.attrs.get("scales") for node in operands),
-            is_f32=operands[0].dtype == "f32",
-            is_plain_fp8=all(
-                node.attrs["stored"] == "e4m3" and not node.attrs.get("scales") for node in operands
-            ),
+            widens=widens or has_vectors,
+            is_plain_fp8=bool(wholes)
+            and all(node.attrs.get("stored") == "e4m3" and node.op == "operand" for node in wholes),
             keys_are_values=bool(keys & values),
             reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes),
             sees_old_keys=sees_old_keys(nodes),
@@ -59,17 +114,78 @@ class Needs:
         )
 
     @property
+    def is_f32(self) -> bool:
+        return self.mma_bytes == 4
+
+    @property
+    def value_depth(self) -> int:
+        """Of all the accumulators."""
+        return sum(map(_padded, self.widths)) if len(self.widths) > 1 else sum(self.widths)
+
+    @property
     def deepest(self) -> int:
         return max(self.depth, self.value_depth)
 
     @property
     def is_latent(self) -> bool:
         """One deep tile serves as both keys and values."""
-        return self.keys_are_values and self.value_depth == 512
+        is_plain = self.is_regular and not (
+            self.computes_queries or self.joins_operands or self.joins_outputs
+        )
+        return is_plain and self.keys_are_values and self.value_depth == 512
+
+
+def _padded(columns: int) -> int:
+    return columns + -columns % 64
+
+
+def _distinct(nodes: Iterable[Node]) -> list[Node]:
+    return list({fingerprint(node): node for node in dict.fromkeys(nodes)}.values())
+
+
+def _arrays(node: Node) -> list[str]:
+    """The arrays that are loaded to make it."""
+    operands = (each.attrs for each in in_order(node) if each.op == "operand")
+    return list(dict.fromkeys(attrs["array"] for attrs in operands if not attrs["block"]))
+
+
+def _tile(kind: str, node: Node, element_bytes: int) -> Tile:
+    name = ".".join([kind, *_arrays(node)[:1]])
+    return Tile(name, node.shape[0] != KEYS, _padded(node.columns), element_bytes)
+
+
+def _factors_of_product(node: Node) -> list[str] | None:
+    """If MMAs into one accumulator make `node`, return what that is then multiplied by."""
+    if node.op == "mul" and node.args[1].shape != (QUERIES, KEYS):
+        inner = _factors_of_product(node.args[0])
+        return None if inner is None else [*inner, fingerprint(node.args[1])]
+    if node.op == "add":
+        first, second = map(_factors_of_product, node.args)
+        return first if first == second else None
+    return [] if node.op == "contract" else None
+
+
+def _joins(node: Node) -> bool:
+    return node.op in ("slice", "concat") or node.attrs.get("over") == "column"
+
+
+def _reaches_pairs(vector: Node, nodes: list[Node]) -> bool:
+    """Whether it meets the scores, and is not only used to compute an operand."""
+    made = {vector}
+    for node in nodes:
+        if node.columns == 1 and not made.isdisjoint(node.args):
+            made.add(node)
+    return any(is_carried(node) and not made.isdisjoint(node.args[:1]) for node in nodes)
 
 
 def widener(needs: Needs, registers: int | None, warps: int = 4) -> tuple[Role, ...]:
-    return (Role("widen", warps, ("widen", "widen.v"), registers),) if needs.widens else ()
+    steps = ("widen", "widen.v") if needs.is_regular else ("widen",)
+    return (Role("widen", warps, steps, registers),) if needs.widens else ()
+
+
+def own_queries(needs: Needs) -> tuple[str, ...]:
+    """With no role for widening, the one that makes the weights computes the queries, while it is idle."""
+    return ("widen",) if needs.computes_queries and not needs.widens else ()
 
 
 def loaders(needs: Needs, registers: int | None, share_ring: bool = False) -> tuple[Role, ...]:

@@ -20,7 +20,7 @@
 // CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}array = "v"{{.*}}step = "load.v.0"
 // CHECK:       %[[NEW:[^ ]+]] = "tile.dot"(%[[P]], %[[V]], %[[OLD]]) {step = "accumulate.0"}
 // CHECK-NEXT:  scf.yield %[[NEW]]
-// CHECK-NEXT:  tile.key_loop = {masked = false, rows = 32 : i64}
+// CHECK-NEXT:  tile.stream = {masked = false, rows = 32 : i64}
 // CHECK:       "tile.store"({{.*}}array = "out"{{.*}}step = "finish.0"
 // CHECK:       head_blocks = 4 : i64, key_bytes = 256 : i64, tokens = 64 : i64
 // CHECK-NOT:   "attn.
@@ -64,7 +64,7 @@ module attributes {
 // CHECK:       math.fma %[[TOTAL]], %{{[^ ,)]+}}, %[[PART]]
 // CHECK:       %[[SCALED:[^ ]+]] = "tile.rescale"(%[[OUT]], %[[FOLLOWED]]#3) {rarely = true, step = "rescale.0"}
 // CHECK:       "tile.dot"(%{{[^ ,)]+}}, %{{[^ ,)]+}}, %[[SCALED]])
-// CHECK:       tile.key_loop = {masked = true
+// CHECK:       tile.stream = {masked = true
 // CHECK:       "tile.store"({{.*}}array = "lse"
 module attributes {
   attn.target = {mma = "wgmma"},

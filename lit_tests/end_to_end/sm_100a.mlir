@@ -19,7 +19,7 @@
 // CHECK-COUNT-3: nvvm.cp.async.bulk.tensor.shared.cluster.global
 // CHECK:       nvvm.tcgen05.dealloc
 module attributes {
-  attn.target = {name = "sm_100a", capability = [10, 0], mma = "tcgen05", packed_f32 = true, smem_bytes = 232448, tmem_columns = 512},
+  attn.target = {name = "sm_100a", mma = "tcgen05", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix", "f32x2"], smem_bytes = 232448, tmem_columns = 512},
   attn.problem = {q_heads = 2, kv_heads = 1},
   attn.schedule = {query_rows = 128, key_rows = 96, lagging = ["load.v", "accumulate"], aliases = [["narrow", "scores"]],
     rings = [{steps = ["load.k", "load.v"], depth = 4, shared = true}, {steps = ["scores", "narrow"], depth = 2, space = "tmem"}],

@@ -17,7 +17,7 @@
 // CHECK:       cp.async
 // CHECK:       nvvm.cp.async.mbarrier.arrive
 module attributes {
-  attn.target = {name = "sm_80", capability = [8, 0], mma = "mma_sync", packed_f32 = false, smem_bytes = 166912},
+  attn.target = {name = "sm_80", mma = "mma_sync", smem_bytes = 166912},
   attn.problem = {q_heads = 2, kv_heads = 1},
   attn.schedule = {query_rows = 16, key_rows = 16, copies = "cp_async",
     roles = [{name = "math", warps = 1, steps = ["scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish"]},

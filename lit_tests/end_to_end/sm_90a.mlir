@@ -17,7 +17,7 @@
 // CHECK:       llvm.store {{.*}} !llvm.ptr<1>
 // CHECK-COUNT-3: nvvm.cp.async.bulk.tensor.shared.cluster.global
 module attributes {
-  attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false, smem_bytes = 232448},
+  attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"], smem_bytes = 232448},
   attn.problem = {q_heads = 2, kv_heads = 1},
   attn.schedule = {query_rows = 64, key_rows = 32, lagging = ["load.v", "rescale", "accumulate"],
     rings = [{steps = ["load"], depth = 2}],

@@ -2,7 +2,7 @@
 
 // CHECK:       error: small shares a warpgroup with a role that has another register budget
 // CHECK-NEXT:  help: give them the same budget
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma"}} {
   func.func @mixed_warpgroup() {
     "pipe.role"() ({
       gpu.yield
@@ -19,7 +19,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK:       error: the roles need 66560 registers; 12 warps are launched with 64512
 // CHECK-NEXT:  budgets: large (8 warps x 240), small (1 warps x 40)
 // CHECK-NEXT:  help: make the warpgroups' budgets average 168 or less
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma"}} {
   func.func @too_many_registers() {
     "pipe.role"() ({
       gpu.yield
@@ -49,7 +49,7 @@ func.func @two_accumulators(%a: !a, %b: !b, %n: i32, %zero: f32) {
       %new = "pipe.wgmma"(%a, %b) {shape = [64, 256, 16], step = "fresh"} : (!a, !b) -> !sum
       %next = arith.addf %sum, %new {step = "carried"} : !sum
       scf.yield %next : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     gpu.yield
   }) {name = "math", first_warp = 0, warps = 4} : () -> ()
   return

@@ -10,7 +10,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make", "us
       %product = arith.muli %old, %i {step = "make"} : i32
       %new = arith.addi %product, %i {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }
@@ -25,7 +25,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make", "us
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }
@@ -37,6 +37,6 @@ func.func @skips(%n: i32) {
   %c0 = arith.constant 0 : i32
   %c2 = arith.constant 2 : i32
   scf.for %i = %c0 to %n step %c2 : i32 {
-  } {tile.key_loop = {rows = 64, masked = false}}
+  } {tile.stream = {rows = 64, masked = false}}
   return
 }

@@ -12,7 +12,7 @@
 // CHECK-NEXT:  %[[NEW:[^ ]+]] = arith.addi %[[SUM]], %[[BEFORE]] {step = "use"}
 // CHECK-NEXT:  %[[SQUARE:[^ ]+]] = arith.muli %[[I]], %[[I]] {step = "make"}
 // CHECK-NEXT:  scf.yield %[[NEW]], %[[SQUARE]]
-// CHECK-NEXT:  tile.key_loop
+// CHECK-NEXT:  tile.stream
 // CHECK-NEXT:  %[[LAST:[^ ]+]] = arith.addi %[[LOOP]]#0, %[[LOOP]]#1 {step = "use"}
 // CHECK-NEXT:  return %[[LAST]]
 module attributes {attn.schedule = {roles = [{name = "all", steps = ["use", "make"]}], lagging = ["use"]}} {
@@ -23,13 +23,13 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["use", "mak
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 
   // A slot that only leading steps read is released before the last lagging step.
   // CHECK-LABEL: @early_release
-  // CHECK:       tile.key_loop
+  // CHECK:       tile.stream
   // CHECK-NEXT:  "pipe.release"(%arg0)
   // CHECK-NEXT:  "pipe.read"(%arg1)
   // CHECK-NEXT:  arith.addf
@@ -44,7 +44,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["use", "mak
       %both = arith.addf %a, %b {step = "use"} : !half
       %new = arith.addf %old, %both {step = "use"} : !half
       scf.yield %new : !half
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     "pipe.release"(%early) : (!slot) -> ()
     "pipe.release"(%late) : (!late) -> ()
     return %r : !half
@@ -66,7 +66,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make", "us
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }

@@ -3,7 +3,7 @@
 !slot = memref<1x1xi32, {channel = "ring", space = "smem"}>
 
 // CHECK:       error: pipe.wait must be lowered by an earlier pass
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma"}} {
   func.func @channel_left() {
     "pipe.role"() ({
       %slot = "pipe.wait"() : () -> !slot
@@ -19,7 +19,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 
 // CHECK:       error: cannot reduce this across warps
 // CHECK-NEXT:  help: give this step's role one warp
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma"}} {
   func.func @two_warps() {
     "pipe.role"() ({
       %x = "tile.iota"() : () -> !keys

@@ -16,7 +16,7 @@
 // CHECK:       llvm.store %[[SCALE]]
 // CHECK:       nvvm.setmaxregister decrease 40
 // CHECK-NOT:   func.func
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"]}} {
   func.func @budgets() attributes {grid = ["batch"]} {
     "pipe.role"() ({
       %true = arith.constant true
@@ -43,7 +43,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK-COUNT-5: nvvm.shfl.sync bfly
 // CHECK-NOT:   nvvm.shfl.sync
 // CHECK:       llvm.store
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"]}} {
   func.func @reduction() {
     "pipe.role"() ({
       %true = arith.constant true
@@ -78,7 +78,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK:       %[[POLICY:[^ ]+]] = arith.select
 // CHECK:       nvvm.mbarrier.arrive.expect_tx %{{[^ ,)]+}}, %c8192_i32
 // CHECK:       nvvm.cp.async.bulk.tensor.shared.cluster.global {{.*}}l2_cache_hint = %[[POLICY]]
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"]}} {
   func.func @hopper() {
     "pipe.channel"() {name = "ring", space = "smem", depth = 2, offset = 0, stride = 8192, barriers = 16384} : () -> ()
     "pipe.barrier_init"() {channel = "ring", side = "full", arrivals = 1} : () -> ()
@@ -123,7 +123,7 @@ module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "w
 // CHECK:       nvvm.barrier0
 // CHECK:       nvvm.tcgen05.dealloc %{{[^ ,)]+}}, %c64_i32
 module attributes {
-  attn.target = {name = "sm_100a", capability = [10, 0], mma = "tcgen05", packed_f32 = true}
+  attn.target = {name = "sm_100a", mma = "tcgen05", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix", "f32x2"]}
 } {
   func.func @blackwell() attributes {tmem_columns = 64, tmem_address = 24624} {
     "pipe.channel"() {name = "left", space = "smem", depth = 1, offset = 0, stride = 16384, barriers = 24576} : () -> ()
@@ -164,7 +164,7 @@ module attributes {
 // CHECK-NEXT:  nvvm.cluster.wait
 // CHECK-NEXT:  llvm.return
 module attributes {
-  attn.target = {name = "sm_100a", capability = [10, 0], mma = "tcgen05", packed_f32 = true}
+  attn.target = {name = "sm_100a", mma = "tcgen05", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix", "f32x2"]}
 } {
   func.func @cluster() attributes {cluster = 2} {
     "pipe.channel"() {name = "ring", space = "smem", depth = 1, offset = 0, stride = 8192, barriers = 8192} : () -> ()
@@ -190,7 +190,7 @@ module attributes {
 // CHECK:       nvvm.cluster.wait
 // CHECK:       nvvm.tcgen05.dealloc {{.*}}cta_2
 module attributes {
-  attn.target = {name = "sm_100a", capability = [10, 0], mma = "tcgen05", packed_f32 = true}
+  attn.target = {name = "sm_100a", mma = "tcgen05", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix", "f32x2"]}
 } {
   func.func @pair() attributes {cluster = 2, tmem_columns = 64, tmem_address = 0} {
     "pipe.role"() ({
@@ -214,7 +214,7 @@ module attributes {
 // CHECK:       nvvm.read.ptx.sreg.ctaid.x
 // CHECK:       scf.if
 // CHECK-NEXT:  nvvm.griddepcontrol wait
-module attributes {attn.target = {name = "sm_90a", capability = [9, 0], mma = "wgmma", packed_f32 = false}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"]}} {
   "tile.scratch"() {array = "results", stored = "f16", sizes = ["batch"]} : () -> ()
   "tile.scratch"() {array = "counter", stored = "i32", sizes = ["1"], needed_if = "1"} : () -> ()
   func.func @first() {

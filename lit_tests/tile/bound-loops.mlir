@@ -29,7 +29,7 @@ func.func @prefix(%x: !data, %fill: f32, %n: i32, %limit: i32) -> !data {
     %keep = arith.cmpi slt, %key, %end : !keys
     %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
     scf.yield %new : !data
-  } {tile.key_loop = {rows = 64, masked = true}}
+  } {tile.stream = {rows = 64, masked = true}}
   return %r : !data
 }
 
@@ -43,6 +43,6 @@ func.func @unmasked(%x: !data, %keep: !keep, %n: i32, %fill: f32) -> !data {
   %r = scf.for %i = %c0 to %n step %c1 iter_args(%old = %x) -> (!data) : i32 {
     %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
     scf.yield %new : !data
-  } {tile.key_loop = {rows = 64, masked = false}}
+  } {tile.stream = {rows = 64, masked = false}}
   return %r : !data
 }

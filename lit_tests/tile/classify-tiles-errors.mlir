@@ -5,6 +5,6 @@ func.func @no_work(%n: i32) {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
   scf.for %i = %c0 to %n step %c1 : i32 {
-  } {tile.key_loop = {rows = 64, masked = false}}
+  } {tile.stream = {rows = 64, masked = false}}
   return
 }

@@ -33,7 +33,7 @@ func.func @every_tile(%x: !data, %fill: f32, %lower: i32, %upper: i32, %limit: i
       %keep = arith.cmpi slt, %key, %end : !keys
       %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
       scf.yield %new : !data
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     gpu.yield %r : !data
   }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
   return
@@ -68,7 +68,7 @@ func.func @visible_tiles(%x: !data, %fill: f32, %lower: i32, %upper: i32, %limit
       %keep = arith.cmpi slt, %key, %end : !keys
       %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
       scf.yield %new : !data
-    } {tile.key_loop = {rows = 64, masked = true}}
+    } {tile.stream = {rows = 64, masked = true}}
     gpu.yield %r : !data
   }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
   return

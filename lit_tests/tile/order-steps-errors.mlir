@@ -10,7 +10,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["use", "mak
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }
@@ -26,7 +26,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make", "us
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }
@@ -43,7 +43,7 @@ module attributes {attn.schedule = {roles = [{name = "all", steps = ["make"]}]}}
       %square = arith.muli %i, %i {step = "make"} : i32
       %new = arith.addi %old, %square {step = "use"} : i32
       scf.yield %new : i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : i32
   }
 }

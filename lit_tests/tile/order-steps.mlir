@@ -20,7 +20,7 @@ module attributes {
       %difference = arith.subi %c, %c7 {step = "third"} : i32
       %product = arith.muli %b, %i {step = "second"} : i32
       scf.yield %sum, %product, %difference : i32, i32, i32
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %x, %y, %z : i32, i32, i32
   }
 }

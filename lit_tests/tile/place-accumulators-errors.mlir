@@ -12,7 +12,7 @@ module attributes {attn.target = {mma = "tcgen05"}, attn.schedule = {roles = []}
     %r = scf.for %i = %c0 to %n step %c1 iter_args(%old = %initial) -> (!sum) : i32 {
       %new = "tile.dot"(%a, %b, %old) {step = "add"} : (!factor, !square, !sum) -> !sum
       scf.yield %new : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : !sum
   }
 }
@@ -41,7 +41,7 @@ module attributes {
       %scaled = "tile.rescale"(%old, %factor) {step = "rescale"} : (!sum, !per_row) -> !sum
       %new = "tile.dot"(%a, %b, %scaled) {step = "add"} : (!factor, !square, !sum) -> !sum
       scf.yield %new : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     %negated = arith.negf %r {step = "finish"} : !sum
     return %negated : !sum
   }

@@ -27,7 +27,7 @@ module attributes {attn.target = {mma = "tcgen05"}, attn.schedule = {roles = []}
     %r = scf.for %i = %c0 to %n step %c1 iter_args(%old = %zeros) -> (!sum) : i32 {
       %new = "tile.dot"(%a, %b, %old) {step = "add"} : (!factor, !square, !sum) -> !sum
       scf.yield %new : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     %negated = arith.negf %r {step = "finish"} : !sum
     func.call @use(%negated) {step = "finish"} : (!sum) -> ()
     return
@@ -71,7 +71,7 @@ module attributes {
       %scaled = "tile.rescale"(%old, %factor) {rarely = true, step = "rescale"} : (!sum, !per_row) -> !sum
       %new = "tile.dot"(%a, %b, %scaled) {step = "add"} : (!factor, !square, !sum) -> !sum
       scf.yield %new : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     %negated = arith.negf %r {step = "finish"} : !sum
     return %negated : !sum
   }
@@ -96,7 +96,7 @@ module attributes {attn.target = {mma = "wgmma"}} {
     %r = scf.for %i = %c0 to %n step %c1 iter_args(%old = %zeros) -> (!sum) : i32 {
       %new = "tile.dot"(%a, %b, %old) {step = "add"} : (!factor, !square, !sum) -> !sum
       scf.yield %new : !sum
-    } {tile.key_loop = {rows = 64, masked = false}}
+    } {tile.stream = {rows = 64, masked = false}}
     return %r : !sum
   }
 }

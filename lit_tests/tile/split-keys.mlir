@@ -21,7 +21,7 @@ func.func @split(%lower: i32, %upper: i32) {
   ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
        %start: i32, %end: i32, %parts: i32):
     scf.for %i = %lower to %upper step %c1 : i32 {
-    } {tile.key_loop = {rows = 64, masked = true}}
+    } {tile.stream = {rows = 64, masked = true}}
     gpu.yield
   }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
   return
@@ -34,7 +34,7 @@ func.func @whole(%lower: i32, %upper: i32) {
   "tile.work"() ({
   ^bb0(%batch: i32, %head: i32, %block: i32):
     scf.for %i = %lower to %upper step %c1 : i32 {
-    } {tile.key_loop = {rows = 64, masked = true}}
+    } {tile.stream = {rows = 64, masked = true}}
     gpu.yield
   }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
   return

@@ -14,6 +14,6 @@ func.func @no_work(%x: !data, %fill: f32, %n: i32) {
     %shown = "tile.lookup"(%key) {array = "shown", stored = "bool"} : (!per_column) -> !key_keep
     %keep = "tile.broadcast"(%shown) : (!key_keep) -> !keep
     %y = "tile.mask"(%x, %keep, %fill) : (!data, !keep, f32) -> !data
-  } {tile.key_loop = {rows = 64, masked = true}}
+  } {tile.stream = {rows = 64, masked = true}}
   return
 }

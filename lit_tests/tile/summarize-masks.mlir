@@ -26,7 +26,7 @@ func.func @rows(%x: !data, %limit: !grid, %fill: f32, %n: i32) {
       %keep = arith.cmpi eq, %wide, %limit : !grid
       %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
       scf.yield %new : !data
-    } {tile.key_loop = {rows = 64, masked = true}}
+    } {tile.stream = {rows = 64, masked = true}}
     gpu.yield %r : !data
   }) {head_blocks = 4, tokens = 64, key_bytes = 256, ctas = 2} : () -> ()
   return
@@ -68,7 +68,7 @@ module attributes {attn.problem = {page_size = 16}} {
         %keep = arith.cmpi eq, %wide, %limit : !grid
         %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
         scf.yield %new : !data
-      } {tile.key_loop = {rows = 64, masked = true}}
+      } {tile.stream = {rows = 64, masked = true}}
       gpu.yield %r : !data
     }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
     return
@@ -90,7 +90,7 @@ module attributes {attn.problem = {page_size = 16}} {
         %keep = arith.cmpi eq, %wide, %limit : !grid
         %new = "tile.mask"(%old, %keep, %fill) : (!data, !keep, f32) -> !data
         scf.yield %new : !data
-      } {tile.key_loop = {rows = 64, masked = true}}
+      } {tile.stream = {rows = 64, masked = true}}
       gpu.yield %r : !data
     }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
     return

@@ -44,11 +44,12 @@ class ItemNumbers:
     """
 
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
-        self._work, self._ragged = work, kernel.problem.get("ragged_queries", False)
-        self._per_sequence = f"cdiv(q_size1, {work.tokens}) * {work.head_blocks}"
+        self._work, self._ragged = work, bool(kernel.axis(work.resident).get("starts"))
+        tokens = kernel.axis(work.resident).capacity
+        self._per_sequence = f"cdiv({tokens}, {work.tokens}) * {work.head_blocks}"
         self.most_items = f"batch * {self._per_sequence}"
         if self._ragged:
-            self.most_items = f"min(q_size1, q_size1 // {work.tokens} + batch) * {work.head_blocks}"
+            self.most_items = f"min({tokens}, {tokens} // {work.tokens} + batch) * {work.head_blocks}"
         self.needs_queue = f"({self.most_items} > sm_count // {work.ctas})"
         self._shares: Shares | None = None
         if work.is_split:
@@ -84,16 +85,16 @@ class ItemNumbers:
     def _add_up(self, sharing: SharePolicy | None) -> _Totals:
         def add(first: Val, keys: Val, longest: Val, line: Val, has_equal_queries: Val) -> list[Val]:
             batch, exists = one_a_lane(first)
-            length = tile.sequence(batch, "kv_len").to(f32())
-            keys += select(exists, self.query_tiles(batch).to(f32()) * length, 0.0)
+            length = tile.sequence(batch, self._work.streamed).to(f32())
+            keys += select(exists, self.resident_tiles(batch).to(f32()) * length, 0.0)
             if sharing:
                 line += select(exists, sharing.length(batch), 0)
-                has_equal_queries &= tile.sequence(batch, "q_rows").eq(tile.argument(sharing.tokens))
+                has_equal_queries &= self._rows(batch).eq(tile.argument(sharing.tokens))
             return [keys, longest.max(length), line, has_equal_queries]
 
         # One length from each sector brings many into the cache at once. The loop would miss on each trip.
         sampled = (warp.lane_id() * LENGTHS_PER_SECTOR).min(tile.argument("batch") - 1)
-        initial = [0.0, tile.sequence(sampled, "kv_len").to(f32()), 0, True]
+        initial = [0.0, tile.sequence(sampled, self._work.streamed).to(f32()), 0, True]
         keys, longest, line, equal = for_loop(0, tile.argument("batch"), initial, add, step=WARP_LANES)
         keys, longest = warp.across_lanes(Val.__add__, keys), warp.across_lanes(Val.max, longest)
         # Through a shuffle from one lane, ptxas knows that these are uniform.
@@ -105,8 +106,16 @@ class ItemNumbers:
         shares = self._shares
         return if_else(shares.are_used, lambda: compute(shares), otherwise) if shares else otherwise
 
-    def query_tiles(self, batch: Val) -> Val:
-        return tile.sequence(batch, "q_rows").ceil_div(self._work.tokens)
+    def _rows(self, batch: Val) -> Val:
+        return tile.sequence(batch, self._work.resident, "rows")
+
+    def _lengths(self, batch: Val) -> tuple[Val, Val, Val]:
+        """A sequence's resident rows and tokens, and its streamed tokens."""
+        work = self._work
+        return self._rows(batch), tile.sequence(batch, work.resident), tile.sequence(batch, work.streamed)
+
+    def resident_tiles(self, batch: Val) -> Val:
+        return self._rows(batch).ceil_div(self._work.tokens)
 
     def first_item(self) -> Val:
         return self._in_shares(lambda shares: [shares.start], [own_cluster(self._work)])[0]
@@ -124,7 +133,7 @@ class ItemNumbers:
         """Return which of its sequence's items, unsplit, `item` is part of, and which part."""
         number, splits = item - cursor.first_item, self._splits(cursor.batch)
         # Heads vary faster than splits, so CTAs that run together read the same pages.
-        unsplit = self.query_tiles(cursor.batch) * self._work.head_blocks
+        unsplit = self.resident_tiles(cursor.batch) * self._work.head_blocks
         split = number // unsplit
         member, *piece = self._in_shares(
             lambda shares: [shares.member, *shares.piece(cursor.batch, cursor.first_item)],
@@ -172,21 +181,17 @@ class ItemNumbers:
         return starts, Cursor(batch + 1, item_ends, partial_ends)
 
     def _splits(self, batch: Val) -> Val:
-        return self._policy.splits(batch, _facts(batch), self._division)
+        return self._policy.splits(batch, *self._lengths(batch)[1:], self._division)
 
     def _counts(self, batch: Val) -> Sequence[Val]:
         """Return a sequence's items, and its rows of partial results."""
-        items = self.query_tiles(batch) * self._work.head_blocks
+        items = self.resident_tiles(batch) * self._work.head_blocks
         if not self._work.is_split:
             return items, constant(0)
         splits = self._splits(batch)
-        rows = partial_tokens(_facts(batch)) * self._policy.q_heads * splits
+        rows = partial_tokens(*self._lengths(batch)[:2]) * self._policy.heads * splits
         in_waves = [items * splits, select(is_whole(splits), 0, rows)]
         return self._in_shares(lambda shares: [shares.length(batch), constant(0)], in_waves)
-
-
-def _facts(batch: Val) -> dict[str, Val]:
-    return {field: tile.sequence(batch, field) for field in ("q_rows", "q_len", "kv_len")}
 
 
 def one_a_lane(first: Val) -> tuple[Val, Val]:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from attnc.dialects import pipe, tile
+from attnc.dialects import pipe
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
 from attnc.dialects.diagnostics import error_at
@@ -26,7 +26,7 @@ from attnc.dialects.values import constant_of
 
 from ..registry import channels_of, find
 from .branches import Course, courses
-from .slots import accessed_slots
+from .slots import accessed_slots, as_view
 
 Use = tuple[str, int]  # a channel, and how many of its slots were used before this one
 Clock = dict[str, int]
@@ -106,7 +106,7 @@ class _Tracer:
 
     def _step(self, op: ir.Operation) -> None:
         kind = _KINDS.get(op.name, "access")
-        if piece := tile.Slice.match(op):
+        if piece := as_view(op):
             self.uses[piece.value] = self.uses.get(piece.source)
             return
         if kind in ("acquire", "wait"):
@@ -120,7 +120,7 @@ class _Tracer:
 
 
 def _concerns_slots(op: ir.Operation) -> bool:
-    return bool(_changes_slots_held(op) or tile.Slice.match(op) or accessed_slots(op))
+    return bool(_changes_slots_held(op) or as_view(op) or accessed_slots(op))
 
 
 def _changes_slots_held(op: ir.Operation) -> bool:

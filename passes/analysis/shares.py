@@ -25,10 +25,11 @@ class SharePolicy:
     def __init__(self, kernel: Kernel, work: tile.Work, splits: SplitPolicy) -> None:
         schedule, self.work, self._splits = kernel.schedule, work, splits
         self.gap = schedule.share_gap
-        self._tile_keys = schedule.key_rows * schedule.get("key_tiles", 1) * schedule.get("split_tiles", 1)
-        self.tokens = "(q_size1 // batch)" if kernel.problem.get("ragged_queries") else "q_size1"
+        resident, rows = kernel.axis(work.resident), getattr(schedule, f"{work.streamed}_rows")
+        self._tile_keys = rows * schedule.get("key_tiles", 1) * schedule.get("split_tiles", 1)
+        self.tokens = f"({resident.capacity} // batch)" if resident.get("starts") else resident.capacity
         self.team_size = f"max(1, cdiv({self.tokens}, {work.tokens}) * {work.head_blocks})"
-        self.rows = f"{self.tokens} * {splits.q_heads}"
+        self.rows = f"{self.tokens} * {splits.heads}"
         self._teams = f"({splits.clusters} // {self.team_size})"
         self._items = f"batch * {self.team_size}"
         self.has_many_waves = f"{self._items} > 2 * {splits.clusters}"
@@ -60,7 +61,7 @@ class SharePolicy:
 
     def tiles(self, batch: Val) -> Val:
         """A sequence with no keys still has rows to write."""
-        return (tile.sequence(batch, "kv_len") - 1).max(0) // self._tile_keys + 1
+        return (tile.sequence(batch, self.work.streamed) - 1).max(0) // self._tile_keys + 1
 
     def length(self, batch: Val) -> Val:
         return self.tiles(batch) + self.gap

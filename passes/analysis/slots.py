@@ -7,7 +7,7 @@ from mlir import ir
 from attnc.dialects import pipe, tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.declare import Op
-from attnc.dialects.traversal import walk
+from attnc.dialects.traversal import definer, walk
 from attnc.dialects.types import Slot, is_slot
 
 _ACCESSES = (
@@ -26,9 +26,15 @@ _ACCESS_NAMES = {kind.op_name for kind in _ACCESSES}
 
 
 def whole_slot(value: ir.Value) -> ir.Value:
-    while piece := tile.Slice.defining(value):
-        value = piece.source
+    while view := as_view(definer(value)):
+        value = view.source
     return value
+
+
+def as_view(op: ir.Operation | None) -> tile.Slice | tile.Transpose | None:
+    """An op that gives another view of the same slot."""
+    view = tile.Slice.match(op) or tile.Transpose.match(op)
+    return view if view and is_slot(view.source.type) else None
 
 
 def accessed_slots(op: ir.Operation) -> list[ir.Value]:

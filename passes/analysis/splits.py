@@ -1,11 +1,10 @@
-"""How many ways a sequence's keys are split, and where the splits' results go.
+"""How many ways a sequence's streamed tokens, here called its keys, are split, and where the results go.
 
 The device decides, from the real lengths. The host knows only bounds, which size the workspace.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from attnc.dialects import tile
@@ -13,9 +12,6 @@ from attnc.dialects.types import f32, i32
 from attnc.dialects.values import Val, constant, select
 
 from ..registry import Kernel
-from .work import key_capacity
-
-PARTIAL_OUT, PARTIAL_MAX, PARTIAL_SUM = "partial_out", "partial_max", "partial_sum"
 
 SMALLEST_SPLIT = 128
 # More items than CTAs even out skewed lengths, but only long items are worth their start and their partials.
@@ -29,12 +25,18 @@ INVARIANT_SPLIT_KEYS, INVARIANT_MOST_SPLITS, INVARIANT_MOST_QUERIES = 512, 32, 1
 
 def is_whole(splits: Val) -> Val:
     """Whether the one split writes the final result itself. It does not if the caller wants the partials."""
-    return splits.eq(1) & tile.argument(f"0 if {tile.GIVEN}{PARTIAL_OUT} else 1").ne(0)
+    return splits.eq(1) & tile.argument("0 if return_partials else 1").ne(0)
 
 
-def partial_tokens(sequence: Mapping[str, Val]) -> Val:
+def partial_tokens(rows: Val, length: Val) -> Val:
     """With a given number of splits, the partials are laid out like the output, padding included."""
-    return select(tile.argument("num_splits").ne(0), sequence["q_rows"], sequence["q_len"])
+    return select(tile.argument("num_splits").ne(0), rows, length)
+
+
+def all_rows(kernel: Kernel) -> str:
+    """A formula: the resident tokens of the whole batch, padding included."""
+    holder = kernel.axis(kernel.resident).holder
+    return f"{holder}_size0 * {holder}_size1"
 
 
 class Division(NamedTuple):
@@ -64,11 +66,12 @@ class Piece(NamedTuple):
 class SplitPolicy:
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
         self.invariant = kernel.problem.get("batch_invariant", False)
-        self.q_heads, self.capacity = kernel.problem.q_heads, key_capacity(kernel.problem)
+        resident, self._all_rows = kernel.axis(work.resident), all_rows(kernel)
+        self.heads, self.capacity = resident.heads, kernel.axis(work.streamed).capacity
         self.clusters = f"max(1, sm_count // {work.ctas})"
         packed_heads = kernel.schedule.get("packed_heads", 1)
-        self._item_rows = f"min({work.tokens}, q_size1) * {packed_heads}"
-        self._ragged = kernel.problem.get("ragged_queries", False)
+        self._item_rows = f"min({work.tokens}, {resident.capacity}) * {packed_heads}"
+        self._ragged = bool(resident.get("starts"))
 
     @property
     def most_splits(self) -> str:
@@ -79,9 +82,9 @@ class SplitPolicy:
 
     @property
     def most_partial_rows(self) -> str:
-        every_row = f"q_size0 * q_size1 * {self.q_heads} * {self.most_splits}"
+        every_row = f"{self._all_rows} * {self.heads} * {self.most_splits}"
         if self.invariant:
-            bound = f"batch * {INVARIANT_MOST_QUERIES * self.q_heads} * {self.most_splits}"
+            bound = f"batch * {INVARIANT_MOST_QUERIES * self.heads} * {self.most_splits}"
         else:  # one wave more, for the rounding of floats
             bound = f"{MOST_WAVES + 1} * {self.clusters} * {self._item_rows}"
         return f"({every_row} if num_splits else min({every_row}, {bound}))"
@@ -131,11 +134,12 @@ class SplitPolicy:
             (waves.min(rest_waves) * clusters / rest_count).to(i32()),
         )
 
-    def splits(self, batch: Val, sequence: Mapping[str, Val], division: Division) -> Val:
-        keys, given = sequence["kv_len"], tile.argument("num_splits")
+    def splits(self, batch: Val, queries: Val, keys: Val, division: Division) -> Val:
+        """`queries` and `keys` are the sequence's resident and streamed tokens."""
+        given = tile.argument("num_splits")
         if self.invariant:
             by_length = (keys // INVARIANT_SPLIT_KEYS).min(INVARIANT_MOST_SPLITS)
-            chosen = select(sequence["q_len"] <= INVARIANT_MOST_QUERIES, by_length, 1)
+            chosen = select(queries <= INVARIANT_MOST_QUERIES, by_length, 1)
         else:
             if_even = select(batch < division.unsplit_sequences, 1, division.even_splits)
             by_keys = (keys.to(f32()) * division.splits_per_key).to(i32())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from mlir import ir
@@ -10,26 +11,34 @@ from mlir import ir
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import step_of
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.tile import KEY_LOOP
+from attnc.dialects.steps import best_match, words_of
+from attnc.dialects.tile import STREAM
 from attnc.dialects.traversal import walk
 from attnc.dialects.values import constant_of
 
 from ..registry import Settings
 
-PLAN = "plan"
+# Schedules that were written for any program name these, whether or not it has them.
+_ALWAYS_ALLOWED = {"q", "k", "v", "k_rope"}
 
 
-def covers(name: str, step: str) -> bool:
-    """A name stands for itself and for everything under it: "load" covers "load.k"."""
-    return step == name or step.startswith(f"{name}.")
+def check_step_words(function: ir.Operation, schedule: Settings, words: set[str]) -> None:
+    """`words` are the program's arrays, and the names of its products and sums."""
+    groups = [
+        *(each["steps"] for field in ("roles", "rings") for each in schedule.get(field, [])),
+        *schedule.get("aliases", []),
+    ]
+    for name in chain(schedule.get("lagging", []), *groups):
+        for word in set(words_of(name)) - words - _ALWAYS_ALLOWED:
+            raise error_at(
+                function,
+                f"the schedule has the step {name!r}, and nothing in the program is called {word!r}",
+                f"help: use one of {', '.join(sorted(words))}",
+            )
 
 
-def best_match(names: Iterable[str], step: str) -> str | None:
-    return max((name for name in names if covers(name, step)), key=len, default=None)
-
-
-def key_loops(root: ir.Operation) -> list[ForLoop]:
-    loops = [ForLoop(op) for op in walk(root) if KEY_LOOP in op.attributes]
+def streaming_loops(root: ir.Operation) -> list[ForLoop]:
+    loops = [ForLoop(op) for op in walk(root) if STREAM in op.attributes]
     for loop in loops:
         if constant_of(loop.stride) != 1:
             raise error_at(loop.op, "a key loop must step by the constant 1")
@@ -44,10 +53,15 @@ class Steps:
             name: (role, position) for role in schedule.roles for position, name in enumerate(role["steps"])
         }
         self._lagging = schedule.get("lagging", [])
+        self._match = cache(lambda step: best_match(self._places, step or ""))
+        self._lags = cache(lambda step: best_match(self._lagging, step or "") is not None)
+
+    def role_of(self, step: str) -> str | None:
+        name = self._match(step)
+        return name and str(self._places[name][0]["name"])
 
     def _place(self, op: ir.Operation) -> tuple[dict[str, Any], int]:
-        step = step_of(op)
-        name = best_match(self._places, step or "")
+        name = self._match(step := step_of(op))
         if name is None:
             raise error_at(op, f"no role runs the step {step!r}", "help: add it to a role's steps")
         return self._places[name]
@@ -59,8 +73,8 @@ class Steps:
         return self._place(op)[1]
 
     def lag(self, op: ir.Operation) -> int:
-        return int(best_match(self._lagging, step_of(op) or "") is not None)
+        return int(self._lags(step_of(op)))
 
     def time(self, op: ir.Operation) -> tuple[int, int]:
-        """When the op runs among those that work on one key tile."""
+        """When the op runs among those that work on one streamed tile."""
         return self.lag(op), self.position(op)

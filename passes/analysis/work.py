@@ -11,12 +11,10 @@ from attnc.dialects import tile, warp
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import before, in_step
 from attnc.dialects.diagnostics import error_at
+from attnc.dialects.steps import PLAN
 from attnc.dialects.traversal import ancestors, ops_in, users
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val
-
-from ..registry import Settings
-from .steps import PLAN
 
 
 def enclosing_work(op: ir.Operation) -> tile.Work:
@@ -30,7 +28,8 @@ def enclosing_work(op: ir.Operation) -> tile.Work:
 def planning(loop: ForLoop) -> Iterator[None]:
     """Insert planning code for `loop`, ahead of the loads that lead up to it: those may wait for a slot."""
     ops = ops_in(loop.op.block)
-    position = ops.index(loop.op)
+    loads = [place for place, op in enumerate(ops[: ops.index(loop.op)]) if tile.Load.match(op)]
+    position = loads[-1] if loads else ops.index(loop.op)
     while position and _belongs_to_load(ops[position - 1]):
         position -= 1
     with before(ops[position]), in_step(PLAN):
@@ -46,15 +45,9 @@ def own_cluster(work: tile.Work) -> Val:
     return warp.special_register("ctaid.x") // work.ctas
 
 
-def key_capacity(problem: Settings) -> str:
-    """A formula for the most keys that a sequence can have."""
-    page_size = problem.get("page_size")
-    return f"page_table_size1 * {page_size}" if page_size else "k_size1"
-
-
-def page_of(batch: Val, position: Val, page_size: int) -> tuple[Val, Val]:
-    """Return the page that holds a sequence's key, and the key's place in it."""
-    return tile.lookup("page_table", "i32", i32(), [batch, position // page_size]), position % page_size
+def page_of(page_table: str, page_size: int, batch: Val, position: Val) -> tuple[Val, Val]:
+    """Return the page that holds a sequence's token, and the token's place in it."""
+    return tile.lookup(page_table, "i32", i32(), [batch, position // page_size]), position % page_size
 
 
 def is_in_pool(source: tile.TileSource, page: Val) -> Val:

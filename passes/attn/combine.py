@@ -1,4 +1,4 @@
-"""The function that finishes the rows of each sequence whose keys were split.
+"""The function that finishes the rows of each sequence whose streamed axis was split.
 
 A task is one strip of one row's columns, and a warp does it. The tasks of the whole batch are dealt round to
 the warps, so all share the work even if few sequences were split. Each warp works out the splits for itself
@@ -10,23 +10,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from attnc.dialects import tile, warp
+from mlir import ir
+
+from attnc.dialects import attn, tile, warp
 from attnc.dialects.control import for_loop, only_if, while_loop
 from attnc.dialects.layout import WARP_LANES, ceil_div
-from attnc.dialects.types import f32
-from attnc.dialects.values import Val, advance, broadcast, constant, select
+from attnc.dialects.values import Val, advance, constant, select
 
 from ..analysis.item_numbers import Cursor, ItemNumbers, one_a_lane
-from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, is_whole
+from ..analysis.splits import all_rows, is_whole
 from ..registry import Kernel
 from ..rewrite import new_function
-from .combine_parts import READS_AT_ONCE, combine_parts
-from .online_softmax import Statistics
+from .frames import Frame
+from .merging import READS_AT_ONCE
 from .outputs import Destination
-from .program import Program, Values, translate
-from .work_item import Rows, Sequence
+from .program import Program, width_of
+from .strip import WARPS, finish_strip
+from .work_item import Rows, Sequence, Tiling
 
-WARPS = 4
 CTAS_PER_SM = 5  # ptxas is told to fit this many, or the grid would take a second wave
 STRIP_VECTORS = (1, 4, 16)
 MOST_ROUNDS = 2  # of reads, in any but the thinnest strips
@@ -53,13 +54,10 @@ class Strips:
         first = strip * self.width + warp.lane_id()
         return [advance(first, vector * WARP_LANES) for vector in range(self.vectors)]
 
-    def confine(self, columns: Val) -> Val:
-        return columns.min(self.depth - 1) if self.depth % self.width else columns
-
 
 def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
     combine = _Combine(kernel, program)
-    tasks = f"q_size0 * q_size1 * {kernel.problem.q_heads * combine.forms[0].count}"
+    tasks = f"{all_rows(kernel)} * {combine.heads * combine.forms[0].count}"
     ctas = f"min({CTAS_PER_SM} * sm_count, cdiv({tasks}, {WARPS}))"
     with new_function("combine", [ctas], WARPS, overlaps=True, ctas_per_sm=CTAS_PER_SM):
         finish = partial(combine.finish_sequences, ItemNumbers(kernel, work))
@@ -70,13 +68,19 @@ class _Combine:
     """Thin strips spread a few rows of many splits over the GPU. Wide ones make few tasks of many rows."""
 
     def __init__(self, kernel: Kernel, program: Program) -> None:
-        self.problem, self.program, depth = kernel.problem, program, program.depth
+        self.kernel, self.program, self.heads = kernel, program, kernel.axis(kernel.resident).heads
+        depth = max(
+            width_of(value)
+            for value in (*(x.value for x in program.outputs), *(x.result for x in program.sums))
+        )
         vectors = {min(count, ceil_div(depth, WARP_LANES)) for count in STRIP_VECTORS}
+        if any(map(_joins_columns, program.after(output.value for output in program.outputs))):
+            vectors = {ceil_div(depth, WARP_LANES)}  # a warp must have the whole row
         self.forms = [Strips(depth, count) for count in sorted(vectors)]
 
     def _strips_per_row(self, sequence: Sequence, splits: Val) -> Val:
         """The strips decide a sum's order, so for batch invariance only the sequence itself may count."""
-        has_many_rows = splits <= sequence["q_len"] * self.problem.q_heads // LEAST_ROWS_PER_SPLIT
+        has_many_rows = splits <= sequence.resident.length * self.heads // LEAST_ROWS_PER_SPLIT
         count = constant(self.forms[0].count)
         for form in self.forms[1:]:
             suits = has_many_rows & (splits <= READS_AT_ONCE // form.vectors * MOST_ROUNDS)
@@ -84,7 +88,7 @@ class _Combine:
         return count
 
     def _tasks(self, sequence: Sequence, strips_per_row: Val | int) -> Val:
-        return sequence["q_rows"] * self.problem.q_heads * strips_per_row
+        return sequence.resident.rows * self.heads * strips_per_row
 
     def finish_sequences(
         self, numbers: ItemNumbers, first: Val, first_item: Val, first_partial: Val, first_task: Val
@@ -93,7 +97,7 @@ class _Combine:
         thread, cta, ctas = map(warp.special_register, ("tid.x", "ctaid.x", "nctaid.x"))
         own_warp, warps = cta * WARPS + warp.from_lane(thread // WARP_LANES, 0), ctas * WARPS
         cursor, ends = numbers.span(Cursor(first, first_item, first_partial))
-        own, (splits, first_row) = Sequence(self.problem, cursor.batch), numbers.partials(cursor)
+        own, (splits, first_row) = Sequence(self.kernel, cursor.batch), numbers.partials(cursor)
         is_split = one_a_lane(first)[1] & ~is_whole(splits)
         tasks = select(is_split, self._tasks(own, self._strips_per_row(own, splits)), 0)
         task_ends = first_task + warp.running_total(tasks)
@@ -102,7 +106,7 @@ class _Combine:
 
         def finish_pending(pending: Val) -> list[Val]:
             lane = warp.first_lane(pending)
-            sequence = Sequence(self.problem, first + lane)
+            sequence = Sequence(self.kernel, first + lane)
             self._finish_sequence(sequence, warps, *(warp.from_lane(value, lane) for value in plan))
             return [pending & (pending - 1)]
 
@@ -114,16 +118,17 @@ class _Combine:
     def _finish_sequence(
         self, sequence: Sequence, step: Val, splits: Val, first_row: Val, start: Val
     ) -> None:
-        program, heads = self.program, self.problem.q_heads
+        program, heads = self.program, self.heads
 
         def do_task(strips: Strips, task: Val) -> list[Val]:
             row = task // strips.count
             rows = Rows(row // heads, row % heads, True)
-            kv_head = rows.head // (heads // self.problem.kv_heads)
-            values: Values = {}
-            translate(program.before_keys, values, sequence.indices(rows, kv_head))
-            destination = Destination(program, values, sequence, rows)
-            _finish_strip(destination, splits, first_row + row * splits, strips, task % strips.count)
+            frame = Frame(program, {}, sequence.indices(rows, rows.head // Tiling.of(self.kernel).group))
+            for op in program.before:
+                frame.at(op.result)
+            destination, first = Destination(sequence.resident, rows), first_row + row * splits
+            count = select(destination.is_inside, splits, 0)
+            finish_strip(frame, destination, count, first, strips.columns(task % strips.count), strips.count)
             return []
 
         chosen = self._strips_per_row(sequence, splits)
@@ -132,31 +137,5 @@ class _Combine:
                 for_loop(start, self._tasks(sequence, strips.count), [], partial(do_task, strips), step=step)
 
 
-def _finish_strip(destination: Destination, splits: Val, first_row: Val, strips: Strips, strip: Val) -> None:
-    def read(array: str, split: Val, *column: Val) -> Val:
-        return tile.lookup(array, "f32", f32(), [first_row + split, *column], in_range=True)
-
-    def statistics_of(split: Val) -> Statistics:
-        if not destination.program.softmax:  # the splits just add up
-            return Statistics(constant(0.0), constant(1.0))
-        return Statistics(read(PARTIAL_MAX, split), read(PARTIAL_SUM, split))
-
-    count, columns = select(destination.is_query, splits, 0), strips.columns(strip)
-    tile.AwaitLaunch.build()
-    statistics, sums = combine_parts(
-        count,
-        statistics_of,
-        partial(read, PARTIAL_OUT),
-        [strips.confine(column) for column in columns],
-    )
-    if destination.program.softmax:
-        multiplier, lse = statistics.finish(destination.sink)
-        destination.store_lse(_in_each_thread(lse), columns[0].eq(0))
-        sums = [each * multiplier for each in sums]
-    for mixed, column in zip(sums, columns, strict=True):
-        destination.store_elements(_in_each_thread(mixed), column)
-
-
-def _in_each_thread(value: Val) -> Val:
-    """A scalar would be stored by only one thread of the CTA."""
-    return broadcast(value, (WARPS * WARP_LANES, 1))
+def _joins_columns(op: ir.Operation) -> bool:
+    return op.name in (attn.Reduce.op_name, tile.Slice.op_name, tile.Concat.op_name)

@@ -12,7 +12,7 @@ import math
 from mlir import ir
 
 from attnc.dialects import attn, tile
-from attnc.dialects.creation import before
+from attnc.dialects.creation import after, before
 from attnc.dialects.traversal import definer, users, walk
 from attnc.dialects.types import f32, shape_of
 from attnc.dialects.values import Val, constant, constant_of, unbroadcast
@@ -28,8 +28,8 @@ def fold_scales(kernel: Kernel) -> None:
             _merge(op)
         elif op.name in ("arith.addf", "arith.subf"):
             _factor(op)
-    for softmax in kernel.find(attn.Softmax):
-        _absorb(softmax)
+    for op in filter(_takes_factor, walk(kernel.module.operation)):
+        _absorb(op)
     erase_dead_code(kernel.module.operation)
 
 
@@ -126,11 +126,28 @@ def _is_positive(value: ir.Value) -> bool:
     return definer(value) is not None and all(map(keeps_positive, producers([value])))
 
 
-def _absorb(softmax: attn.Softmax) -> None:
-    reader = attn.Mask.defining(softmax.scores) or softmax
-    product = _as_product(reader.scores)
-    if product and product[1].type == f32() and _is_positive(product[1].ssa):
-        reader.op.operands[0] = product[0].ssa
-        with before(softmax.op):
-            is_first = constant_of(softmax.factor) == 1
-            softmax.op.operands[1] = (product[1] if is_first else Val(softmax.factor) * product[1]).ssa
+def _absorb(op: ir.Operation) -> None:
+    """A positive factor commutes with a softmax's exponential, and with a maximum."""
+    mask = attn.Mask.defining(op.operands[0])
+    reader, takers = (mask.op, users(mask.masked)) if mask else (op, [op])
+    product = _as_product(reader.operands[0])
+    if not (product and product[1].type == f32() and _is_positive(product[1].ssa)):
+        return
+    reader.operands[0], factor = product[0].ssa, product[1]
+    for taker in takers:
+        if softmax := attn.Softmax.match(taker):
+            with before(taker):
+                taker.operands[1] = (
+                    factor if constant_of(softmax.factor) == 1 else Val(softmax.factor) * factor
+                ).ssa
+        else:
+            with after(taker):
+                scaled = (Val(taker.result) * factor).ssa
+            taker.result.replace_all_uses_except(scaled, scaled.owner.operation)
+
+
+def _takes_factor(op: ir.Operation) -> bool:
+    reduction = attn.Reduce.match(op)
+    return bool(
+        attn.Softmax.match(op) or (reduction and reduction.kind == "max" and reduction.over != "column")
+    )

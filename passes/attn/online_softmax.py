@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple
 
 from mlir import ir
@@ -12,7 +11,9 @@ from mlir import ir
 from attnc.dialects import tile
 from attnc.dialects.control import if_else, unlikely
 from attnc.dialects.creation import in_step
-from attnc.dialects.values import Val, broadcast, constant, elementwise, fma, select, undefined
+from attnc.dialects.values import Val, broadcast, constant, fma, select, undefined
+
+from .merging import Statistics, finite_or_zero
 
 LOG2_E = math.log2(math.e)
 # An exponent's fused multiply-add is off by 2^-24 of its terms. Past this size, subtract the maximum first.
@@ -20,13 +21,8 @@ LARGE_EXPONENT = 1024.0
 STEEP_RISE = 3.0  # in log2 units. A maximum that rose so far in one tile will likely go on.
 
 
-def finite_or_zero(peak: Val) -> Val:
-    """A row with no visible key has a maximum of -inf, and -inf minus itself is NaN."""
-    return select(peak.eq(-math.inf), 0.0, peak)
-
-
 class Weighed(NamedTuple):
-    weights: Val  # not normalized, and in the MMA's type
+    weights: Val  # not normalized. After a guess, they are already in the MMA's type
     correction: Val  # what earlier sums must be multiplied by
     state: list[Val]
 
@@ -46,22 +42,21 @@ class OnlineSoftmax:
     def is_lazy(self) -> bool:
         return self.rescale_threshold > 0
 
-    def initial(self, rows: int) -> list[Val]:
-        wary = [constant(True)] if self.guesses else []
-        return [broadcast(-math.inf, (rows, 1)), broadcast(0.0, (rows, self.partial_sums)), *wary]
+    @staticmethod
+    def initial(rows: int, partial_sums: int, guesses: bool) -> list[Val]:
+        wary = [constant(True)] if guesses else []
+        return [broadcast(-math.inf, (rows, 1)), broadcast(0.0, (rows, partial_sums)), *wary]
 
-    def weigh(self, scores: Val, state: list[Val], narrow_type: ir.Type, part: int) -> Weighed:
+    def weigh(self, scores: Val, state: list[Val], narrow_type: ir.Type | None, sum_step: str) -> Weighed:
         peak, total, *wary = state
         if self.guesses:
             weights, sums, peak, correction, *wary = self._guess(scores, peak, wary[0], narrow_type)
         else:
             scores, peak, offset, correction = self._follow_if_needed(scores, peak)
             weights = self._exponentials(scores, offset)
-        with in_step(f"sum.{part}"):
+        with in_step(sum_step):
             total = fma(total, correction, sums if self.guesses else self._sums(weights))
-        with in_step(f"narrow.{part}"):
-            narrow = elementwise("arith.bitcast", [weights]) if self.guesses else weights.to(narrow_type)
-        return Weighed(narrow, correction, [peak, total, *wary])
+        return Weighed(weights, correction, [peak, total, *wary])
 
     @property
     def _to_log2(self) -> Val:
@@ -128,38 +123,11 @@ class OnlineSoftmax:
             unlikely(failed), with_care, [narrow, sums, old_peak, broadcast(1.0, old_peak.shape), False]
         )
 
-    def statistics(self, peak: Val, partial_totals: Val) -> Statistics:
-        return Statistics(peak * self.factor, tile.reduce_rows("sum", partial_totals))
+
+def statistics_of(state: list[Val], factor: Val) -> Statistics:
+    return Statistics(state[0] * factor, tile.reduce_rows("sum", state[1]))
 
 
 def _is_large(offset: Val) -> Val:
     """The offset of a row that has seen no key is infinite, so that counts too."""
     return offset.apply("math.absf") > LARGE_EXPONENT
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """The exponentials of some rows' scores add up to total * exp(peak)."""
-
-    peak: Val
-    total: Val
-
-    def share_of(self, top: Val) -> Val:
-        return (self.peak - finite_or_zero(top)).apply("math.exp")
-
-    def finish(self, sink: Val | None) -> tuple[Val, Val]:
-        """Return what sums relative to `peak` must be multiplied by, and the LSE."""
-        joint, share = self, constant(1.0)
-        if sink is not None:
-            joint = join_statistics([self, Statistics(sink, constant(1.0))])[0]
-            share = self.share_of(joint.peak)
-        return select(joint.total.eq(0.0), 0.0, share / joint.total), joint.peak + joint.total.apply(
-            "math.log"
-        )
-
-
-def join_statistics(parts: list[Statistics]) -> tuple[Statistics, list[Val]]:
-    """Return the statistics of all the parts' keys together, and what each part adds to that total."""
-    peak = reduce(Val.max, (part.peak for part in parts))
-    weights = [part.total * part.share_of(peak) for part in parts]
-    return Statistics(peak, reduce(Val.__add__, weights)), weights

@@ -1,41 +1,46 @@
-"""Cut whole-sequence mathematics into work items that loop over key tiles.
+"""Cut whole-sequence mathematics into work items that hold a tile of one axis, and stream the other.
 
-Requires: one attn.mix, fed by at most one attn.softmax.
-Ensures:  no attn op is left. A softmax is online. Keys past the end are masked. Every op that touches
-          the data has a step, numbered by the part of the work item that it serves. If keys are split,
-          a second function combines the splits.
+Requires: reductions over queries or keys are over the streamed axis, and nothing on that axis needs their
+          results.
+Ensures:  no attn op is left. Each reduction is a state that the loop carries, and every other op lies before,
+          in or after the loop, by its axes. Tokens past the end are masked. Every op that touches the data
+          has a step (dialects/steps.py). If the streamed axis is split, a second function combines the
+          splits.
+Rejects:  a schedule that names an array or a product that the program lacks.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from itertools import product
+from functools import cache
+from itertools import islice, product
 
 from mlir import ir
 
 from attnc.dialects import attn, tile
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.control import build_for, results_of
-from attnc.dialects.creation import after, before, create, in_step, inside
+from attnc.dialects.creation import after, before, create, inside
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import TMEM_LANES, round_up
-from attnc.dialects.traversal import blocks_of, definer, ops_in, users
-from attnc.dialects.types import element_bytes, f32, i32, scalar, shape_of, tile_type
-from attnc.dialects.values import Val, advance, broadcast, constant
+from attnc.dialects.layout import TMEM_LANES
+from attnc.dialects.traversal import blocks_of, ops_in
+from attnc.dialects.types import element_bytes, i32, scalar, shape_of
+from attnc.dialects.values import Val, advance, constant
 
-from ..analysis.splits import PARTIAL_MAX, PARTIAL_OUT, PARTIAL_SUM, SplitPolicy
+from ..analysis.splits import SplitPolicy
+from ..analysis.steps import check_step_words
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code
 from .combine import emit_combine
+from .finish import Carried, finish
+from .frames import Frame
 from .online_softmax import OnlineSoftmax
-from .operands import BLOCK_COLUMNS, Place, Tiles, operand_of, stored_type
-from .outputs import Destination, PartialDestination, Share, finish
-from .program import Program, Values, translate
+from .operands import Place, Tiles
+from .outputs import declare_partials
+from .program import Program, width_of
+from .states import Softmax
+from .visit import Streamed, Visit, between, contracted_columns
 from .work_item import Tiling, WorkItem
-
-MMA_DEPTH = 16
-LANES_PER_ROW = 4  # of an accumulator in registers
 
 
 @register_pass("tile")
@@ -43,12 +48,13 @@ def tile_program(kernel: Kernel) -> None:
     for function in kernel.functions:
         if find(function, attn.Output):
             *originals, end = ops_in(blocks_of(function)[0])
-            program = Program(function)
-            with ir.InsertionPoint(end), program.mix.op.location:
+            program = Program(function, kernel.resident)
+            check_step_words(function, kernel.schedule, program.step_words)
+            with ir.InsertionPoint(end), (program.mixes or program.states)[0].op.location:
                 work = _Tiler(kernel, program).emit()
             if work.is_split:
                 with before(function):
-                    _declare_partials(SplitPolicy(kernel, work), program)
+                    declare_partials(program, SplitPolicy(kernel, work).most_partial_rows)
                 with after(function):
                     emit_combine(kernel, program, work)
             for op in reversed(originals):
@@ -56,249 +62,161 @@ def tile_program(kernel: Kernel) -> None:
     erase_dead_code(kernel.module.operation)
 
 
-def _declare_partials(policy: SplitPolicy, program: Program) -> None:
-    rows = policy.most_partial_rows
-    tile.Scratch.build(array=PARTIAL_OUT, stored="f32", sizes=[rows, str(program.depth)], may_be_given=True)
-    for name in (PARTIAL_MAX, PARTIAL_SUM) if program.softmax else ():
-        tile.Scratch.build(array=name, stored="f32", sizes=[rows], may_be_given=True)
-
-
 class _Tiler:
-    """A part is one row tile's work on one key tile of each iteration. It carries its own sums."""
+    """A part is one resident tile's work on one streamed tile of each trip. It carries its own states."""
 
     def __init__(self, kernel: Kernel, program: Program) -> None:
         self.kernel, self.program, self.tiling = kernel, program, Tiling.of(kernel)
-        self.parts = list(product(range(self.tiling.row_tiles), range(self.tiling.key_tiles)))
-        self.row_values: list[Values] = [{} for _ in range(self.tiling.row_tiles)]
-        self.softmax: OnlineSoftmax | None = None
-        self.columns = self._column_ranges()
-        self.mma_ctas = self.tiling.ctas if self.tiling.paired else 1
-        keys = (operand for operand in program.operands if operand.axis == "key")
-        self.key_bytes = sum(
-            {key.array: key.depth * element_bytes(stored_type(key)) for key in keys}.values()
-        )
+        self.parts = list(product(range(self.tiling.resident_tiles), range(self.tiling.streamed_tiles)))
+        streamed = (each for each in program.operands if shape_of(each.value.type)[0] == program.streamed)
+        sizes = {
+            x.array: width_of(x.value) * element_bytes(scalar(x.stored)) for x in streamed if not x.block
+        }
+        self.streamed_bytes = max(1, sum(sizes.values()))
+        self._check_tiling()
 
-    def _column_ranges(self) -> list[range]:
-        """Pad the output to what the MMA and 16-byte stores need, and cut it into the column tiles."""
-        tiling, depth, count = self.tiling, self.program.depth, self.tiling.column_tiles
-        unit = BLOCK_COLUMNS if count > 1 or self.kernel.mma == "tcgen05" else BLOCK_COLUMNS // 2
-        unit *= (tiling.ctas if tiling.paired else 1) * (2 if tiling.fp8_mma else 1)
-        end = round_up(depth, unit)
-        width = round_up(end, unit * count) // count
-        if width * (count - 1) >= end:
+    def _check_tiling(self) -> None:
+        tiling, widest = self.tiling, max(self.program.mixes, key=lambda mix: mix.width, default=None)
+        if widest and len(tiling.column_ranges(widest.width)) < tiling.column_tiles:
+            message = f"{widest.width} columns do not make {tiling.column_tiles} tiles"
+            raise error_at(widest.op, message, "help: use fewer")
+        guessing = [softmax for softmax in self.program.softmaxes if softmax.guesses(tiling)]
+        if guessing and tiling.mma == "tcgen05" and tiling.row_sharers > 1:
             raise error_at(
-                self.program.mix.op, f"{depth} columns do not make {count} tiles", "help: use fewer"
+                guessing[0].members[0].op,
+                f"with {tiling.resident_rows} rows in tensor memory, several warps share each row",
+                f"help: use guess_maximum=False, or {TMEM_LANES} rows",
             )
-        return [range(start, min(start + width, end)) for start in range(0, end, width)]
 
     def emit(self) -> tile.Work:
-        tiling = self.tiling
+        kernel, tiling = self.kernel, self.tiling
         work = tile.Work.build(
-            head_blocks=tiling.kv_heads * tiling.blocks_per_group,
+            resident=kernel.resident,
+            head_blocks=tiling.streamed_heads * tiling.blocks_per_group,
             tokens=tiling.item_tokens,
-            key_bytes=self.key_bytes,
+            streamed_bytes=self.streamed_bytes,
             ctas=tiling.ctas,
         )
-        body = work.op.regions[0].blocks.append(
-            *[i32()] * (9 if self.kernel.schedule.get("split_keys") else 3)
-        )
+        body = work.op.regions[0].blocks.append(*[i32()] * (9 if kernel.schedule.get("split_keys") else 3))
         with inside(body):
-            self.item = WorkItem(self.kernel, list(body.arguments))
-            self._finish(self._loop_over_keys())
+            self.item = WorkItem(kernel, list(body.arguments))
+            self.frames = [self._before_loop(number) for number in range(tiling.resident_tiles)]
+            self._finish(self._loop())
             create("gpu.yield")
         return work
 
-    def _loop_over_keys(self) -> list[Val]:
-        program, tiling, item = self.program, self.tiling, self.item
-        for row_tile, values in enumerate(self.row_values):
-            translate(program.before_keys, values, item.sequence.indices(item.rows(row_tile), item.kv_head))
-        if program.softmax:
-            self.softmax = self._online_softmax(self.row_values[0][program.softmax.factor])
-        initial = []
-        for _ in self.parts:
-            initial += self.softmax.initial(tiling.query_rows) if self.softmax else []
-            initial += [broadcast(0.0, (tiling.query_rows, len(columns))) for columns in self.columns]
-        rows = tiling.key_rows * tiling.key_tiles
-        lower, upper, stride = constant(0), item.key_end.ceil_div(rows), constant(1)
+    def _before_loop(self, resident_tile: int) -> Frame:
+        item = self.item
+        frame = Frame(self.program, {}, item.sequence.indices(item.rows(resident_tile), item.streamed_head))
+        for op in self.program.before:
+            frame.at(op.result)
+        return frame
+
+    def _loop(self) -> list[Carried]:
+        program, tiling = self.program, self.tiling
+        starts = [[state.start(tiling) for state in program.states] for _ in self.parts]
+        self.sizes = [len(values) for values in starts[0]]
+        rows = tiling.streamed_rows * tiling.streamed_tiles
+        lower, upper, stride = constant(0), self.item.streamed_end.ceil_div(rows), constant(1)
         self.evict_first = self._evicts_first()
-        self.queries = [self._load_queries(row_tile) for row_tile in range(tiling.row_tiles)]
-        loop = build_for(lower, upper, initial, self._visit_keys, stride)
-        set_attribute(loop, tile.KEY_LOOP, {"rows": rows, "masked": program.mask is not None})
-        return results_of(loop)
+        self.residents = [self._resident(number) for number in range(tiling.resident_tiles)]
+        initial = [value for part in starts for values in part for value in values]
+        loop = build_for(lower, upper, initial, self._visit, stride)
+        is_masked = any(state.keep is not None for state in program.states)
+        set_attribute(loop, tile.STREAM, {"rows": rows, "masked": is_masked})
+        return self._by_part(results_of(loop))
 
-    def _online_softmax(self, factor: Val) -> OnlineSoftmax:
-        schedule, in_tmem = self.kernel.schedule, self.kernel.mma == "tcgen05"
-        sharers = max(1, TMEM_LANES // self.tiling.query_rows) if in_tmem else LANES_PER_ROW
-        span_warps, guesses = in_tmem and sharers > 1, schedule.get("guess_maximum", False)
-        if span_warps and guesses:
-            raise error_at(
-                self.program.mix.op,
-                f"with {self.tiling.query_rows} rows in tensor memory, several warps share each row",
-                f"help: use guess_maximum=False, or {TMEM_LANES} rows",
-            )
-        threshold, share = (schedule.get(field, 0.0) for field in ("rescale_threshold", "polynomial_share"))
-        return OnlineSoftmax(factor, threshold, share, sharers, span_warps, guesses)
-
-    def _load_queries(self, row_tile: int) -> Tiles:
-        item, tiling, sequence = self.item, self.tiling, self.item.sequence
-        first = item.first_token(row_tile)
-        count = (sequence["q_len"] - first).clamp(0, tiling.tokens)
-        place = Place(
-            sequence.q_batch, item.first_head, sequence["q_start"] + first, count, tiling.query_rows
-        )
-        if tiling.packed_heads > tiling.query_rows:
-            place = replace(place, head=place.head + tile.cta_rank() * tiling.query_rows)
-        elif tiling.ctas > 1:
-            place = place.own_rows(tiling.query_rows, tiling.tokens // tiling.ctas)
-        tiles = Tiles(tiling, place, row_tile, heads=min(tiling.packed_heads, tiling.query_rows))
-        for operand in (operand for operand in self.program.operands if operand.axis == "query"):
-            for columns in tiles.cuts(operand, shape_of(operand.value.type)[1]):
-                tiles.piece(operand, columns)  # loads it now, outside the loop
-        return tiles
+    def _by_part(self, values: list[Val]) -> list[Carried]:
+        rest, sized = iter(values), list(zip(self.program.states, self.sizes))
+        return [{state: list(islice(rest, size)) for state, size in sized} for _ in self.parts]
 
     def _evicts_first(self) -> Val | None:
         """A small cache should not push all else out of L2. This sequence's length stands for the batch's."""
         size = self.kernel.schedule.get("evict_first_mib", 0) << 20
-        tokens = size // (self.key_bytes * self.tiling.kv_heads)
-        return self.item.sequence["kv_len"] <= tile.argument(f"{tokens} // max(1, batch)") if tokens else None
-
-    def _visit_keys(self, index: Val, *state: Val) -> list[Val]:
-        tiling, item, sequence = self.tiling, self.item, self.item.sequence
-        options = {
-            "page_size": self.kernel.problem.get("page_size"),
-            "multicast": tiling.ctas > self.mma_ctas,
-            "evict_first": self.evict_first,
-        }
-        carried: dict[int, list[Val]] = {}
-        for key_tile in range(tiling.key_tiles):
-            rows = tiling.key_rows
-            first = advance(advance(index, rows * tiling.key_tiles, "arith.muli"), key_tile * rows)
-            count = (item.key_end - first).clamp(0, rows)
-            place = Place(sequence.kv_batch, item.kv_head, sequence["kv_start"] + first, count, rows)
-            self.values = self.keys = Tiles(tiling, place, key_tile, **options)
-            if tiling.paired:
-                own = place.own_rows(rows // tiling.ctas, rows // tiling.ctas)
-                self.keys = Tiles(tiling, own, key_tile, **options)
-            self.own_value_columns: dict[range, Val] = {}
-            position = advance(first, tile.iota(1, rows))
-            for row_tile in range(tiling.row_tiles):
-                part = self.parts.index((row_tile, key_tile))
-                carried[part] = self._attend(part, position, self._state_of(part, list(state)))
-        return [value for part in sorted(carried) for value in carried[part]]
-
-    def _state_of(self, part: int, state: list[Val]) -> list[Val]:
-        size = len(state) // len(self.parts)
-        return state[part * size : (part + 1) * size]
-
-    def _attend(self, part: int, position: Val, state: list[Val]) -> list[Val]:
-        program, values = self.program, self._score(part, advance(self.item.sequence["kv_offset"], position))
-        shape = (self.tiling.query_rows, self.tiling.key_rows)
-        keep = broadcast(position < self.item.key_end, shape)
-        if program.mask:
-            keep &= values[program.mask.keep]
-        narrow_type = self.tiling.mma_type(operand_of(program.mix.values))
-        if self.tiling.fp8_mma and self.kernel.mma == "wgmma":  # which cannot transpose 8-bit values
-            narrow_type = scalar("f16")
-        statistics, correction = state[: -len(self.columns)], None
-        with (program.softmax or program.mix).op.location, in_step(f"weights.{part}"):
-            scores = broadcast(values[program.scores], shape)
-            scores = tile.Mask.emit(scores.type, scores, keep, constant(-math.inf if self.softmax else 0.0))
-            if self.softmax:
-                narrow, correction, statistics = self.softmax.weigh(scores, statistics, narrow_type, part)
-            else:
-                with in_step(f"narrow.{part}"):
-                    narrow = scores.to(narrow_type)
-        sums = []
-        numbered = enumerate(
-            zip(self.columns, state[len(statistics) :], strict=True), part * len(self.columns)
+        tokens = size // (self.streamed_bytes * self.tiling.streamed_heads)
+        return (
+            self.item.sequence.streamed.length <= tile.argument(f"{tokens} // max(1, batch)")
+            if tokens
+            else None
         )
-        for number, (columns, output) in numbered:
-            if self.softmax:  # in tensor memory a rescale is dear, so it is always worth a test
-                with in_step(f"rescale.{number}"):
-                    output = tile.Rescale.emit(
-                        output.type,
-                        output,
-                        correction,
-                        rarely=self.softmax.is_lazy or self.kernel.mma == "tcgen05",
-                    )
-            mixed = self._value_columns(columns)
-            with in_step(f"accumulate.{number}"):
-                sums.append(tile.Dot.emit(output.type, narrow, mixed, output, ctas=self.mma_ctas))
-        return statistics + sums
 
-    def _value_columns(self, columns: range) -> Val:
-        operand = operand_of(self.program.mix.values)
-        if not self.tiling.paired:
-            return self.values.columns(operand, columns)
-        if columns not in self.own_value_columns:
-            width = len(columns) // self.tiling.ctas
-            first = tile.cta_rank() * width + (operand.start + columns.start)
-            self.own_value_columns[columns] = self.values.load(operand, first, width)
-        return self.own_value_columns[columns]
+    def _resident(self, number: int) -> Tiles:
+        """Load and compute, outside the loop, all that it needs of one resident tile."""
+        program, item, tiling, tokens = self.program, self.item, self.tiling, self.item.sequence.resident
+        first, rows = item.first_token(number), tiling.resident_rows
+        count = (tokens.length - first).clamp(0, tiling.tokens)
+        place = Place(tokens.batch, item.first_head, tokens.start + first, count, rows)
+        if tiling.packed_heads > rows:
+            place = replace(place, head=place.head + tile.cta_rank() * rows)
+        elif tiling.ctas > 1:
+            place = place.own_rows(rows, tiling.tokens // tiling.ctas)
+        frame, exists = self.frames[number], item.rows(number).token < tokens.length
+        tiles = Tiles(frame, tiling, place, number, exists, heads=min(tiling.packed_heads, rows))
+        for term in (term for terms in program.products.values() for term in terms):
+            side = program.sides(term)[0]
+            for columns in between(tiles.cuts(side), contracted_columns(tiling, term)):
+                tiles.factor(side, columns, term.rounded)
+        for value in program.reduced_before:
+            frame.known[value, None] = tiles.vector(value)
+        return tiles
 
-    def _score(self, part: int, key: Val) -> Values:
-        values = dict(self.row_values[self.parts[part][0]])
-        sums = {op: terms for op in self.program.per_key if (terms := _contractions(op))}
-        inner = {definer(value) for op, terms in sums.items() if len(terms) > 1 for value in op.operands}
-        for op in (op for op in self.program.per_key if op not in inner):
-            if op in sums:
-                values[op.result] = self._add_up(sums[op], part)
-            else:
-                with in_step(f"weights.{part}" if op.result in self.program.from_scores else None):
-                    translate([op], values, {"key": key})
-        return values
+    def _streamed(self, first: Val, number: int) -> Streamed:
+        tiling, item, tokens = self.tiling, self.item, self.item.sequence.streamed
+        axis, rows, ctas = self.kernel.axis(self.kernel.streamed), tiling.streamed_rows, tiling.mma_ctas
+        pages = {field: axis.get(field) for field in ("page_table", "page_size")}
 
-    def _add_up(self, terms: list[attn.Contract], part: int) -> Val:
-        if self.tiling.fp8_mma and self.kernel.mma == "wgmma":
-            # These MMAs keep about 14 bits of a sum, so a large term blurs every column that comes after it.
-            terms = sorted(terms, key=lambda term: -shape_of(term.keys.type)[1])
-        total = self._contract(terms[0], part, None)
-        for term in terms[1:]:
-            total = self._contract(term, part, total)
-        return total
+        def tiles_at(place: Place, shift: Val | None = None) -> Tiles:
+            row = tile.iota(place.rows, 1)
+            position = advance(tokens.offset, advance(place.token - tokens.start, row))
+            frame = self._at_position(self.frames[0], position)
+            options = {**pages, "multicast": tiling.ctas > ctas, "evict_first": self.evict_first}
+            return Tiles(frame, tiling, place, number, row < place.count, shift, **options)
 
-    def _contract(self, contract: attn.Contract, part: int, total: Val | None) -> Val:
-        queries, keys = operand_of(contract.queries), operand_of(contract.keys)
-        width, unit = shape_of(contract.keys.type)[1], MMA_DEPTH * (2 if self.tiling.fp8_mma else 1)
-        for operand in (queries, keys):
-            if operand.start % unit or (width % unit and operand.start + width != operand.depth):
-                raise error_at(
-                    operand.op,
-                    f"cannot contract columns {operand.start} to {operand.start + width} of {operand.array}",
-                    f"help: cut at multiples of {unit}",
+        count = (item.streamed_end - first).clamp(0, rows)
+        place = Place(tokens.batch, item.streamed_head, tokens.start + first, count, rows)
+        whole = tiles_at(place)
+        contracted = whole if ctas == 1 else tiles_at(place.own_rows(rows // ctas, rows // ctas))
+
+        @cache
+        def mixed(columns: range) -> tuple[Tiles, range]:
+            if ctas == 1:
+                return whole, columns
+            own = range(columns.start, columns.start + len(columns) // ctas)
+            return tiles_at(place, tile.cta_rank() * len(own)), own
+
+        return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), item.streamed_end)
+
+    def _at_position(self, resident: Frame, position: Val) -> Frame:
+        return Frame(self.program, resident.known, {**resident.indices, self.kernel.streamed: position})
+
+    def _visit(self, index: Val, *values: Val) -> list[Val]:
+        tiling, rows, carried = self.tiling, self.tiling.streamed_rows, self._by_part(list(values))
+        for number in range(tiling.streamed_tiles):
+            first = advance(advance(index, rows * tiling.streamed_tiles, "arith.muli"), number * rows)
+            streamed = self._streamed(first, number)
+            for resident, (frame, tiles) in enumerate(zip(self.frames, self.residents)):
+                part = self.parts.index((resident, number))
+                outer = self._at_position(
+                    frame, advance(self.item.sequence.streamed.offset, streamed.position)
                 )
-        type_ = tile_type((self.tiling.query_rows, self.tiling.key_rows), f32())
-        for columns in self.keys.cuts(keys, round_up(width, unit)):
-            factors = (
-                self.queries[self.parts[part][0]].columns(queries, columns),
-                self.keys.columns(keys, columns),
-            )
-            with contract.op.location, in_step(f"scores.{part}"):
-                total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=self.mma_ctas)
-        assert total is not None
-        return total
+                visit = Visit(outer, tiling, part, tiles, streamed, self._online)
+                carried[part] = {state: state.update(visit, own) for state, own in carried[part].items()}
+        return [value for part in carried for own in part.values() for value in own]
 
-    def _finish(self, state: list[Val]) -> None:
-        item = self.item
-        for row_tile, values in enumerate(self.row_values):
-            shares = []
-            for part in (part for part, place in enumerate(self.parts) if place[0] == row_tile):
-                own = self._state_of(part, state)
-                with in_step(f"totals.{part}"):
-                    statistics = self.softmax.statistics(own[0], own[1]) if self.softmax else None
-                shares.append(Share(part, statistics, own[-len(self.columns) :]))
-            final = Destination(self.program, values, item.sequence, item.rows(row_tile))
-            partial = (
-                PartialDestination(final, self.kernel.problem.q_heads, *item.split) if item.split else None
-            )
-            finish(shares, self.columns, final, partial)
+    def _online(self, softmax: Softmax) -> OnlineSoftmax:
+        tiling, schedule = self.tiling, self.kernel.schedule
+        # Lazily rescaled weights are large, and a factor could take them past FP16's range.
+        is_bounded = all(member.factor is None for member in softmax.members)
+        return OnlineSoftmax(
+            self.frames[0].at(softmax.factor),
+            schedule.get("rescale_threshold", 0.0) if is_bounded else 0.0,
+            schedule.get("polynomial_share", 0.0),
+            tiling.row_sharers,
+            rows_span_warps=tiling.mma == "tcgen05" and tiling.row_sharers > 1,
+            guesses=softmax.guesses(tiling),
+        )
 
-
-def _contractions(op: ir.Operation | None) -> list[attn.Contract]:
-    """Return the terms of a contraction, or of a sum of nothing else: an MMA adds them for free."""
-    if contract := attn.Contract.match(op):
-        return [contract]
-    if op is None or op.name != "arith.addf" or any(len(users(value)) != 1 for value in op.operands):
-        return []
-    first, second = (_contractions(definer(value)) for value in op.operands)
-    return first + second if first and second else []
+    def _finish(self, carried: list[Carried]) -> None:
+        for number, frame in enumerate(self.frames):
+            parts = {part: carried[part] for part, place in enumerate(self.parts) if place[0] == number}
+            finish(self.kernel, self.item, number, frame, parts)

@@ -1,4 +1,4 @@
-"""Which queries and heads the rows of a work item's tiles stand for."""
+"""How a work item is cut into tiles, and which tokens and heads the rows of its resident tiles stand for."""
 
 from __future__ import annotations
 
@@ -6,71 +6,98 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from attnc.dialects import attn, tile
+from attnc.dialects import tile
+from attnc.dialects.axes import EXTENTS
 from attnc.dialects.creation import in_step
-from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import ceil_div
-from attnc.dialects.types import element_of, scalar
+from attnc.dialects.layout import TMEM_LANES, ceil_div, round_up
+from attnc.dialects.steps import PLAN
 from attnc.dialects.values import Val, advance, constant, select
 
-from ..analysis.steps import PLAN
-from ..registry import Kernel, Settings
+from ..registry import Kernel
+
+BLOCK_COLUMNS = 64  # of 16-bit values in a swizzled block
+LANES_PER_ROW = 4  # of an accumulator in registers
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """Row r of a tile is token r // packed_heads and head r % packed_heads of a block of heads.
+    """Row r of a resident tile is token r // packed_heads and head r % packed_heads of a block of heads.
 
     The rows of a cluster's second CTA go on from those of the first.
     """
 
-    query_rows: int
-    key_rows: int
-    row_tiles: int
-    key_tiles: int
+    resident_rows: int
+    streamed_rows: int
+    resident_tiles: int
+    streamed_tiles: int
     column_tiles: int
     packed_heads: int
     ctas: int
-    paired: bool  # the CTAs share each MMA, so each holds only its share of the keys and values
     load_columns: int | None
+    mma: str
     fp8_mma: bool
-    group: int
-    kv_heads: int
+    guess_maximum: bool
+    group: int  # resident heads for each streamed one
+    streamed_heads: int
 
     @staticmethod
     def of(kernel: Kernel) -> Tiling:
-        schedule, problem = kernel.schedule, kernel.problem
-        counts = ("row_tiles", "key_tiles", "column_tiles", "packed_heads", "ctas")
+        schedule = kernel.schedule
+        resident, streamed = kernel.axis(kernel.resident), kernel.axis(kernel.streamed)
         return Tiling(
-            query_rows=schedule.query_rows,
-            key_rows=schedule.key_rows,
-            **{field: schedule.get(field, 1) for field in counts},
-            paired=schedule.get("ctas", 1) > 1 and kernel.mma == "tcgen05",
+            resident_rows=getattr(schedule, f"{kernel.resident}_rows"),
+            streamed_rows=getattr(schedule, f"{kernel.streamed}_rows"),
+            resident_tiles=schedule.get("row_tiles", 1),
+            streamed_tiles=schedule.get("key_tiles", 1),
+            **{field: schedule.get(field, 1) for field in ("column_tiles", "packed_heads", "ctas")},
             load_columns=schedule.get("load_columns"),
-            fp8_mma=schedule.get("fp8_mma", False),
-            group=problem.q_heads // problem.kv_heads,
-            kv_heads=problem.kv_heads,
+            mma=kernel.mma,
+            **{field: schedule.get(field, False) for field in ("fp8_mma", "guess_maximum")},
+            group=resident.heads // streamed.heads,
+            streamed_heads=streamed.heads,
         )
 
-    def mma_type(self, operand: attn.Operand) -> ir.Type:
-        if not self.fp8_mma:
-            return element_of(operand.value.type)
-        if operand.stored != "e4m3" or operand.scales:
-            raise error_at(operand.op, f"{operand.array} is not plain e4m3", "help: use fp8_mma=False")
-        return scalar("e4m3")
+    @property
+    def mma_ctas(self) -> int:
+        """If CTAs share each MMA, each holds only its share of the streamed operands."""
+        return self.ctas if self.mma == "tcgen05" else 1
+
+    @property
+    def row_sharers(self) -> int:
+        """The threads that hold a row of a product."""
+        return max(1, TMEM_LANES // self.resident_rows) if self.mma == "tcgen05" else LANES_PER_ROW
 
     @property
     def tokens(self) -> int:
-        """Of one row tile, in all the CTAs of a cluster."""
-        return self.query_rows * self.ctas // self.packed_heads
+        """Of one resident tile, in all the CTAs of a cluster."""
+        return self.resident_rows * self.ctas // self.packed_heads
 
     @property
     def item_tokens(self) -> int:
-        return self.tokens * self.row_tiles
+        return self.tokens * self.resident_tiles
 
     @property
     def blocks_per_group(self) -> int:
         return ceil_div(self.group, self.packed_heads)
+
+    def column_ranges(self, columns: int) -> list[range]:
+        """Pad to what the MMA and 16-byte stores need, and cut into at most the column tiles."""
+        unit = BLOCK_COLUMNS if self.column_tiles > 1 or self.mma == "tcgen05" else BLOCK_COLUMNS // 2
+        unit *= self.mma_ctas * (2 if self.fp8_mma else 1)
+        end = round_up(columns, unit)
+        width = round_up(end, unit * self.column_tiles) // self.column_tiles
+        return [range(start, min(start + width, end)) for start in range(0, end, width)]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence's tokens along one axis, and their place in the arrays."""
+
+    batch: Val  # the arrays' first index
+    length: Val
+    rows: Val
+    start: Val
+    offset: Val
 
 
 @dataclass(frozen=True)
@@ -81,46 +108,53 @@ class Rows:
 
 
 class Sequence:
-    """One sequence's lengths and offsets, and its place in the arrays."""
+    def __init__(self, kernel: Kernel, batch: Val) -> None:
+        self.batch, self._resident_axis = batch, kernel.resident
+        facts = {
+            axis: [tile.sequence(batch, axis, field) for field in tile.SEQUENCE_FIELDS] for axis in EXTENTS
+        }
+        self.axes = {
+            axis: Tokens(constant(0) if kernel.axis(axis).get("starts") else batch, *facts[axis])
+            for axis in facts
+        }
+        self.resident, self.streamed = self.axes[kernel.resident], self.axes[kernel.streamed]
 
-    def __init__(self, problem: Settings, batch: Val) -> None:
-        self.batch = batch
-        self.facts = {field: tile.sequence(batch, field) for field in tile.SEQUENCE_FIELDS}
-        self.q_batch = constant(0) if problem.get("ragged_queries") else batch
-        self.kv_batch = constant(0) if problem.get("ragged_keys") else batch
+    def indices(self, rows: Rows, streamed_head: Val) -> dict[str, Val]:
+        """Return what attn.index gives at resident rows.
 
-    def __getitem__(self, field: str) -> Val:
-        return self.facts[field]
-
-    def indices(self, rows: Rows, kv_head: Val) -> dict[str, Val]:
-        """Rows past the end repeat the last query, so they change no tile's class and index no array."""
-        query = advance(self["q_offset"], rows.token.min((self["q_len"] - 1).max(0)))
-        return {**self.facts, "batch": self.batch, "kv_head": kv_head, "head": rows.head, "query": query}
+        Rows past the end repeat the last token, so they change no tile's class and index no array.
+        """
+        queries, keys, own = self.axes["query"], self.axes["key"], self.resident
+        position = advance(own.offset, rows.token.min((own.length - 1).max(0)))
+        lengths = {"q_len": queries.length, "kv_len": keys.length}
+        offsets = {"q_offset": queries.offset, "kv_offset": keys.offset}
+        heads = {"head": rows.head, "kv_head": streamed_head}
+        return {"batch": self.batch, **lengths, **offsets, **heads, self._resident_axis: position}
 
 
 class WorkItem:
     def __init__(self, kernel: Kernel, arguments: list[ir.Value]) -> None:
         tiling = self.tiling = Tiling.of(kernel)
-        batch, head_block, query_tile, *self.split = map(Val, arguments[:6])
+        batch, head_block, number, *self.split = map(Val, arguments[:6])
         with in_step(PLAN):
-            self.sequence = Sequence(kernel.problem, batch)
-        self.kv_head = head_block // tiling.blocks_per_group
+            sequence = self.sequence = Sequence(kernel, batch)
+        self.streamed_head = head_block // tiling.blocks_per_group
         self._first_in_group = head_block % tiling.blocks_per_group * tiling.packed_heads
-        self.first_head = self.kv_head * tiling.group + self._first_in_group
-        self._first_token = query_tile * tiling.item_tokens
-        # A tile that is all padding reads no keys.
-        self.key_end = select(self._first_token < self.sequence["q_len"], self.sequence["kv_len"], 0)
+        self.first_head = self.streamed_head * tiling.group + self._first_in_group
+        self._first_token = number * tiling.item_tokens
+        # A tile that is all padding streams nothing.
+        self.streamed_end = select(self._first_token < sequence.resident.length, sequence.streamed.length, 0)
 
-    def first_token(self, row_tile: int) -> Val:
+    def first_token(self, resident_tile: int) -> Val:
         """Of the cluster's first CTA."""
-        return self._first_token + row_tile * self.tiling.tokens
+        return self._first_token + resident_tile * self.tiling.tokens
 
-    def rows(self, row_tile: int) -> Rows:
+    def rows(self, resident_tile: int) -> Rows:
         tiling = self.tiling
-        row = tile.iota(tiling.query_rows, 1, tiling.ctas)
-        token = advance(self.first_token(row_tile), row // tiling.packed_heads)
+        row = tile.iota(tiling.resident_rows, 1, tiling.ctas)
+        token = advance(self.first_token(resident_tile), row // tiling.packed_heads)
         if tiling.packed_heads == 1:
             return Rows(token, self.first_head, True)
         in_group = advance(self._first_in_group, row % tiling.packed_heads)
-        head = advance(self.kv_head * tiling.group, in_group.min(tiling.group - 1))
+        head = advance(self.streamed_head * tiling.group, in_group.min(tiling.group - 1))
         return Rows(token, head, in_group < tiling.group)

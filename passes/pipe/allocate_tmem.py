@@ -8,6 +8,7 @@ Rejects: an alias that cannot be proved, and more columns than the target has.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import product
 
 from mlir import ir
@@ -16,10 +17,10 @@ from attnc.dialects import pipe
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import round_up
+from attnc.dialects.steps import covers
 
 from ..analysis.ordering import Event, Ordering, Use, orderings, precedes
 from ..analysis.slots import slot_sizes
-from ..analysis.steps import covers
 from ..registry import Kernel, channels_of, register_pass
 
 COLUMN_UNIT = 32  # tcgen05.alloc takes a power of two, at least this
@@ -38,7 +39,7 @@ def allocate_tmem(kernel: Kernel) -> None:
 def _allocate(kernel: Kernel, function: ir.Operation, channels: dict[str, pipe.Channel]) -> None:
     sizes = slot_sizes(function)
     hosts = {
-        name: host + name.removeprefix(guest)
+        name: _host_of(name, host, channels)
         for guest, host in kernel.schedule.get("aliases", [])
         for name in channels
         if covers(guest, name)
@@ -62,6 +63,15 @@ def _allocate(kernel: Kernel, function: ir.Operation, channels: dict[str, pipe.C
             "or an alias",
         )
     set_attribute(function, "tmem_columns", 1 << (used - 1).bit_length())
+
+
+def _host_of(guest: str, host: str, channels: Iterable[str]) -> str:
+    """The one channel that `host` covers, among those of the guest's part."""
+    wanted = ".".join(
+        [host, *(word for word in guest.split(".") if word.isdigit() and not host[-1].isdigit())]
+    )
+    found = [name for name in channels if covers(wanted, name)]
+    return found[0] if len(found) == 1 else wanted
 
 
 def _prove_aliases(ordering: Ordering, channels: dict[str, pipe.Channel], hosts: dict[str, str]) -> None:

@@ -23,7 +23,7 @@ from ..analysis.registers import (
     launch_registers,
     launched_warps,
 )
-from ..analysis.steps import key_loops
+from ..analysis.steps import streaming_loops
 from ..registry import Kernel, find, register_pass
 
 SPARE_REGISTERS = 16  # the fewest that addresses, counters and temporaries get by on
@@ -72,7 +72,7 @@ def _arrives_whole(op: ir.Operation) -> bool:
 
 
 def _check_tiles(role: pipe.Role, budget: int) -> None:
-    for loop in key_loops(role.op):
+    for loop in streaming_loops(role.op):
         fresh = [op.results[0] for op in walk(loop.op) if _arrives_whole(op)]
         live = [value for value in (*loop.yielded, *sorted(fresh, key=_registers)[-1:]) if _registers(value)]
         need = sum(map(_registers, live)) + SPARE_REGISTERS

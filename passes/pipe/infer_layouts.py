@@ -18,7 +18,7 @@ from attnc.dialects.attributes import get_attribute
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
 from attnc.dialects.traversal import blocks_of, definer, last_in, walk
-from attnc.dialects.types import element_of, is_tile, shape_of, tile_type
+from attnc.dialects.types import Slot, element_of, is_tile, shape_of, tile_type
 
 from ..registry import Kernel, register_pass
 from ..rewrite import TERMINATORS
@@ -84,11 +84,19 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
     return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows(rows))]
 
 
+def _is_in_whole_blocks(value: ir.Value) -> bool:
+    """Eight lanes of the layout for copies span 64 columns. An MMA's can be cut at any multiple of 8."""
+    columns, read = shape_of(value.type)[1], pipe.Read.defining(value)
+    return (columns == 1 or columns % 64 == 0) and not (read and Slot.of(read.slot.type).column % 64)
+
+
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
     assert len(anchored) <= 1, "a kernel has one kind of MMA, and the indices of a gather meet no data"
     has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
-    arrange = anchored.pop() if anchored else layout.blocked if has_rows and has_columns else by_shape
+    if has_rows and has_columns:
+        by_shape = layout.blocked if all(map(_is_in_whole_blocks, family)) else layout.mma_fragments
+    arrange = anchored.pop() if anchored else by_shape
     for value in family:
         shape = shape_of(value.type)
         chosen = arrange(shape, role.warps)

@@ -2,7 +2,7 @@
 
 Ensures: no pipe.send or pipe.receive is left. A load, or an MMA whose results go to tensor memory, fills
          its slot directly. MMAs read slots in place. A slot is released after its last reader.
-Rejects: a load that is read in the role that issues it.
+Rejects: a load that is read in the role that issues it, and a vector that is transposed in its own.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from typing import Any
 from mlir import ir
 
 from attnc.dialects import pipe, tile
-from attnc.dialects.creation import after, before
+from attnc.dialects.creation import after, before, step_of
 from attnc.dialects.diagnostics import error_at
+from attnc.dialects.steps import best_match
 from attnc.dialects.traversal import ancestor_in, users
 from attnc.dialects.types import Slot, element_of, is_tile, shape_of
 from attnc.dialects.values import constant
 
-from ..analysis.steps import best_match
 from ..registry import Kernel, channels_of, find, register_pass
 from ..rewrite import erase_dead_code, own_attributes, replace
 
@@ -38,6 +38,11 @@ def insert_channels(kernel: Kernel) -> None:
         for send in sends:
             _produce(send, *slots[send.link])
         erase_dead_code(function)
+        for transpose in (each for each in find(function, tile.Transpose) if is_tile(each.source.type)):
+            step = step_of(transpose.source.owner.operation)
+            raise error_at(
+                transpose.op, f"{step} must hand its vector to another role", "help: give it its own"
+            )
         for load in find(function, tile.Load):
             raise error_at(
                 load.op, f"{load.array} is loaded and used in one role", "help: give loads their own"
@@ -127,6 +132,12 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
                 type_ = place.holding(shape_of(piece.value.type), element_of(slot.type))
                 view = tile.Slice.emit(type_, slot, start=piece.start)
             readers += _read_in_place(piece.value, view.ssa)
+            user.erase()
+        elif transpose := tile.Transpose.match(user):
+            with before(user):
+                type_ = Slot.of(slot.type).holding(shape_of(transpose.value.type), element_of(slot.type))
+                view = tile.Transpose.emit(type_, slot)
+            readers += _read_in_place(transpose.value, view.ssa)
             user.erase()
         elif user.name in _MMAS and value not in list(user.operands)[2:]:
             user.replace_uses_of_with(value, slot)

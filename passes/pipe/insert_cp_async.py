@@ -35,7 +35,7 @@ def _lower(fill: pipe.Fill) -> None:
         if fill.heads > 1:
             valid &= head < tile.argument(f"{fill.array}_size2")
         if fill.page_size:
-            outer, token = page_of(outer, token, fill.page_size)
+            outer, token = page_of(fill.page_table, fill.page_size, outer, token)
             valid &= is_in_pool(fill, outer)
         indices = [broadcast(select(valid, index, 0), (rows, 1)) for index in (outer, token, head)]
     with before(fill.op):

@@ -104,7 +104,7 @@ def _coordinates(fill: pipe.Fill, row: Val, tokens: int) -> list[Any]:
     """Of the box that starts at `row`, the column aside."""
     outer, token, count = Val(fill.batch), row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
     if fill.page_size:
-        outer, token = page_of(outer, token, fill.page_size)
+        outer, token = page_of(fill.page_table, fill.page_size, outer, token)
         count = select(is_in_pool(fill, outer), count, 0)
     wide, skipped = integer(64), tokens - count
     strides = (tile.argument(_stride(fill, axis), wide) for axis in (0, 1))

@@ -20,18 +20,18 @@ from attnc.dialects.traversal import definer, inputs, ops_in
 from attnc.dialects.values import Val, constant_of
 
 from ..analysis.slots import whole_slot
-from ..analysis.steps import Steps, key_loops
+from ..analysis.steps import Steps, streaming_loops
 from ..registry import Kernel, register_pass
 from ..rewrite import ValueMap, clone, erase_dead_code, replace
 
 
 @register_pass("pipeline")
 def pipeline(kernel: Kernel) -> None:
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         for op in loop.ops:
             if op.name == "arith.constant":
                 op.move_before(loop.op)
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         steps = Steps(kernel.schedule)
         if {steps.lag(op) for op in loop.ops} == {0, 1}:
             _Pipeliner(loop, steps).run()
@@ -79,7 +79,7 @@ class _Pipeliner:
                 return self._advance(interleaved, index.ssa, [value.ssa for value in carried])
 
             steady = build_for(first + 1, loop.upper, state, body)
-            steady.attributes[tile.KEY_LOOP] = loop.op.attributes[tile.KEY_LOOP]
+            steady.attributes[tile.STREAM] = loop.op.attributes[tile.STREAM]
             self._release_early()
             results = self._advance(self.stages[1], loop.lower, list(steady.results))
         replace(loop.op, results)

@@ -129,6 +129,9 @@ def _select_mma_sync(role: pipe.Role, dot: tile.Dot) -> None:
     rows, columns = shape_of(dot.value.type)
     unit = WARP_ROWS * role.warps
     _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
+    # In registers, TF32's columns are in the order that only a right operand read word by word can follow.
+    is_misordered = dot.transposed and element_bytes(dot.a.type) == 4 and not is_slot(dot.a.type)
+    _require(dot.op, not is_misordered, "has FP32 queries in registers", "produce them in another role")
     _instruction_columns(dot, columns, 16)  # one ldmatrix feeds two instructions
     shape = [WARP_ROWS, 8, _instruction_depth(dot)]
     with before(dot.op):

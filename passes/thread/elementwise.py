@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from mlir import ir
 from mlir.dialects import nvvm
@@ -12,6 +13,8 @@ from mlir.dialects import nvvm
 from attnc.dialects import tile, warp
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import if_else
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import TMEM_LANES
 from attnc.dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
 from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
 
@@ -113,7 +116,7 @@ def _narrow_to_e4m3(low: ir.Value, high: ir.Value) -> ir.Value:
 
 def widen_e4m3(thread: Thread, pair: ir.Value) -> Val:
     halves = ir.VectorType.get([2], scalar("f16"))
-    if not thread.cta.is_before_hopper:
+    if thread.cta.has("cvt.e4m3x2"):
         return Val(nvvm.convert_f8x2_to_f16x2(halves, pair, scalar("e4m3")))
     # Moved into the fields of an FP16, the bits are 2^8 too small. All ones carry into the exponent: NaN.
     both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
@@ -136,7 +139,7 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
         return
     operands = [thread.tile(value) for value in op.operands]
     converts = op.name in ("arith.truncf", "arith.extf")
-    in_pairs = operands[0].run % 2 == 0 and (converts or (thread.cta.packed_f32 and op.name in _PACKED))
+    in_pairs = operands[0].run % 2 == 0 and (converts or (thread.cta.has("f32x2") and op.name in _PACKED))
 
     def compute(register: int) -> Element:
         if not in_pairs:
@@ -180,10 +183,40 @@ def spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], 
     return compute
 
 
+@lowers(tile.Transpose)
+def _transpose(thread: Thread, transpose: tile.Transpose) -> None:
+    thread.values[transpose.value] = thread.values[transpose.source]
+
+
 @lowers(tile.Slice)
 def _slice(thread: Thread, piece: tile.Slice) -> None:
-    assert is_slot(piece.value.type), "only loaded tiles are sliced, and they are in slots"
-    thread.values[piece.value] = thread.values[piece.source]
+    if is_slot(piece.value.type):
+        thread.values[piece.value] = thread.values[piece.source]
+    else:
+        _rearrange(thread, piece.op, [-piece.start])
+
+
+@lowers(tile.Concat)
+def _concat(thread: Thread, concat: tile.Concat) -> None:
+    _rearrange(thread, concat.op, [0, *accumulate(shape_of(part.type)[1] for part in concat.parts)])
+
+
+def _rearrange(thread: Thread, op: ir.Operation, starts: list[int]) -> None:
+    """Each operand's columns go to the result's from its start on. No element may change threads."""
+    result, parts = Fragment(op.result.type, int), [thread.tile(value) for value in op.operands]
+    sources = {
+        (row, column + start): (part, register)
+        for part, start in zip(parts, starts)
+        for register, (row, column) in enumerate(part.places)
+    }
+    threads = {(each.layout.lanes, each.layout.warps) for each in (result, *parts)}
+    if len(threads) > 1 or not sources.keys() >= set(result.places):
+        raise error_at(
+            op,
+            "these columns cannot be cut or joined where they lie, in the registers of several threads",
+            f"help: use {TMEM_LANES} rows in tensor memory, and fp8_mma=False",
+        )
+    thread.defer(op, lambda register: thread.element(*sources[result.places[register]]))
 
 
 @lowers(tile.Exp2)

@@ -20,6 +20,7 @@ from .slots import shared_pointer, store_matrices
 from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type, words_of
 
 QUAD = 4
+EAGER_ROW_BYTES = 128  # of each thread
 REGISTERS_PER_BRANCH = 16  # one streamed piece of tensor memory
 
 
@@ -30,7 +31,7 @@ def _argument(thread: Thread, argument: tile.Argument) -> None:
 
 @lowers(tile.AwaitLaunch)
 def _await_launch(thread: Thread, _: tile.AwaitLaunch) -> None:
-    if not thread.cta.is_before_hopper:  # where launches never overlap
+    if thread.cta.has("griddepcontrol"):  # without it, launches never overlap
         nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
 
 
@@ -45,25 +46,68 @@ def _claim(thread: Thread, claim: tile.Claim) -> None:
     thread.values[claim.value] = warp.from_lane(if_else(thread.cta.lane.eq(0), add_one, [0])[0], 0).ssa
 
 
-def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) -> ir.Value:
-    parameters, array, stored = thread.cta.parameters, lookup.array, lookup.stored
-    in_memory = integer(8) if stored == "bool" else register_type(scalar(stored))
-
+def _confined(thread: Thread, array: str, place: Sequence[Element]) -> list[Val]:
     def confine(axis: int, element: Element) -> Val:
-        index = Val(thread.scalar(element))
-        if lookup.in_range:
-            return index
-        size = parameters.number(f"{array}_size{axis}", i32())
+        index, size = Val(thread.scalar(element)), thread.cta.parameters.number(f"{array}_size{axis}", i32())
         return elementwise("arith.minui", [select(index < 0, index + size, index), size - 1])
 
+    return [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
+
+
+def _in_memory(stored: str) -> ir.Type:
+    return integer(8) if stored == "bool" else register_type(scalar(stored))
+
+
+def _widened(thread: Thread, value: ir.Value, stored: str, wanted: ir.Type) -> ir.Value:
+    if stored == "e4m3":
+        value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
+    return Val(value).to(wanted, unsigned=stored == "u8").ssa
+
+
+def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) -> ir.Value:
+    parameters, array, in_memory = thread.cta.parameters, lookup.array, _in_memory(lookup.stored)
     with lookup.op.location:
-        confined = [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
-        address = parameters.element_address(array, in_memory, confined, len(place))
+        indices = (
+            [Val(thread.scalar(x)) for x in place] if lookup.in_range else _confined(thread, array, place)
+        )
+        address = parameters.element_address(array, in_memory, indices, len(place))
         # An earlier launch may still be writing scratch arrays when this one starts.
         value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
-        if stored == "e4m3":
-            value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
-        return Val(value).to(element_of(lookup.value.type), unsigned=stored == "u8").ssa
+        return _widened(thread, value, lookup.stored, element_of(lookup.value.type))
+
+
+@lowers(tile.Row)
+def _row(thread: Thread, read: tile.Row) -> None:
+    fragment, in_memory = Fragment(read.value.type, int), _in_memory(read.stored)
+    indices, width = [thread.tile(index) for index in read.indices], element_bytes(in_memory)
+    piece = min(fragment.run, VECTOR_BYTES // width, 8)  # a row is cut at multiples of 8 columns
+
+    def address(row: int) -> ir.Value:
+        place = _confined(thread, read.array, [thread.element(x, x.register_at[row, 0]) for x in indices])
+        return thread.cta.parameters.element_address(read.array, in_memory, place, len(place) + 1)
+
+    def load(first: int) -> ir.Value:
+        row, distance = fragment.places[first]
+        column = thread.origin(fragment.layout)[1] + (read.start + distance)
+        if read.start + fragment.shape[1] > read.depth:
+            column = column.min(read.depth - piece)
+        source = offset_pointer(thread.once((read.op, row), partial(address, row)), column, in_memory)
+        return llvm.load(
+            ir.VectorType.get([piece], in_memory), source, alignment=piece * width, invariant=True
+        )
+
+    def loaded(first: int) -> ir.Value:
+        with read.op.location:
+            return thread.once((read.op, "piece", first), partial(load, first))
+
+    def compute(register: int) -> Element:
+        value = thread.scalar(Half(loaded(register - register % piece), register % piece))
+        return _widened(thread, value, read.stored, element_of(read.value.type))
+
+    thread.stream(read.value, compute)
+    if len(fragment.places) * width <= EAGER_ROW_BYTES:  # so that one wait for memory serves them all
+        for first in range(0, len(fragment.places), piece):
+            loaded(first)
 
 
 @lowers(tile.Lookup)
@@ -119,7 +163,8 @@ def _store(thread: Thread, store: tile.Store) -> None:
     indices, has_columns = [thread.tile(index) for index in store.indices], value.shape[1] > 1
     for register, (row, _) in enumerate(valid.places):
         place = [Val(thread.scalar(thread.element(index, register))) for index in indices]
-        address = thread.cta.parameters.element_address(store.array, element, place, len(place) + has_columns)
+        rank = len(place) + has_columns
+        address = thread.cta.parameters.element_address(store.array, element, place, rank, store.contiguous)
         wanted = thread.is_first_copy(value.layout) & thread.scalar(thread.element(valid, register))
         if has_columns:
             _store_row(thread, store, row, address, wanted)

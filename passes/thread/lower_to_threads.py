@@ -28,7 +28,7 @@ from .blocks import lower_block
 from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
 from .slots import barrier_pointer, shared_pointer, tensor_pointer
 from .synchronization import cta_group
-from .thread import Cta, Thread, is_before_hopper
+from .thread import Cta, Thread
 
 PLAN_ATTRIBUTE = "attn.plan"
 SHARED_SYMBOL = "shared_memory"
@@ -140,7 +140,9 @@ def _emit_body(
 
 
 def _overlaps(kernel: Kernel, function: ir.Operation) -> bool:
-    return bool(get_attribute(function, "overlaps")) and not is_before_hopper(kernel.target)
+    return bool(get_attribute(function, "overlaps")) and "griddepcontrol" in kernel.target.get(
+        "instructions", ()
+    )
 
 
 def _initialize_barriers(cta: Cta, barriers: list[pipe.BarrierInit]) -> None:
@@ -151,7 +153,7 @@ def _initialize_barriers(cta: Cta, barriers: list[pipe.BarrierInit]) -> None:
             )
     if cta.ctas > 1:
         nvvm.fence_mbarrier_init()
-    if barriers and not cta.is_before_hopper:  # TMA and MMAs arrive through the async proxy
+    if barriers and cta.has("cp.async.bulk"):  # TMA and MMAs arrive through the async proxy
         nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
 

@@ -17,7 +17,6 @@ from attnc.dialects.values import Val, constant
 GLOBAL_SPACE, SHARED_SPACE, TENSOR_SPACE, CLUSTER_SPACE = 1, 3, 6, 7
 WORKSPACE_ALIGNMENT = 256
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
-KNOWN_NUMBERS = {"out_stride3": "1"}  # so that a row's addresses differ by immediates, and take no registers
 
 
 def pointer_type(space: int = 0) -> ir.Type:
@@ -44,7 +43,6 @@ class Workspace:
         for array in arrays:
             sizes = [size if size.isdigit() else f"max(1, {size})" for size in array.sizes]
             given = array.array if array.may_be_given else "0"
-            self._names[tile.GIVEN + array.array] = given
             self._names[array.array] = f"({given} or workspace + {self.size})"
             for axis, size in enumerate(sizes):
                 self._names[f"{array.array}_size{axis}"] = size
@@ -76,7 +74,7 @@ class Parameters:
         return self._workspace.holds(array)
 
     def number(self, formula: str, type_: ir.Type) -> Val:
-        formula = KNOWN_NUMBERS.get(formula) or self._workspace.resolve(formula)
+        formula = self._workspace.resolve(formula)
         if formula.isdigit():
             return constant(int(formula), type_)
         return Val(self._add({"kind": str(type_), "value": formula}, type_))
@@ -84,14 +82,19 @@ class Parameters:
     def tensor_map(self, description: dict[str, Any]) -> ir.Value:
         return self._add(description, pointer_type())
 
-    def element_address(self, array: str, element: ir.Type, indices: Sequence[Val], rank: int) -> ir.Value:
+    def element_address(
+        self, array: str, element: ir.Type, indices: Sequence[Val], rank: int, contiguous: bool = False
+    ) -> ir.Value:
         """The last axis's stride is taken as 32 bits, so the index that varies most costs one instruction."""
         address = self._add(
             {"kind": "pointer", "value": self._workspace.resolve(array)}, pointer_type(GLOBAL_SPACE)
         )
         wide = integer(64)
         for axis, index in enumerate(indices):
-            stride = self.number(f"{array}_stride{axis}", i32() if axis == rank - 1 else wide)
+            is_last = axis == rank - 1
+            stride = self.number(
+                "1" if is_last and contiguous else f"{array}_stride{axis}", i32() if is_last else wide
+            )
             address = offset_pointer(address, index.to(wide) * stride.to(wide), element)
         return address
 

@@ -18,7 +18,6 @@ from .slots import shared_pointer
 from .thread import Element, Half, Thread, lowers
 
 CHAINS = 4  # independent ones for each thread, to cover the four cycles that a result takes
-_COMBINE: dict[str, Callable[[Val, Val], Val]] = {"sum": Val.__add__, "max": Val.max_or_nan, "min": Val.min}
 
 
 @lowers(tile.Reduce)
@@ -41,7 +40,7 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
         _in_registers(thread, reduction.kind, row, max(1, CHAINS // len(rows))) for row in rows.values()
     ]
 
-    distance, combine = 1, _COMBINE[reduction.kind]
+    distance, combine = 1, tile.COMBINE[reduction.kind]
     for digit in source.layout.lanes if is_complete else ():
         for bit in range(digit.size.bit_length() - 1) if is_reduced(digit) else ():
             totals = [combine(total, warp.from_partner(total, distance << bit)) for total in totals]
@@ -85,8 +84,8 @@ def _across_warps(
 
 
 def _in_registers(thread: Thread, kind: str, elements: list[Element], chains: int) -> Val:
-    combine = _COMBINE[kind]
-    packed = kind == "sum" and thread.cta.packed_f32 and len(elements) % 2 == 0
+    combine = tile.COMBINE[kind]
+    packed = kind == "sum" and thread.cta.has("f32x2") and len(elements) % 2 == 0
     if packed:
         values = [Val(thread.pair(*elements[i : i + 2])) for i in range(0, len(elements), 2)]
     else:

@@ -29,7 +29,7 @@ from attnc.dialects.values import Val, constant, constant_of, lift, select
 from ..pipe.allocate_smem import BARRIER_BYTES
 from .inline_ptx import l2_policy, pin
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
-from .thread import Cta, Element, Fragment, Thread, from_words, join, lowers, register_type, words_of
+from .thread import Cta, Element, Fragment, Half, Thread, from_words, join, lowers, register_type, words_of
 
 # Columns for each tcgen05.ld or tcgen05.st. With wider streamed pieces, ptxas runs ahead until it spills.
 TMEM_COPY_COLUMNS, TMEM_STREAMED_COLUMNS = 32, 16
@@ -194,7 +194,11 @@ def _read(thread: Thread, read: pipe.Read) -> None:
             register - start
         ]
 
-    if read.space == "smem":
+    if read.space == "smem" and piece * element_bytes(element) < WORD_BYTES:
+        address, pair = _shared_addresses(thread, slot, fragment), ir.VectorType.get([piece], element)
+        pairs = [llvm.load(pair, address(at), alignment=piece) for at in starts]
+        thread.define(first, [Half(each, lane) for each in pairs for lane in range(piece)])
+    elif read.space == "smem":
         address = _shared_addresses(thread, slot, fragment)
         loaded = [llvm.load(words, address(at), alignment=piece * element_bytes(element)) for at in starts]
         thread.define(first, from_words([word for vector in loaded for word in words_of(vector)], element))
@@ -212,7 +216,7 @@ def store_matrices(address: ir.Value, words: Sequence[ir.Value]) -> None:
 
 def _is_whole_matrices(thread: Thread, fragment: Fragment) -> bool:
     (rows, columns), is_narrow = fragment.shape, element_bytes(fragment.type) == 2
-    fits = rows % (16 * thread.warps) == 0 and columns % 16 == 0 and not thread.cta.is_before_hopper
+    fits = rows % (16 * thread.warps) == 0 and columns % 16 == 0 and thread.cta.has("stmatrix")
     return is_narrow and fits and fragment.layout == mma_fragments(fragment.shape, thread.warps)
 
 

@@ -20,7 +20,7 @@ SUSPEND_NANOSECONDS = 10_000_000  # how long one try may sleep; an arrival wakes
 
 
 def elect(cta: Cta) -> Val:
-    return cta.lane.eq(0) if cta.is_before_hopper else Val(nvvm.elect_sync(integer(1)))
+    return Val(nvvm.elect_sync(integer(1))) if cta.has("elect") else cta.lane.eq(0)
 
 
 def cta_group(ctas: int) -> Any:
@@ -36,7 +36,7 @@ def _elect(thread: Thread, elected: pipe.Elect) -> None:
 def _wait(thread: Thread, wait: pipe.BarrierWait) -> None:
     barrier = barrier_pointer(thread.cta, Slot.of(wait.slot.type).channel, wait.side, thread[wait.slot])
     parity = thread[wait.parity].ssa
-    if thread.cta.is_before_hopper:
+    if not thread.cta.has("mbarrier.try_wait"):
         while_loop([], lambda: ~Val(nvvm.mbarrier_test_wait(integer(1), barrier, parity)), list)
     else:
         nvvm.mbarrier_try_wait_parity(barrier, parity, constant(SUSPEND_NANOSECONDS).ssa)

@@ -97,11 +97,6 @@ class Fragment:
         return first.size if first.columns == 1 else 1
 
 
-def is_before_hopper(target: Settings) -> bool:
-    """Such a GPU has no elect, no sleeping mbarrier wait, no async proxy, no early launch and no FP8."""
-    return bool(target.get("capability", [9, 0]) < [9, 0])
-
-
 @dataclass
 class Cta:
     """What all the roles of a function share."""
@@ -115,13 +110,8 @@ class Cta:
     warp: Val
     lane: Val
 
-    @property
-    def packed_f32(self) -> bool:
-        return bool(self.target.get("packed_f32"))
-
-    @property
-    def is_before_hopper(self) -> bool:
-        return is_before_hopper(self.target)
+    def has(self, instruction: str) -> bool:
+        return instruction in self.target.get("instructions", ())
 
 
 class Thread:

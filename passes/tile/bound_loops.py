@@ -17,7 +17,7 @@ from attnc.dialects.layout import WARP_LANES
 from attnc.dialects.values import Val
 
 from ..analysis.intervals import Bounds, Interval
-from ..analysis.steps import key_loops
+from ..analysis.steps import streaming_loops
 from ..analysis.work import planning
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code
@@ -25,8 +25,8 @@ from ..rewrite import erase_dead_code
 
 @register_pass("bound-loops")
 def bound_loops(kernel: Kernel) -> None:
-    for loop in key_loops(kernel.module.operation):
-        if get_attribute(loop.op, tile.KEY_LOOP)["masked"]:
+    for loop in streaming_loops(kernel.module.operation):
+        if get_attribute(loop.op, tile.STREAM)["masked"]:
             _bound(loop)
     erase_dead_code(kernel.module.operation)
 

@@ -22,7 +22,7 @@ from attnc.dialects.types import i32
 from attnc.dialects.values import Val, select
 
 from ..analysis.intervals import Bounds, point
-from ..analysis.steps import key_loops
+from ..analysis.steps import streaming_loops
 from ..analysis.work import enclosing_work, planning
 from ..registry import Kernel, find, register_pass
 from ..rewrite import ValueMap, clone, erase_dead_code, producers, replace
@@ -30,11 +30,15 @@ from ..rewrite import ValueMap, clone, erase_dead_code, producers, replace
 
 @register_pass("classify-tiles")
 def classify_tiles(kernel: Kernel) -> None:
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         _rebuild(loop, kernel.schedule.get("last_keys_first", False))
     for bounded in kernel.find(tile.Bounded):
         replace(bounded.op, [bounded.source])
     erase_dead_code(kernel.module.operation)
+
+
+def _conditions(loop: ForLoop) -> list[ir.Value]:
+    return list(dict.fromkeys(mask.keep for mask in find(loop.op, tile.Mask)))
 
 
 class _Range:
@@ -52,7 +56,7 @@ class _EveryTile:
     """Visits a range in which no tile is empty. Each role can work out a visit by itself."""
 
     def __init__(self, loop: ForLoop, places: _Range) -> None:
-        self.loop, self.masks, self.places = loop, find(loop.op, tile.Mask), places
+        self.loop, self.keeps, self.places = loop, _conditions(loop), places
         self.count = places.upper - places.lower
         self.first = select(self.count > 0, places.lower, places.past_end)
         self.initial: list[Val] = []
@@ -61,7 +65,7 @@ class _EveryTile:
         """Return the tile, whether each mask is needed, and the next state."""
         index = self.places.tile_at(self.first + number)
         bounds = Bounds(self.loop, point(index))
-        return index, [~bounds.of_mask(mask.keep).low for mask in self.masks], []
+        return index, [~bounds.of_mask(keep).low for keep in self.keeps], []
 
 
 class _VisibleTiles:
@@ -72,7 +76,7 @@ class _VisibleTiles:
     """
 
     def __init__(self, loop: ForLoop, places: _Range) -> None:
-        self.loop, self.masks, self.places, self.upper = loop, find(loop.op, tile.Mask), places, places.upper
+        self.loop, self.keeps, self.places, self.upper = loop, _conditions(loop), places, places.upper
 
         def survey(base: Val, total: Val, *first: Val) -> list[Val]:
             ballots = self._classify(base)
@@ -80,7 +84,7 @@ class _VisibleTiles:
             found = (select(is_first, new, old) for new, old in zip([base, *ballots], first, strict=True))
             return [total + ballots[0].apply("math.ctpop"), *found]
 
-        nothing = [0, places.past_end, 1, *[0] * len(self.masks)]
+        nothing = [0, places.past_end, 1, *[0] * len(self.keeps)]
         self.count, base, pending, *whole = for_loop(loop.lower, self.upper, nothing, survey, step=WARP_LANES)
         with in_step(None):  # LLVM then knows that the first visit needs no new ballots
             self.initial = [base, select(pending.eq(0), 1, pending), *whole]
@@ -89,7 +93,7 @@ class _VisibleTiles:
         """Return ballots: the tiles that are not empty, then those that each mask leaves whole."""
         place = base + warp.lane_id()
         bounds = Bounds(self.loop, point(self.places.tile_at(place.min(self.upper - 1))))
-        kept = [bounds.of_mask(mask.keep) for mask in self.masks]
+        kept = [bounds.of_mask(keep) for keep in self.keeps]
         visible = reduce(Val.__or__, (keep.high for keep in kept)) & (place < self.upper)
         return [warp.ballot(visible), *(warp.ballot(keep.low) for keep in kept)]
 
@@ -107,10 +111,12 @@ class _VisibleTiles:
 
 
 def _rebuild(loop: ForLoop, backwards: bool) -> None:
-    facts = get_attribute(loop.op, tile.KEY_LOOP)
+    facts = get_attribute(loop.op, tile.STREAM)
     with planning(loop):
-        keys = tile.sequence(enclosing_work(loop.op).body.arguments[0], "kv_len")
-        places = _Range(loop, keys.ceil_div(facts["rows"]), backwards)
+        work = enclosing_work(loop.op)
+        places = _Range(
+            loop, tile.sequence(work.body.arguments[0], work.streamed).ceil_div(facts["rows"]), backwards
+        )
         tiles = (_VisibleTiles if facts["masked"] else _EveryTile)(loop, places)
         visits = tiles.count.max(1)
     carried = len(loop.carried)
@@ -120,17 +126,17 @@ def _rebuild(loop: ForLoop, backwards: bool) -> None:
         mapping = {
             old: new.ssa for old, new in zip([loop.index, *loop.carried], [index, *state], strict=False)
         }
-        needed = {mask.op: flag for mask, flag in zip(tiles.masks, partial, strict=True)}
+        needed = dict(zip(tiles.keeps, partial, strict=True))
         for op in loop.ops:
-            if op in needed:
-                mapping[op.result] = _guarded(tile.Mask(op), needed[op], loop, mapping).ssa
+            if mask := tile.Mask.match(op):
+                mapping[op.result] = _guarded(mask, needed[mask.keep], loop, mapping).ssa
             else:
                 clone(op, mapping)
         return [*(mapping.get(value, value) for value in loop.yielded), *next_state]
 
     with before(loop.op):
         rebuilt = build_for(0, visits, [*loop.initial, *tiles.initial], body)
-    rebuilt.attributes[tile.KEY_LOOP] = loop.op.attributes[tile.KEY_LOOP]
+    rebuilt.attributes[tile.STREAM] = loop.op.attributes[tile.STREAM]
     replace(loop.op, list(rebuilt.results)[:carried])
 
 

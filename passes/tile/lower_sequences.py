@@ -11,12 +11,12 @@ from collections.abc import Callable
 from mlir import ir
 
 from attnc.dialects import tile
+from attnc.dialects.axes import other_axis
 from attnc.dialects.control import if_else
 from attnc.dialects.creation import before
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val, constant, select
 
-from ..analysis.work import key_capacity
 from ..registry import Kernel, Settings, register_pass
 from ..rewrite import erase_dead_code, replace
 
@@ -25,50 +25,52 @@ from ..rewrite import erase_dead_code, replace
 def lower_sequences(kernel: Kernel) -> None:
     readers: dict[tuple[ir.Block, ir.Value], _Reader] = {}
     for sequence in kernel.find(tile.Sequence):
-        reader = readers.setdefault(
-            (sequence.op.block, sequence.batch), _Reader(kernel.problem, sequence.batch)
-        )
+        reader = readers.setdefault((sequence.op.block, sequence.batch), _Reader(kernel, sequence.batch))
         with before(sequence.op):
-            value = reader.read(sequence.field)
+            value = reader.read(sequence.axis, sequence.field)
         replace(sequence.op, [value])
     erase_dead_code(kernel.module.operation)
 
 
 class _Reader:
-    def __init__(self, problem: Settings, batch: ir.Value) -> None:
-        self.problem, self.batch = problem, Val(batch)
-        self.known: dict[str, Val] = {}
+    def __init__(self, kernel: Kernel, batch: ir.Value) -> None:
+        self.kernel, self.batch = kernel, Val(batch)
+        self.known: dict[tuple[str, str], Val] = {}
 
-    def read(self, field: str) -> Val:
-        if field not in self.known:
-            self.known[field] = self._compute(field)
-        return self.known[field]
+    def read(self, name: str, field: str = "length") -> Val:
+        if (name, field) not in self.known:
+            compute = {
+                "length": self._length,
+                "rows": self._rows,
+                "start": self._start,
+                "offset": self._offset,
+            }
+            self.known[name, field] = compute[field](name, self.kernel.axis(name))
+        return self.known[name, field]
 
-    def _compute(self, field: str) -> Val:
-        if field == "kv_offset":
-            return self._optional("kv_offsets", tile.argument("kv_offset"))
-        if field == "q_offset":
-            aligned = self.read("kv_len") - self.read("q_len")
-            given = tile.argument("has_q_offset").ne(0)
-            return self._optional("q_offsets", select(given, tile.argument("q_offset"), aligned))
-        side, quantity = field.split("_")
-        if quantity == "len":
-            rows = self.read(f"{side}_rows")
-            new = self.read("q_len") * tile.argument("adds_new_keys") if side == "kv" else 0
-            return self._optional(
-                f"{side}_lens", rows, lambda length: (length.clamp(0, rows) + new).min(rows)
-            )
-        offsets, capacity = (
-            ("cu_seqlens_q", "q_size1") if side == "q" else ("cu_seqlens_k", key_capacity(self.problem))
-        )
-        if not self.problem.get("ragged_queries" if side == "q" else "ragged_keys"):
-            return constant(0) if quantity == "start" else tile.argument(capacity)
-        if quantity == "start":
-            return tile.lookup(offsets, "i32", i32(), [self.batch]).clamp(0, tile.argument(capacity))
-        start = self.read(f"{side}_start")
-        return (
-            tile.lookup(offsets, "i32", i32(), [self.batch + 1]).clamp(start, tile.argument(capacity)) - start
-        )
+    def _offset(self, name: str, axis: Settings) -> Val:
+        if axis.get("aligned") is None:
+            return self._optional(axis.offsets, tile.argument(axis.offset))
+        aligned = self.read(other_axis(name)) - self.read(name)
+        is_given = tile.argument(f"0 if {axis.aligned} else 1").ne(0)
+        return self._optional(axis.offsets, select(is_given, tile.argument(axis.offset), aligned))
+
+    def _length(self, name: str, axis: Settings) -> Val:
+        rows = self.read(name, "rows")
+        new = self.read(other_axis(name)) * tile.argument(axis.adds_other) if axis.get("adds_other") else 0
+        return self._optional(axis.lengths, rows, lambda length: (length.clamp(0, rows) + new).min(rows))
+
+    def _start(self, name: str, axis: Settings) -> Val:
+        if not axis.get("starts"):
+            return constant(0)
+        return tile.lookup(axis.starts, "i32", i32(), [self.batch]).clamp(0, tile.argument(axis.capacity))
+
+    def _rows(self, name: str, axis: Settings) -> Val:
+        if not axis.get("starts"):
+            return tile.argument(axis.capacity)
+        start = self.read(name, "start")
+        end = tile.lookup(axis.starts, "i32", i32(), [self.batch + 1])
+        return end.clamp(start, tile.argument(axis.capacity)) - start
 
     def _optional(self, array: str, default: Val, adjust: Callable[[Val], Val] = lambda value: value) -> Val:
         present = tile.argument(f"{array}_size0").ne(0)

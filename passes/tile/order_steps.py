@@ -15,7 +15,7 @@ from attnc.dialects.creation import STEP, step_of
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.traversal import ancestor_in, users
 
-from ..analysis.steps import Steps, key_loops
+from ..analysis.steps import Steps, streaming_loops
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code
 
@@ -23,7 +23,7 @@ from ..rewrite import erase_dead_code
 @register_pass("order-steps")
 def order_steps(kernel: Kernel) -> None:
     erase_dead_code(kernel.module.operation)
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         _order(loop, Steps(kernel.schedule))
 
 

@@ -18,7 +18,7 @@ from attnc.dialects.traversal import ancestor_in, ancestors, blocks_of, ops_in, 
 from attnc.dialects.types import Slot, f32, shape_of
 from attnc.dialects.values import Val, constant_of
 
-from ..analysis.steps import Steps, key_loops
+from ..analysis.steps import Steps, streaming_loops
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, replace
 
@@ -27,7 +27,7 @@ from ..rewrite import erase_dead_code, replace
 def place_accumulators(kernel: Kernel) -> None:
     if kernel.mma != "tcgen05":
         return
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         for position, value in enumerate(loop.yielded):
             if dot := tile.Dot.defining(value):
                 _place(Steps(kernel.schedule), loop, position, dot)

@@ -15,12 +15,12 @@ from attnc.dialects import tile, warp
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.control import if_else, while_loop
 from attnc.dialects.creation import before, in_step
+from attnc.dialects.steps import PLAN
 from attnc.dialects.traversal import ops_in
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val, constant, select
 
 from ..analysis.item_numbers import Cursor, ItemNumbers
-from ..analysis.steps import PLAN
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, new_function
 
@@ -101,14 +101,14 @@ class _Scheduler:
         return if_else(tile.argument(self._needs_counter).ne(0), claim, [dealt])[0]
 
     def _order(self, batch: Val, number: Val) -> list[Val]:
-        """Return the head block and query tile of a sequence's item."""
-        work, tiles = self.work, self.numbers.query_tiles(batch)
+        """Return the head block and resident tile of a sequence's item."""
+        work, tiles = self.work, self.numbers.resident_tiles(batch)
         if self.kernel.schedule.get("tile_order") != "heavy_first":
             return [number // tiles, number % tiles]
-        kv_heads = self.kernel.problem.kv_heads
-        cached_keys = tile.argument(f"l2_bytes // {L2_SHARE * work.key_bytes}")
-        cached_heads = (cached_keys // tile.sequence(batch, "kv_len").max(1)).clamp(1, kv_heads)
-        section = cached_heads * (work.head_blocks // kv_heads)
+        heads = self.kernel.axis(work.streamed).heads
+        cached_tokens = tile.argument(f"l2_bytes // {L2_SHARE * work.streamed_bytes}")
+        cached_heads = (cached_tokens // tile.sequence(batch, work.streamed).max(1)).clamp(1, heads)
+        section = cached_heads * (work.head_blocks // heads)
         # The one narrower section comes first, so that the last has enough short tiles to end evenly.
         leading = constant(work.head_blocks) % section
         is_leading = number < leading * tiles

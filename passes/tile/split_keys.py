@@ -10,7 +10,7 @@ from __future__ import annotations
 from attnc.dialects.values import Val
 
 from ..analysis.splits import Piece
-from ..analysis.steps import key_loops
+from ..analysis.steps import streaming_loops
 from ..analysis.work import enclosing_work, planning
 from ..registry import Kernel, register_pass
 
@@ -18,7 +18,7 @@ from ..registry import Kernel, register_pass
 @register_pass("split-keys")
 def split_keys(kernel: Kernel) -> None:
     unit = kernel.schedule.get("split_tiles", 1)
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         work = enclosing_work(loop.op)
         if work.is_split:
             piece = Piece(*map(Val, list(work.body.arguments)[3:]))

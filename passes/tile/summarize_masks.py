@@ -17,14 +17,15 @@ from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import STEP, after, before, in_step
 from attnc.dialects.layout import WARP_LANES, round_up
+from attnc.dialects.steps import PLAN
 from attnc.dialects.traversal import ancestor_in, is_inside
 from attnc.dialects.types import i32, is_float, is_tile, shape_of
 from attnc.dialects.values import Val
 from attnc.dialects.warp import special_register
 
 from ..analysis.intervals import conjuncts, is_transparent, limits
-from ..analysis.steps import PLAN, key_loops
-from ..analysis.work import enclosing_work, key_capacity
+from ..analysis.steps import streaming_loops
+from ..analysis.work import enclosing_work
 from ..registry import Kernel, find, register_pass
 from ..rewrite import clone, depends_on, erase_dead_code, new_function, producers, reapply_pointwise
 
@@ -34,7 +35,7 @@ MOST_OVER_KEYS, MOST_OVER_QUERIES = 16, 64
 
 @register_pass("summarize-masks")
 def summarize_masks(kernel: Kernel) -> None:
-    for loop in key_loops(kernel.module.operation):
+    for loop in streaming_loops(kernel.module.operation):
         for vector in _worth_bounding(loop):
             with after(vector.owner.operation):
                 if is_inside(vector, loop.op):
@@ -110,7 +111,9 @@ def _read_summary(kernel: Kernel, loop: ForLoop, vector: ir.Value) -> tuple[Val,
     batch, head_block = work.body.arguments[0], work.body.arguments[1]
     name = f"summary{len(kernel.find(tile.Scratch))}"
     heads = work.head_blocks if depends_on(vector, head_block) else 1
-    tiles = f"max(1, cdiv({key_capacity(kernel.problem)}, {get_attribute(loop.op, tile.KEY_LOOP)['rows']}))"
+    tiles = (
+        f"max(1, cdiv({kernel.axis(work.streamed).capacity}, {get_attribute(loop.op, tile.STREAM)['rows']}))"
+    )
     with before(ancestor_in(kernel.module.body, loop.op)):
         tile.Scratch.build(array=name, stored="i32", sizes=["batch", str(heads), "2", tiles])
         with new_function(f"fill_{name}", [f"batch * {heads} * {tiles}"], warps=1):

@@ -49,7 +49,7 @@ class Backend:
             if kernel is None:
                 one_call = attnc.mla_decode if latent else attnc.attention
                 return one_call(*arrays, **rest, **options, **self.options)
-            compiled_in = ("mask", "score", "batch_invariant", "out_dtype", "cache")
+            compiled_in = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache")
             return kernel(
                 *arrays, **{name: rest[name] for name in rest if name not in compiled_in}, **options
             )
@@ -80,6 +80,15 @@ class Backend:
         assert lse.dtype == np.float32 and lse.shape == (*shape[:-3], shape[-2], shape[-3])
         assert_right(expected or expected_for(arguments, self.target, **reference_options), out, lse)
         return out, lse
+
+    def check_program(self, arguments, kernel=None, **options):
+        """Compare each of a program's outputs with float64, and return them."""
+        __tracebackhide__ = True
+        results = self.call(arguments, kernel, **options)
+        outs = [self.get(out) for out in (results if isinstance(results, tuple) else [results])]
+        for number, out in enumerate(outs):
+            assert_right(expected_for(arguments, output=number), out)
+        return outs
 
     def merge(self, outs, lses, sinks=None, **options):
         """Take this back end's arrays, and return NumPy's."""

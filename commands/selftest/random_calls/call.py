@@ -15,6 +15,7 @@ from attnc.kernels.latent import FORMATS
 
 from ...verify.accuracy import PROVE_NOTHING, judge, rounding_error
 from ...verify.latent_scenario import LatentScenario
+from ...verify.programs import ProgramTwins
 from ...verify.reference import Expected
 from ...verify.scenario import Arguments, Scenario, expected_for, placed
 from ...verify.variants import Twins
@@ -140,7 +141,9 @@ class Call:
             return table(name=name, dtype=array.dtype, ndim=array.ndim)
 
         functions = {
-            name: each.build(put_table) for name, each in arguments.items() if isinstance(each, Twins)
+            name: each.build(put_table)
+            for name, each in arguments.items()
+            if isinstance(each, Twins | ProgramTwins)
         }
         given = placed(arguments | functions, self.arrays.put) | ({"tables": tables} if tables else {})
         if not draw.compiled:

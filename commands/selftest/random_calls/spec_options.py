@@ -7,6 +7,7 @@ from random import Random
 from attnc.dtypes import OUTPUT_DTYPES
 from attnc.kernels.latent import FORMATS
 
+from ...verify.programs import HALVE_DEPTHS, MERGEABLE
 from ...verify.storage import PADDING_TOKENS
 from ...verify.variants import MASKS, SCORES
 from .options import Draw, pick, sometimes, spec_option
@@ -93,6 +94,12 @@ def mask(draw: Draw, random: Random) -> str | None:
 @spec_option
 def score(draw: Draw, random: Random) -> str | None:
     return sometimes(random, 0.35, *SCORES)
+
+
+@spec_option
+def program(draw: Draw, random: Random) -> str | None:
+    names = [name for name in MERGEABLE if draw.depth % 16 == 0 or name not in HALVE_DEPTHS]
+    return sometimes(random, 0.2 * (not draw.cache), *names)
 
 
 @spec_option

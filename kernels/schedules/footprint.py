@@ -1,0 +1,105 @@
+"""Whether a schedule fits a target, estimated from a program's sizes; and smaller ones to try if it does not.
+
+The passes make the exact count, and refuse what does not fit. This must never be lower than theirs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from attnc.compiler.schedule import Ring, Schedule
+from attnc.compiler.targets import Target
+
+from .needs import Needs, own_queries
+
+OTHER_BYTES = 1024  # barriers and the plan's messages
+OTHER_REGISTERS = 32  # addresses, row statistics and temporaries
+MOST_REGISTERS = 248
+
+
+class _Link(NamedTuple):
+    step: str
+    rows: int
+    columns: int
+    element_bytes: int
+
+
+def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
+    """The tiles that cross between roles."""
+    ctas = schedule.ctas if on_tmem else 1
+    for tile in needs.tiles:
+        if tile.step.startswith("widen") and (schedule.fp8_mma or (own_queries(needs) and not on_tmem)):
+            continue
+        rows = schedule.query_rows if tile.is_resident else schedule.key_rows // ctas
+        size = schedule.load_columns or tile.columns
+        for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
+            for start in range(0, tile.columns, size):
+                yield _Link(f"{tile.step}.{part}", rows, min(size, tile.columns - start), tile.element_bytes)
+    for part in range(schedule.row_tiles * schedule.key_tiles):
+        pair = schedule.query_rows, schedule.key_rows
+        yield from [_Link(f"scores.{part}", *pair, 4)] * (needs.products if on_tmem else 0)
+        crosses = on_tmem or schedule.column_tiles > 1
+        width = 1 if schedule.fp8_mma and on_tmem else needs.mma_bytes
+        yield from [_Link(f"narrow.{part}", *pair, width)] * (len(needs.widths) if crosses else 0)
+    if not on_tmem:
+        handed = schedule.key_tiles - 1 + (needs.joins_outputs and schedule.column_tiles > 1)
+        yield from [_Link("finish", schedule.query_rows, width, 4) for width in needs.widths] * handed
+
+
+def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
+    """Return bytes of shared memory, and columns of tensor memory."""
+    slots: dict[object, tuple[Ring, int]] = {}
+    for number, (step, rows, columns, element_bytes) in enumerate(_links(needs, schedule, on_tmem)):
+        ring = schedule.ring_for(step) or Ring(
+            (step,), 1, space="tmem" if step.startswith("scores") else "smem"
+        )
+        if not any(step.startswith(guest) for guest, _ in schedule.aliases):
+            row_bytes = columns * element_bytes + -(columns * element_bytes) % 128
+            size = rows * row_bytes if ring.space == "smem" else max(32, rows * row_bytes // 512)
+            key = ring if ring.shared else number
+            slots[key] = ring, max(size, slots.get(key, (ring, 0))[1])
+    # A row's correction and its statistics go to the role with the accumulators, each in a ring of two.
+    vectors = len(needs.widths) * 4 * schedule.query_rows * 4 * (on_tmem or schedule.column_tiles > 1)
+    columns = sum(width + -width % 64 for width in needs.widths) * schedule.query_rows // 128
+    used = {"smem": OTHER_BYTES + vectors, "tmem": columns * schedule.row_tiles * on_tmem}
+    for ring, size in slots.values():
+        used[ring.space] += ring.depth * size
+    return used
+
+
+def _has_registers(needs: Needs, schedule: Schedule, on_tmem: bool) -> bool:
+    role = next(role for role in schedule.roles if any(step.startswith("weights") for step in role.steps))
+    columns = schedule.key_rows * (max(1, needs.products) + needs.has_vectors)
+    if not on_tmem:
+        columns += len(needs.widths) * schedule.key_rows * needs.mma_bytes // 4
+        columns += needs.value_depth // schedule.column_tiles * ("accumulate" in role.steps)
+        widened = (tile.columns // 2 for tile in needs.tiles if tile.step.startswith("widen"))
+        columns += sum(widened) * bool(own_queries(needs))
+    return columns * schedule.query_rows // (32 * role.warps) + OTHER_REGISTERS <= (
+        role.registers or MOST_REGISTERS
+    )
+
+
+def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
+    on_tmem = (schedule.mma or target.mma) == "tcgen05"
+    used = _memory(needs, schedule, on_tmem)
+    has_memory = used["smem"] <= target.smem_bytes and used["tmem"] <= target.tmem_columns
+    return has_memory and _has_registers(needs, schedule, on_tmem)
+
+
+def shrunk(needs: Needs, schedule: Schedule) -> Iterator[Schedule]:
+    """Yield the schedule, then others with shallower rings, then with fewer keys in a tile."""
+
+    def capped(ring: Ring, most: int) -> Ring:
+        return replace(ring, depth=min(ring.depth, 1 if ring.steps == ("load.q",) else most))
+
+    yield schedule
+    # A role that widens keys needs their rows to divide among its warps.
+    counts = (128, 64, 32, 16) if needs.widens else (128, 96, 80, 64, 48, 32, 16)
+    for key_rows in (count for count in counts if count <= schedule.key_rows):
+        for most in (4, 3, 2):
+            yield schedule.replace(
+                key_rows=key_rows, rings=tuple(capped(ring, most) for ring in schedule.rings)
+            )

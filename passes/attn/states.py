@@ -1,0 +1,190 @@
+"""What the loop carries: one state for each reduction over the streamed axis.
+
+A state has four rules. It *starts* empty, and each tile *updates* it. Its values over disjoint parts of the
+axis *merge* by its `rule`, weighted by its softmax's statistics if it has one (`merging.py`). It *finishes*
+when that softmax normalizes it.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from mlir import ir
+
+from attnc.dialects import attn, tile
+from attnc.dialects.creation import in_step
+from attnc.dialects.types import scalar, shape_of
+from attnc.dialects.values import Val, broadcast, elementwise, fma
+
+from .merging import MAXIMUM, SUM
+from .online_softmax import OnlineSoftmax, Weighed
+from .work_item import Tiling
+
+
+class Visit(Protocol):
+    """One part's work on one tile of the streamed axis."""
+
+    part: int
+    tiling: Tiling
+    weighed: dict[Softmax, Weighed]
+    narrowed: dict[tuple[ir.Value, ir.Type], Val]
+
+    def masked(self, source: ir.Value, keep: ir.Value | None, fill: float) -> Val:
+        """Return a value's tile, with `fill` where `keep` fails and past the axis's end."""
+
+    def values(self, mix: attn.Mix, columns: range) -> Val: ...
+
+    def online(self, softmax: Softmax) -> OnlineSoftmax: ...
+
+
+def _unmasked(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    mask = attn.Mask.defining(value)
+    return (mask.scores, mask.keep) if mask else (value, None)
+
+
+class State(ABC):
+    kind: str
+    parts: tuple[str, ...]  # what a split hands over
+    keep: ir.Value | None  # its mask
+    inputs: list[ir.Value]  # what it reads at each pair
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op, self.label = op, ""
+        self.partials: list[str] = []  # the arrays for its `parts`
+
+    def step(self, kind: str, number: int) -> str:
+        return f"{kind}.{number}{self.label}"
+
+    @abstractmethod
+    def start(self, tiling: Tiling) -> list[Val]: ...
+
+    @abstractmethod
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]: ...
+
+
+class Softmax(State):
+    """The running maximum and sum that its members are relative to."""
+
+    kind, parts = "lse", ("max", "sum")
+
+    def __init__(self, softmax: attn.Softmax) -> None:
+        super().__init__(softmax.op)
+        (self.scores, self.keep), self.factor, self.sink = (
+            _unmasked(softmax.scores),
+            softmax.factor,
+            softmax.sink,
+        )
+        self.inputs = [self.scores]
+        self.members: list[Sum] = []
+        self.lses: list[ir.Value] = []
+
+    @property
+    def goes_straight_to_products(self) -> bool:
+        return bool(self.members) and all(isinstance(x, Mix) and x.factor is None for x in self.members)
+
+    def guesses(self, tiling: Tiling) -> bool:
+        """A guess keeps only the rounded weights."""
+        return tiling.guess_maximum and self.goes_straight_to_products
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return OnlineSoftmax.initial(tiling.resident_rows, tiling.row_sharers, self.guesses(tiling))
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        first = self.members[0] if self.members else None
+        narrow_type = first.weights_type(visit.tiling) if isinstance(first, Mix) else None
+        with self.op.location, in_step(self.step("weights", visit.part)):
+            scores = visit.masked(self.scores, self.keep, -math.inf)
+            weighed = visit.online(self).weigh(scores, carried, narrow_type, self.step("sum", visit.part))
+        visit.weighed[self] = weighed
+        return weighed.state
+
+
+class Sum(State):
+    """Adds up a `factor`, or a softmax's weights, or their product."""
+
+    kind, parts, rule = "sum", ("out",), SUM
+
+    def __init__(self, op: ir.Operation, softmax: Softmax | None, factor: ir.Value | None) -> None:
+        super().__init__(op)
+        self.softmax, self.result = softmax, op.result  # a split hands over the value of `result`
+        self.factor, self.keep = (factor, softmax.keep) if softmax else _unmasked(op.operands[0])
+        self.inputs = [] if self.factor is None else [self.factor]
+        if softmax:
+            softmax.members.append(self)
+
+    def _terms(self, visit: Visit) -> Val:
+        with self.op.location, in_step(self.step("weights", visit.part)):
+            # Under a softmax too, as a weight of zero times NaN is NaN.
+            factor = None if self.factor is None else visit.masked(self.factor, self.keep, self.rule.identity)
+            if self.softmax is None:
+                assert factor is not None
+                return factor
+            weights = visit.weighed[self.softmax].weights
+            return weights if factor is None else weights * factor
+
+
+class Mix(Sum):
+    """A product's accumulator, in column tiles."""
+
+    def __init__(self, mix: attn.Mix, softmax: Softmax | None, factor: ir.Value | None) -> None:
+        super().__init__(mix.op, softmax, factor)
+        self.values, self.width = mix.values, shape_of(mix.mixed.type)[1]
+
+    def weights_type(self, tiling: Tiling) -> ir.Type:
+        if tiling.fp8_mma:
+            return scalar("f16" if tiling.mma == "wgmma" else "e4m3")  # wgmma cannot transpose 8-bit values
+        return scalar(attn.Mix(self.op).rounded)
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return [
+            broadcast(0.0, (tiling.resident_rows, len(each))) for each in tiling.column_ranges(self.width)
+        ]
+
+    def _narrowed(self, visit: Visit) -> Val:
+        key = self.op.operands[0], self.weights_type(visit.tiling)
+        if key not in visit.narrowed:
+            terms = self._terms(visit)
+            with (self.softmax or self).op.location, in_step(self.step("narrow", visit.part)):
+                is_rounded = self.softmax and self.softmax.guesses(visit.tiling)
+                visit.narrowed[key] = (
+                    elementwise("arith.bitcast", [terms]) if is_rounded else terms.to(key[1])
+                )
+        return visit.narrowed[key]
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        tiling, weights, sums = visit.tiling, self._narrowed(visit), []
+        tiles = zip(tiling.column_ranges(self.width), carried, strict=True)
+        for number, (columns, total) in enumerate(tiles, visit.part * tiling.column_tiles):
+            if self.softmax:  # in tensor memory a rescale is dear, so it is always worth a test
+                rarely = visit.online(self.softmax).is_lazy or tiling.mma == "tcgen05"
+                with self.op.location, in_step(self.step("rescale", number)):
+                    correction = visit.weighed[self.softmax].correction
+                    total = tile.Rescale.emit(total.type, total, correction, rarely=rarely)
+            values = visit.values(attn.Mix(self.op), columns)
+            with self.op.location, in_step(self.step("accumulate", number)):
+                sums.append(tile.Dot.emit(total.type, weights, values, total, ctas=tiling.mma_ctas))
+        return sums
+
+
+class RowSum(Sum):
+    """Each thread that shares a row keeps a sum of its own."""
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return [broadcast(self.rule.identity, (tiling.resident_rows, tiling.row_sharers))]
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        terms = self._terms(visit)
+        with self.op.location, in_step(self.step("weights", visit.part)):
+            own = tile.reduce_rows(self.kind, terms, visit.tiling.row_sharers)
+            if self.softmax:
+                return [fma(carried[0], visit.weighed[self.softmax].correction, own)]
+            return [self.rule.combine(carried[0], own)]
+
+
+class RowMaximum(RowSum):
+    kind, rule = "max", MAXIMUM
+
+    def __init__(self, op: ir.Operation) -> None:
+        super().__init__(op, None, op.operands[0])

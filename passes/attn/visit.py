@@ -1,0 +1,135 @@
+"""One part's work on one tile of the streamed axis: products, what follows from them, and masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mlir import ir
+
+from attnc.dialects import attn, tile
+from attnc.dialects.creation import in_step
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import round_up
+from attnc.dialects.types import f32, shape_of, tile_type
+from attnc.dialects.values import Val, broadcast, constant
+
+from .frames import Frame
+from .online_softmax import OnlineSoftmax, Weighed
+from .operands import Tiles
+from .program import array_of, unsliced, width_of
+from .states import Softmax
+from .work_item import Tiling
+
+MMA_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """One tile of the streamed axis. The two differ from `rows` where a pair of CTAs shares each MMA."""
+
+    rows: Tiles
+    contracted: Tiles
+    mixed: Callable[[range], tuple[Tiles, range]]  # for a column tile, its source and the columns there
+    position: Val  # along a row, from the sequence's first token
+    end: Val
+
+
+def contracted_columns(tiling: Tiling, contract: attn.Contract) -> int:
+    width, unit = width_of(contract.keys), MMA_DEPTH * (2 if tiling.fp8_mma else 1)
+    for whole, start in map(unsliced, (contract.queries, contract.keys)):
+        if start % unit or (width % unit and start + width != width_of(whole)):
+            raise error_at(
+                contract.op,
+                f"cannot contract columns {start} to {start + width} of {array_of(whole)}",
+                f"help: cut at multiples of {unit}",
+            )
+    return round_up(width, unit)
+
+
+def between(cuts: set[int], end: int) -> list[range]:
+    return [range(*ends) for ends in pairwise([0, *sorted(cut for cut in cuts if cut < end), end])]
+
+
+class Visit(Frame):
+    """Its values are tiles with a row for each resident token, and a column for each streamed one."""
+
+    def __init__(
+        self,
+        outer: Frame,
+        tiling: Tiling,
+        part: int,
+        resident: Tiles,
+        streamed: Streamed,
+        online: Callable[[Softmax], OnlineSoftmax],
+    ) -> None:
+        super().__init__(outer.program, outer.known, outer.indices)
+        self.tiling, self.part, self._online = tiling, part, online
+        self._resident, self._streamed = resident, streamed
+        self._shape = tiling.resident_rows, tiling.streamed_rows
+        self.weighed: dict[Softmax, Weighed] = {}
+        self.narrowed: dict[tuple[ir.Value, ir.Type], Val] = {}
+        self._keeps: dict[ir.Value | None, Val] = {}
+        self._masked: dict[tuple[ir.Value, ir.Value | None, float], Val] = {}
+        for op in self.program.per_pair:
+            self.at(op.result)
+
+    def online(self, softmax: Softmax) -> OnlineSoftmax:
+        return self._online(softmax)
+
+    def masked(self, source: ir.Value, keep: ir.Value | None, fill: float) -> Val:
+        if keep not in self._keeps:
+            with in_step(None):
+                exists = broadcast(self._streamed.position < self._streamed.end, self._shape)
+                self._keeps[keep] = exists if keep is None else exists & self.at(keep)
+        if (source, keep, fill) not in self._masked:
+            whole = broadcast(self.at(source), self._shape)
+            self._masked[source, keep, fill] = tile.Mask.emit(
+                whole.type, whole, self._keeps[keep], constant(fill)
+            )
+        return self._masked[source, keep, fill]
+
+    def values(self, mix: attn.Mix, columns: range) -> Val:
+        tiles, own = self._streamed.mixed(columns)
+        return tiles.factor(mix.values, own, mix.rounded)
+
+    def _is_reduced_vector(self, value: ir.Value) -> bool:
+        return value in self.program.data and self.program.resident not in shape_of(value.type)
+
+    def _is_leaf(self, value: ir.Value) -> bool:
+        is_product = value.owner.operation in self.program.products
+        return is_product or self._is_reduced_vector(value) or super()._is_leaf(value)
+
+    def _step_for(self, op: ir.Operation) -> AbstractContextManager[None]:
+        label = self.program.pair_labels.get(op, "")
+        return in_step(f"weights.{self.part}{label}" if op.result in self.program.data else None)
+
+    def _leaf(self, op: ir.Operation, columns: range | None) -> Val:
+        if op in self.program.products:
+            return self._add_up(
+                self.program.products[op], f"scores.{self.part}{self.program.product_labels[op]}"
+            )
+        if not self._is_reduced_vector(op.result):
+            return super()._leaf(op, columns)
+        if self.tiling.mma_ctas > 1:
+            raise error_at(op, "in a pair, each CTA has only half of these rows", "help: use ctas=1")
+        vector = self._streamed.rows.vector(op.result)
+        with in_step(None):
+            return tile.Transpose.emit(tile_type(vector.shape[::-1], vector.element), vector)
+
+    def _add_up(self, terms: list[attn.Contract], step: str) -> Val:
+        if self.tiling.fp8_mma and self.tiling.mma == "wgmma":
+            # These MMAs keep about 14 bits of a sum, so a large term blurs every column that comes after it.
+            terms = sorted(terms, key=lambda term: -width_of(term.keys))
+        total, type_, tiles = None, tile_type(self._shape, f32()), (self._resident, self._streamed.contracted)
+        for term in terms:
+            sides = list(zip(tiles, self.program.sides(term)))
+            cuts = {cut for own, side in sides for cut in own.cuts(side)}
+            for columns in between(cuts, contracted_columns(self.tiling, term)):
+                factors = [own.factor(side, columns, term.rounded) for own, side in sides]
+                with term.op.location, in_step(step):
+                    total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=self.tiling.mma_ctas)
+        assert total is not None
+        return total
