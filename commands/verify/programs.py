@@ -157,9 +157,9 @@ class _Rounding(np.ndarray):
 
 @dataclass(frozen=True)
 class ProgramTwins:
-    """A program of PROGRAMS, with its tables."""
+    """A function of (q, k, v, at, t), as those of PROGRAMS are, and the tables that it finds in `t`."""
 
-    name: str
+    function: Function
     tables: dict[str, np.ndarray]
 
     @staticmethod
@@ -172,12 +172,12 @@ class ProgramTwins:
             "strength": random.uniform(0.2, 0.8, heads).astype(np.float32),
             "gain": random.uniform(0.5, 1.5, v_depth).astype(np.float32),
         }
-        return ProgramTwins(name, {key: tables[key] for key in _TABLES.get(name, ())})
+        return ProgramTwins(PROGRAMS[name], {key: tables[key] for key in _TABLES.get(name, ())})
 
     def build(self, put: Function) -> Function:
         """`put` moves an array to the place of the inputs."""
         tables = SimpleNamespace(**{key: table(put(array)) for key, array in self.tables.items()})
-        return lambda q, k, v, at: PROGRAMS[self.name](q, k, v, at, tables)
+        return lambda q, k, v, at: self.function(q, k, v, at, tables)
 
     def plain(self, q: Any, k: Any, v: Any, at: Any, dtype: str | None) -> tuple[Any, ...]:
         """With a `dtype`, products round their operands to it."""
@@ -185,5 +185,5 @@ class ProgramTwins:
             kind = type("Rounding", (_Rounding,), {"dtype_of_products": dtype})
             q, k, v = (x.view(kind) for x in (q, k, v))
         tables = {key: array if array.ndim == 1 else _Rows(array) for key, array in self.tables.items()}
-        results = PROGRAMS[self.name](q, k, v, at, SimpleNamespace(**tables))
+        results = self.function(q, k, v, at, SimpleNamespace(**tables))
         return results if isinstance(results, tuple) else (results,)

@@ -1,9 +1,9 @@
 // RUN: attnc-opt %s --extract-masks | FileCheck %s
 
-!scores = tensor<?x?xf32>
-!keep = tensor<?x?xi1>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!keep = tensor<?x?xi1, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // A choice of -inf before a softmax is a mask.
 // CHECK-LABEL: @before_softmax
@@ -39,21 +39,22 @@ func.func @nested(%x: !scores, %shown: !keep, %hidden: !keep, %factor: f32) -> !
 // CHECK-NEXT:  "attn.softmax"(%[[CHOICE]],
 // CHECK-NEXT:  %[[MASKED:[^ ]+]] = "attn.mask"(%arg0, %arg1)
 // CHECK-NEXT:  "attn.mix"(%[[MASKED]], %arg2)
-func.func @zero(%x: !scores, %c: !keep, %v: !rows, %factor: f32) -> (!scores, !out) {
+func.func @zero(%x: !scores, %c: !keep, %v: !keys, %factor: f32) -> (!scores, !queries) {
   %zero = arith.constant 0.0 : f32
   %fill = "tile.broadcast"(%zero) : (f32) -> !scores
   %y = arith.select %c, %x, %fill : !keep, !scores
   %p = "attn.softmax"(%y, %factor) : (!scores, f32) -> !scores
-  %o = "attn.mix"(%y, %v) : (!scores, !rows) -> !out
-  return %p, %o : !scores, !out
+  %o = "attn.mix"(%y, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+  return %p, %o : !scores, !queries
 }
 
 // A condition on the scores says nothing about a tile before it is computed.
 // CHECK-LABEL: @depends_on_scores
 // CHECK:       %[[CHOICE:[^ ]+]] = arith.select
 // CHECK-NEXT:  "attn.softmax"(%[[CHOICE]],
-func.func @depends_on_scores(%q: !rows, %k: !rows, %limit: !scores, %factor: f32) -> !scores {
-  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+func.func @depends_on_scores(%k: !keys, %limit: !scores, %factor: f32) -> !scores {
+  %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %c = arith.cmpf ogt, %x, %limit : !scores
   %inf = arith.constant 0xFF800000 : f32
   %fill = "tile.broadcast"(%inf) : (f32) -> !scores

@@ -1,21 +1,23 @@
 // RUN: attnc-opt %s --fold-scales | FileCheck %s
 
-!scores = tensor<?x?xf32>
-!keep = tensor<?x?xi1>
-!rows = tensor<?x64xf16>
-!per_row = tensor<?x1xf32>
+!scores = tensor<?x?xf32, "query,key">
+!keep = tensor<?x?xi1, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
+!integers = tensor<?x?xi32, "query,key">
+!per_row = tensor<?x1xf32, "query">
 
 // A product and a quotient by per-row values cost one product for each score.
 // CHECK-LABEL: @chain
 // CHECK:       %[[X:[^ ]+]] = "attn.contract"(
 // CHECK:       %[[INVERSE:[^ ]+]] = arith.divf %{{[^ ,)]+}}, %arg3 : f32
 // CHECK:       %[[SPREAD:[^ ]+]] = "tile.broadcast"(%[[INVERSE]])
-// CHECK:       %[[FACTOR:[^ ]+]] = arith.mulf %arg2, %[[SPREAD]] : tensor<?x1xf32>
+// CHECK:       %[[FACTOR:[^ ]+]] = arith.mulf %arg2, %[[SPREAD]] : tensor<?x1xf32, "query">
 // CHECK:       %[[WIDE:[^ ]+]] = "tile.broadcast"(%[[FACTOR]])
 // CHECK-NEXT:  %[[Y:[^ ]+]] = arith.mulf %[[X]], %[[WIDE]]
 // CHECK-NEXT:  return %[[Y]]
-func.func @chain(%q: !rows, %k: !rows, %a: !per_row, %b: f32) -> !scores {
-  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+func.func @chain(%q: !queries, %k: !keys, %a: !per_row, %b: f32) -> !scores {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %wide_a = "tile.broadcast"(%a) : (!per_row) -> !scores
   %wide_b = "tile.broadcast"(%b) : (f32) -> !scores
   %y = arith.mulf %wide_a, %x : !scores
@@ -30,8 +32,8 @@ func.func @chain(%q: !rows, %k: !rows, %a: !per_row, %b: f32) -> !scores {
 // CHECK-NOT:   arith.mulf
 // CHECK:       %[[MASKED:[^ ]+]] = "attn.mask"(%[[X]], %arg2)
 // CHECK:       "attn.softmax"(%[[MASKED]], %[[SCALE]])
-func.func @positive(%q: !rows, %k: !rows, %keep: !keep) -> !scores {
-  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+func.func @positive(%q: !queries, %k: !keys, %keep: !keep) -> !scores {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %scale = "tile.argument"() {formula = "scale", positive = true} : () -> f32
   %wide = "tile.broadcast"(%scale) : (f32) -> !scores
   %y = arith.mulf %x, %wide : !scores
@@ -43,10 +45,10 @@ func.func @positive(%q: !rows, %k: !rows, %keep: !keep) -> !scores {
 
 // A scalar that may be negative would turn the maximum into the minimum, so it stays.
 // CHECK-LABEL: @any_sign
-// CHECK:       %[[Y:[^ ]+]] = arith.mulf {{.*}} : tensor<?x?xf32>
+// CHECK:       %[[Y:[^ ]+]] = arith.mulf {{.*}} : tensor<?x?xf32, "query,key">
 // CHECK:       "attn.softmax"(%[[Y]], %arg2)
-func.func @any_sign(%q: !rows, %k: !rows, %factor: f32) -> !scores {
-  %x = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
+func.func @any_sign(%q: !queries, %k: !keys, %factor: f32) -> !scores {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %scale = "tile.argument"() {formula = "scale"} : () -> f32
   %wide = "tile.broadcast"(%scale) : (f32) -> !scores
   %y = arith.mulf %x, %wide : !scores
@@ -60,8 +62,8 @@ func.func @any_sign(%q: !rows, %k: !rows, %factor: f32) -> !scores {
 // CHECK:       %[[SUM:[^ ]+]] = arith.addf %[[X]], %arg1
 // CHECK:       %[[Y:[^ ]+]] = arith.mulf %[[SUM]],
 // CHECK-NEXT:  return %[[Y]]
-func.func @shared_factor(%q: !rows, %y: !scores, %head: i32) -> !scores {
-  %x = "attn.contract"(%q, %q) : (!rows, !rows) -> !scores
+func.func @shared_factor(%q: !queries, %y: !scores, %head: i32, %k: !keys) -> !scores {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %a = "tile.lookup"(%head) {array = "t", stored = "f32"} : (i32) -> f32
   %b = "tile.lookup"(%head) {array = "t", stored = "f32"} : (i32) -> f32
   %wide_a = "tile.broadcast"(%a) : (f32) -> !scores
@@ -79,16 +81,31 @@ func.func @shared_factor(%q: !rows, %y: !scores, %head: i32) -> !scores {
 // CHECK:       %[[Y:[^ ]+]] = arith.mulf
 // CHECK-NOT:   arith.divf
 // CHECK:       arith.addf %[[Y]],
-func.func @whole_numbers(%q: !rows, %n: tensor<?x?xi32>, %bias: !scores, %slope: f32) -> !scores {
-  %x = "attn.contract"(%q, %q) : (!rows, !rows) -> !scores
+func.func @whole_numbers(%q: !queries, %n: !integers, %bias: !scores, %slope: f32, %k: !keys) -> !scores {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
   %scale = "tile.argument"() {formula = "scale", positive = true} : () -> f32
   %wide_scale = "tile.broadcast"(%scale) : (f32) -> !scores
   %wide_slope = "tile.broadcast"(%slope) : (f32) -> !scores
-  %distance = arith.sitofp %n : tensor<?x?xi32> to !scores
+  %distance = arith.sitofp %n : !integers to !scores
   %scaled = arith.mulf %x, %wide_scale : !scores
   %penalty = arith.mulf %wide_slope, %distance : !scores
   %y = arith.subf %scaled, %penalty : !scores
   %extra = arith.mulf %bias, %wide_slope : !scores
   %z = arith.addf %y, %extra : !scores
   return %z : !scores
+}
+
+// A positive factor commutes with a maximum too, so it is applied once for each row.
+// CHECK-LABEL: @maximum
+// CHECK:       %[[X:[^ ]+]] = "attn.contract"(
+// CHECK:       %[[TOP:[^ ]+]] = "attn.reduce"(%[[X]])
+// CHECK:       %[[Y:[^ ]+]] = arith.mulf %[[TOP]],
+// CHECK-NEXT:  return %[[Y]]
+func.func @maximum(%q: !queries, %k: !keys) -> !per_row {
+  %x = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+  %scale = "tile.argument"() {formula = "scale", positive = true} : () -> f32
+  %wide = "tile.broadcast"(%scale) : (f32) -> !scores
+  %y = arith.mulf %x, %wide : !scores
+  %top = "attn.reduce"(%y) {kind = "max", over = "key"} : (!scores) -> !per_row
+  return %top : !per_row
 }

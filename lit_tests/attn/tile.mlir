@@ -1,8 +1,8 @@
 // RUN: attnc-opt %s --split-input-file --tile | FileCheck %s
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // Without a softmax, keys past the end get a weight of zero and nothing is rescaled.
 // CHECK-LABEL: @linear
@@ -22,30 +22,31 @@
 // CHECK-NEXT:  scf.yield %[[NEW]]
 // CHECK-NEXT:  tile.stream = {masked = false, rows = 32 : i64}
 // CHECK:       "tile.store"({{.*}}array = "out"{{.*}}step = "finish.0"
-// CHECK:       head_blocks = 4 : i64, key_bytes = 256 : i64, tokens = 64 : i64
+// CHECK:       head_blocks = 4 : i64, streamed_bytes = 256 : i64, tokens = 64 : i64
 // CHECK-NOT:   "attn.
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 4, kv_heads = 2},
+  attn.query = {heads = 4}, attn.key = {heads = 2},
   attn.schedule = {query_rows = 64, key_rows = 32}
 } {
   func.func @linear() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
-    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
+    %o = "attn.mix"(%s, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!keep = tensor<?x?xi1>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!keep = tensor<?x?xi1, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
+!per_query = tensor<?x1xf32, "query">
 
 // A softmax carries a maximum and a sum, and rescales the output as the maximum rises.
 // A row's threads compare their maxima only if one has passed the threshold.
@@ -68,31 +69,33 @@ module attributes {
 // CHECK:       "tile.store"({{.*}}array = "lse"
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.query = {heads = 1}, attn.key = {heads = 1},
   attn.schedule = {query_rows = 64, key_rows = 32, rescale_threshold = 8.0, polynomial_share = 0.25}
 } {
   func.func @online() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
     %true = arith.constant true
     %keep = "tile.broadcast"(%true) : (i1) -> !keep
     %masked = "attn.mask"(%s, %keep) : (!scores, !keep) -> !scores
     %one = arith.constant 1.0 : f32
     %p = "attn.softmax"(%masked, %one) : (!scores, f32) -> !scores
-    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %o = "attn.mix"(%p, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
+    %lse = "attn.lse"(%p) : (!scores) -> !per_query
+    "attn.output"(%lse) {array = "lse", stored = "f32", heads_first = true} : (!per_query) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!keep = tensor<?x?xi1>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!keep = tensor<?x?xi1, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // A guess finds no maximum unless its sums are too large, or the warp is wary.
 // CHECK-LABEL: @guess
@@ -108,30 +111,30 @@ module attributes {
 // CHECK:       scf.yield %[[ATTEMPT]]#0, %[[ATTEMPT]]#1
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.query = {heads = 1}, attn.key = {heads = 1},
   attn.schedule = {query_rows = 64, key_rows = 32, rescale_threshold = 8.0, guess_maximum = true}
 } {
   func.func @guess() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
     %true = arith.constant true
     %keep = "tile.broadcast"(%true) : (i1) -> !keep
     %masked = "attn.mask"(%s, %keep) : (!scores, !keep) -> !scores
     %one = arith.constant 1.0 : f32
     %p = "attn.softmax"(%masked, %one) : (!scores, f32) -> !scores
-    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %o = "attn.mix"(%p, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // Row tiles share each paged key tile. Packed heads leave fewer tokens and head blocks.
 // A mebibyte holds 2,048 tokens of these keys and values.
@@ -149,25 +152,25 @@ module attributes {
 // CHECK:       head_blocks = 2 : i64{{.*}}tokens = 32 : i64
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 8, kv_heads = 2, page_size = 16},
+  attn.query = {heads = 8}, attn.key = {heads = 2, page_table = "page_table", page_size = 16},
   attn.schedule = {query_rows = 64, key_rows = 32, row_tiles = 2, packed_heads = 4, evict_first_mib = 1}
 } {
   func.func @row_tiles() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
-    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
+    %o = "attn.mix"(%s, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // Two CTAs with MMAs of their own both want every key.
 // CHECK-LABEL: @multicast
@@ -176,26 +179,27 @@ module attributes {
 // CHECK:       {ctas = 2 : i64{{.*}}tokens = 128 : i64}
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.query = {heads = 1}, attn.key = {heads = 1},
   attn.schedule = {query_rows = 64, key_rows = 32, ctas = 2}
 } {
   func.func @multicast() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
-    %o = "attn.mix"(%s, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
+    %o = "attn.mix"(%s, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!deep = tensor<?x128xf16>
-!deep_out = tensor<?x128xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
+!deep = tensor<?x128xf32, "key">
+!deep_out = tensor<?x128xf32, "query">
 
 // A CTA pair shares each MMA, so each CTA loads half of the keys and half of the values' columns.
 // CHECK-LABEL: @pair
@@ -205,25 +209,25 @@ module attributes {
 // CHECK:       "tile.dot"(%{{[^ ,)]+}}, %[[V]], %{{[^ ,)]+}}) {ctas = 2 {{.*}} -> tensor<128x128xf32>
 module attributes {
   attn.target = {mma = "tcgen05"},
-  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.query = {heads = 1}, attn.key = {heads = 1},
   attn.schedule = {query_rows = 128, key_rows = 128, ctas = 2}
 } {
   func.func @pair() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 128} : () -> !deep
-    %o = "attn.mix"(%s, %v) : (!scores, !deep) -> !deep_out
-    "attn.output"(%o) {stored = "f16"} : (!deep_out) -> ()
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !deep
+    %o = "attn.mix"(%s, %v) {rounded = "f16"} : (!scores, !deep) -> !deep_out
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!deep_out) -> ()
     return
   }
 }
 
 // -----
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // Split keys go through scratch arrays to a second function, which waits before it reads them.
 // CHECK:       "tile.scratch"() {array = "partial_out"
@@ -240,18 +244,18 @@ module attributes {
 // CHECK:       "tile.store"({{.*}}array = "out"
 module attributes {
   attn.target = {mma = "wgmma"},
-  attn.problem = {q_heads = 1, kv_heads = 1},
+  attn.query = {heads = 1, holder = "q", capacity = "tokens"}, attn.key = {heads = 1, capacity = "keys"},
   attn.schedule = {query_rows = 64, key_rows = 32, split_keys = true}
 } {
   func.func @split() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
     %one = arith.constant 1.0 : f32
     %p = "attn.softmax"(%s, %one) : (!scores, f32) -> !scores
-    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %o = "attn.mix"(%p, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16", partials = ["partial_out", "partial_max", "partial_sum"]} : (!queries) -> ()
     return
   }
 }

@@ -23,7 +23,7 @@ func.func @scalar_for_tile(%x: !sum) {
 
 // CHECK:       expected base type 'builtin.integer' but got 'builtin.f32'
 func.func @float_for_integer(%x: f32) {
-  %y = "tile.sequence"(%x) {field = "q_len"} : (f32) -> i32
+  %y = "tile.sequence"(%x) {axis = "query", field = "length"} : (f32) -> i32
   return
 }
 
@@ -57,8 +57,8 @@ func.func @missing_region() {
 
 !half = tensor<64x64xf16>
 
-// CHECK:       unregistered operation 'tile.transpose'
+// CHECK:       unregistered operation 'tile.shuffle'
 func.func @unknown_op(%x: !half) {
-  %y = "tile.transpose"(%x) : (!half) -> !half
+  %y = "tile.shuffle"(%x) : (!half) -> !half
   return
 }

@@ -1,20 +1,20 @@
 // RUN: not attnc-opt %s --split-input-file 2>&1 | FileCheck %s
 // What the tile ops' verifiers reject.
 
-// CHECK:       error: tile.work: the body takes 3 arguments, or 9 if keys are split
+// CHECK:       error: tile.work: the body takes 3 arguments, or 9 if it is split
 func.func @four_arguments() {
   "tile.work"() ({
   ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32):
     gpu.yield
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
   return
 }
 
 // -----
 
-// CHECK:       error: tile.sequence: field must be one of q_len, q_rows,
+// CHECK:       error: tile.sequence: field must be one of length, rows,
 func.func @unknown_field(%batch: i32) {
-  %x = "tile.sequence"(%batch) {field = "length"} : (i32) -> i32
+  %x = "tile.sequence"(%batch) {axis = "key", field = "size"} : (i32) -> i32
   return
 }
 

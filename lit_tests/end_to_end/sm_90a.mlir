@@ -1,9 +1,9 @@
 // RUN: attnc-opt %s %every_pass_to_threads | FileCheck %s --implicit-check-not='{{"(attn|tile|pipe)[.]|tensor<}}'
 // Softmax attention becomes TMA loads and wgmmas, in two roles that mbarriers join.
 
-!scores = tensor<?x?xf32>
-!rows = tensor<?x64xf16>
-!out = tensor<?x64xf32>
+!scores = tensor<?x?xf32, "query,key">
+!queries = tensor<?x64xf32, "query">
+!keys = tensor<?x64xf32, "key">
 
 // CHECK:       roles = {load = [4, 5], math = [0, 4]}
 // CHECK:       chip = "sm_90a"
@@ -18,21 +18,22 @@
 // CHECK-COUNT-3: nvvm.cp.async.bulk.tensor.shared.cluster.global
 module attributes {
   attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"], smem_bytes = 232448},
-  attn.problem = {q_heads = 2, kv_heads = 1},
+  attn.query = {heads = 2, capacity = "tokens", lengths = "q_lens", offsets = "q_offsets", offset = "q_offset"},
+  attn.key = {heads = 1, capacity = "keys", lengths = "kv_lens", offsets = "kv_offsets", offset = "kv_offset"},
   attn.schedule = {query_rows = 64, key_rows = 32, lagging = ["load.v", "rescale", "accumulate"],
     rings = [{steps = ["load"], depth = 2}],
     roles = [{name = "math", warps = 4, steps = ["scores", "rescale", "accumulate", "weights", "sum", "narrow", "totals", "finish"]},
              {name = "load", warps = 1, steps = ["plan", "load.q", "load.k", "load.v"]}]}
 } {
   func.func @attention() {
-    %q = "attn.operand"() {array = "q", axis = "query", depth = 64} : () -> !rows
-    %k = "attn.operand"() {array = "k", axis = "key", depth = 64} : () -> !rows
-    %s = "attn.contract"(%q, %k) : (!rows, !rows) -> !scores
-    %v = "attn.operand"() {array = "v", axis = "key", depth = 64} : () -> !rows
+    %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
+    %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
+    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
     %factor = arith.constant 0.125 : f32
     %p = "attn.softmax"(%s, %factor) : (!scores, f32) -> !scores
-    %o = "attn.mix"(%p, %v) : (!scores, !rows) -> !out
-    "attn.output"(%o) {stored = "f16"} : (!out) -> ()
+    %o = "attn.mix"(%p, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
+    "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     return
   }
 }

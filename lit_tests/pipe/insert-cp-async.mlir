@@ -35,7 +35,7 @@ module attributes {attn.schedule = {copies = "cp_async"}} {
   // CHECK-NEXT:  "pipe.gather"(%{{[^ ,)]+}}, %arg4, %[[VALID]], %[[OUTER]],
   func.func @paged(%batch: i32, %head: i32, %token: i32, %count: i32, %column: i32) {
     %slot = "pipe.acquire"() : () -> !slot
-    "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 64, page_size = 16} : (!slot, i32, i32, i32, i32, i32) -> ()
+    "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 64, page_table = "page_table", page_size = 16} : (!slot, i32, i32, i32, i32, i32) -> ()
     "pipe.commit"(%slot) : (!slot) -> ()
     return
   }

@@ -41,7 +41,7 @@ func.func @dense(%batch: i32, %head: i32, %token: i32, %count: i32, %column: i32
 // CHECK-NEXT:  return
 func.func @paged(%batch: i32, %head: i32, %token: i32, %count: i32, %column: i32) {
   %slot = "pipe.acquire"() : () -> !slot
-  "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 64, page_size = 16} : (!slot, i32, i32, i32, i32, i32) -> ()
+  "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 64, page_table = "page_table", page_size = 16} : (!slot, i32, i32, i32, i32, i32) -> ()
   "pipe.commit"(%slot) : (!slot) -> ()
   return
 }
@@ -53,7 +53,7 @@ func.func @paged(%batch: i32, %head: i32, %token: i32, %count: i32, %column: i32
 // CHECK-NEXT:  return
 func.func @small_pages(%batch: i32, %head: i32, %token: i32, %count: i32, %column: i32) {
   %slot = "pipe.acquire"() : () -> !wide
-  "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 128, page_size = 4} : (!wide, i32, i32, i32, i32, i32) -> ()
+  "pipe.fill"(%slot, %batch, %head, %token, %count, %column) {array = "x", depth = 128, page_table = "page_table", page_size = 4} : (!wide, i32, i32, i32, i32, i32) -> ()
   "pipe.commit"(%slot) : (!wide) -> ()
   return
 }

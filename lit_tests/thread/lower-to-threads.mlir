@@ -214,7 +214,7 @@ module attributes {
 // CHECK:       nvvm.read.ptx.sreg.ctaid.x
 // CHECK:       scf.if
 // CHECK-NEXT:  nvvm.griddepcontrol wait
-module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix"]}} {
+module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions = ["cp.async.bulk", "elect", "mbarrier.try_wait", "stmatrix", "griddepcontrol"]}} {
   "tile.scratch"() {array = "results", stored = "f16", sizes = ["batch"]} : () -> ()
   "tile.scratch"() {array = "counter", stored = "i32", sizes = ["1"], needed_if = "1"} : () -> ()
   func.func @first() {

@@ -35,7 +35,7 @@ func.func @every_tile(%x: !data, %fill: f32, %lower: i32, %upper: i32, %limit: i
       scf.yield %new : !data
     } {tile.stream = {rows = 64, masked = false}}
     gpu.yield %r : !data
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
   return
 }
 
@@ -70,7 +70,7 @@ func.func @visible_tiles(%x: !data, %fill: f32, %lower: i32, %upper: i32, %limit
       scf.yield %new : !data
     } {tile.stream = {rows = 64, masked = true}}
     gpu.yield %r : !data
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
   return
 }
 

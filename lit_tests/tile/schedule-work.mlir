@@ -2,7 +2,7 @@
 
 // Each CTA starts at its own number, and goes on while its item belongs to a sequence.
 // CHECK-LABEL: @static
-// CHECK-SAME:  grid = ["max(1, min(sm_count // 1, batch * cdiv(q_size1, 64) * 4)) * 1"]
+// CHECK-SAME:  grid = ["max(1, min(sm_count // 1, batch * cdiv(tokens, 64) * 4)) * 1"]
 // CHECK:       %[[CTA:[^ ]+]] = nvvm.read.ptx.sreg.ctaid.x
 // CHECK:       scf.while (%{{[^ ,)]+}} = %[[CTA]],
 // CHECK:       %[[SEQUENCES:[^ ]+]] = "tile.argument"() {formula = "batch"}
@@ -16,13 +16,13 @@
 // CHECK-NOT:   "tile.claim"
 // CHECK-NOT:   "tile.work"
 // CHECK:       return
-module attributes {attn.schedule = {work_queue = "static", tile_order = "by_head"}} {
+module attributes {attn.query = {capacity = "tokens"}, attn.schedule = {work_queue = "static", tile_order = "by_head"}} {
   func.func @static(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32):
       "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
       gpu.yield
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }
@@ -30,7 +30,7 @@ module attributes {attn.schedule = {work_queue = "static", tile_order = "by_head
 // -----
 
 // A dynamic queue claims items from a counter, once that is cleared. Heavy first, query tiles count down.
-// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}needed_if = [[WAVES:".1 if .batch . cdiv.q_size1, 64. . 4 > sm_count // 1. else 0."]]
+// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}needed_if = [[WAVES:".1 if .batch . cdiv.tokens, 64. . 4 > sm_count // 1. else 0."]]
 // CHECK:       @clear_claimed() attributes {grid = {{.}}[[WAVES]]{{.}}}
 // CHECK:       "tile.store"(%c0_i32{{.*}}array = "claimed"
 // CHECK-LABEL: @dynamic
@@ -46,14 +46,14 @@ module attributes {attn.schedule = {work_queue = "static", tile_order = "by_head
 // CHECK-NEXT:  arith.addi %[[CLAIMED]], %[[CTAS]]
 module attributes {
   attn.schedule = {work_queue = "dynamic", tile_order = "heavy_first"},
-  attn.problem = {kv_heads = 2}
+  attn.query = {capacity = "tokens"}, attn.key = {heads = 2}
 } {
   func.func @dynamic(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32):
       "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
       gpu.yield
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }
@@ -66,32 +66,34 @@ module attributes {
 // CHECK:       %[[CTA:[^ ]+]] = nvvm.read.ptx.sreg.ctaid.x
 // CHECK:       %[[ITEM:[^ ]+]] = arith.divui %[[CTA]], %c2_i32
 // CHECK:       scf.while (%{{[^ ,)]+}} = %[[ITEM]],
-func.func @cluster(%valid: i1) {
-  "tile.work"() ({
-  ^bb0(%batch: i32, %head: i32, %block: i32):
-    "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
-    gpu.yield
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256, ctas = 2} : () -> ()
-  return
+module attributes {attn.query = {capacity = "tokens"}} {
+  func.func @cluster(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32):
+      "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256, ctas = 2} : () -> ()
+    return
+  }
 }
 
 // -----
 
 // Only the device knows a ragged sequence's items, so a warp adds them up.
 // CHECK-LABEL: @ragged
-// CHECK-SAME:  min(q_size1, q_size1 // 64 + batch) * 4
+// CHECK-SAME:  min(tokens, tokens // 64 + batch) * 4
 // CHECK:       scf.while
-// CHECK:       "tile.sequence"({{.*}}field = "q_rows"
+// CHECK:       "tile.sequence"({{.*}}axis = "query", field = "rows"
 // CHECK:       nvvm.shfl.sync up
 // CHECK:       %[[PASSED:[^ ]+]] = nvvm.vote.sync ballot
 // CHECK:       math.ctpop %[[PASSED]]
-module attributes {attn.problem = {ragged_queries = true}} {
+module attributes {attn.query = {capacity = "tokens", starts = "cu_seqlens_q"}} {
   func.func @ragged(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32):
       "tile.store"(%block, %valid, %batch, %head) {array = "seen"} : (i32, i1, i32, i32) -> ()
       gpu.yield
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }
@@ -101,18 +103,18 @@ module attributes {attn.problem = {ragged_queries = true}} {
 // The number of splits follows from the lengths, unless the call gives it.
 // CHECK-LABEL: @splits
 // CHECK-SAME:  num_splits
-// CHECK:       "tile.sequence"{{.*}}field = "kv_len"
+// CHECK:       "tile.sequence"{{.*}}axis = "key", field = "length"
 // CHECK:       } do {
 // CHECK:       "tile.argument"() {formula = "num_splits"}
 // CHECK:       "tile.store"({{.*}}array = "seen"
-module attributes {attn.problem = {q_heads = 4}} {
+module attributes {attn.query = {heads = 4, holder = "q", capacity = "tokens"}, attn.key = {heads = 2, capacity = "keys"}} {
   func.func @splits(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
          %start: i32, %end: i32, %parts: i32):
       "tile.store"(%splits, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
       gpu.yield
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }
@@ -125,14 +127,17 @@ module attributes {attn.problem = {q_heads = 4}} {
 // CHECK:       scf.if
 // CHECK:       } do {
 // CHECK:       "tile.store"({{.*}}array = "seen"
-module attributes {attn.problem = {q_heads = 4}, attn.schedule = {key_rows = 64, share_gap = 1}} {
+module attributes {
+  attn.query = {heads = 4, holder = "q", capacity = "tokens"}, attn.key = {heads = 2, capacity = "keys"},
+  attn.schedule = {key_rows = 64, share_gap = 1}
+} {
   func.func @shares(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
          %start: i32, %end: i32, %parts: i32):
       "tile.store"(%start, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
       gpu.yield
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }

@@ -23,7 +23,7 @@ func.func @split(%lower: i32, %upper: i32) {
     scf.for %i = %lower to %upper step %c1 : i32 {
     } {tile.stream = {rows = 64, masked = true}}
     gpu.yield
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
   return
 }
 
@@ -36,6 +36,6 @@ func.func @whole(%lower: i32, %upper: i32) {
     scf.for %i = %lower to %upper step %c1 : i32 {
     } {tile.stream = {rows = 64, masked = true}}
     gpu.yield
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
   return
 }

@@ -28,7 +28,7 @@ func.func @rows(%x: !data, %limit: !grid, %fill: f32, %n: i32) {
       scf.yield %new : !data
     } {tile.stream = {rows = 64, masked = true}}
     gpu.yield %r : !data
-  }) {head_blocks = 4, tokens = 64, key_bytes = 256, ctas = 2} : () -> ()
+  }) {head_blocks = 4, tokens = 64, streamed_bytes = 256, ctas = 2} : () -> ()
   return
 }
 
@@ -53,7 +53,7 @@ func.func @rows(%x: !data, %limit: !grid, %fill: f32, %n: i32) {
 // CHECK:       %[[HIGH:[^ ]+]] = "tile.lookup"({{.*}}, %[[I]]) {array = "summary0"
 // CHECK:       %[[BOUNDED:[^ ]+]] = "tile.bounded"(%[[GROUP]], %[[LOW]], %[[HIGH]])
 // CHECK:       "tile.broadcast"(%[[BOUNDED]])
-module attributes {attn.problem = {page_size = 16}} {
+module attributes {attn.key = {capacity = "page_table_size1 * 16"}} {
   func.func @keys(%x: !data, %limit: !grid, %fill: f32, %n: i32) {
     %c0 = arith.constant 0 : i32
     %c1 = arith.constant 1 : i32
@@ -70,7 +70,7 @@ module attributes {attn.problem = {page_size = 16}} {
         scf.yield %new : !data
       } {tile.stream = {rows = 64, masked = true}}
       gpu.yield %r : !data
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 
@@ -92,7 +92,7 @@ module attributes {attn.problem = {page_size = 16}} {
         scf.yield %new : !data
       } {tile.stream = {rows = 64, masked = true}}
       gpu.yield %r : !data
-    }) {head_blocks = 4, tokens = 64, key_bytes = 256} : () -> ()
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
     return
   }
 }

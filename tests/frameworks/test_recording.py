@@ -103,7 +103,7 @@ def mathematics(role, function, tables, addresses=True):
     with tables_given(tables):
         trace = trace_spec(attnc.Attention(**{role: function}))
     described = {}
-    for node in in_order(trace.output):
+    for node in in_order(*trace.outputs):
         attrs = dict(node.attrs)
         if source := trace.sources.get(attrs.get("array")):
             array = tables[source.name] if source.array is None else source.array
@@ -117,7 +117,7 @@ def mathematics(role, function, tables, addresses=True):
         if node.op in ("add", "mul", "and", "or", "xor", "eq", "ne"):
             args.sort()
         described[node] = hash((node.op, *args, node.dtype, repr(attrs)))
-    return described[trace.output]
+    return described[trace.outputs[0]]
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -139,17 +139,19 @@ except attnc.Error as error:
 
 def test_key_covers_every_input(real, monkeypatch):
     problem, target, schedule = real.inputs
+    out, lse = problem.outputs
+    windowed = traced(mask=attnc.masks.sliding_window(9)).outputs[0]
     changes = {
-        "output": traced(mask=attnc.masks.sliding_window(9)).output,
-        "q_heads": 4,
-        "kv_heads": 2,
-        "out_dtype": "f16",
-        "page_size": 16,
-        "positive_scale": False,
-        **dict.fromkeys(["ragged_queries", "ragged_keys", "batch_invariant"], True),
+        "outputs": [(out,), (replace(out, value=windowed), lse), (replace(out, stored="f16"), lse)],
+        "queries": [replace(problem.queries, heads=4), replace(problem.queries, starts="cu_seqlens_q")],
+        "keys": [replace(problem.keys, heads=2), replace(problem.keys, page_size=16)],
+        "resident": ["key"],
+        "positive_scale": [False],
+        "batch_invariant": [True],
     }
     assert set(changes) == set(Problem.__dataclass_fields__)
-    keys = [cache.cache_key(replace(problem, **{name: changes[name]}), target, schedule) for name in changes]
+    changed = [replace(problem, **{name: value}) for name, values in changes.items() for value in values]
+    keys = [cache.cache_key(each, target, schedule) for each in changed]
     keys += [cache.cache_key(*real.inputs), cache.cache_key(problem, TARGETS["sm_100a"], schedule)]
     monkeypatch.setattr(cache, "compiler_digest", lambda: "edited")
     keys.append(cache.cache_key(*real.inputs))

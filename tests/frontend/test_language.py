@@ -113,7 +113,7 @@ def test_functions_read_offsets_and_lengths():
 
 @pytest.mark.parametrize("function", INTEGER + BOOLEAN + FLOAT)
 def test_arguments_of_an_op_have_one_type(function):
-    for node in graph.in_order(traced(score=lambda s, *position: s + function(*position)).output):
+    for node in graph.in_order(*traced(score=lambda s, *position: s + function(*position)).outputs):
         if node.op in graph.NUMERIC_OPS | graph.FLOAT_OPS | graph.BIT_OPS | graph.SHIFT_OPS:
             assert {arg.dtype for arg in node.args} == {node.dtype}
         if node.op in graph.COMPARISONS or node.op == "where":
@@ -126,12 +126,12 @@ def test_no_mask_leaves_no_where():
 
 
 def test_score_that_ignores_its_input_still_covers_every_pair():
-    softmax = traced(score=lambda s, b, h, q, k: 0).output.args[0]
+    softmax = traced(score=lambda s, b, h, q, k: 0).outputs[0].args[0]
     assert (softmax.args[0].shape, softmax.args[0].dtype) == ((graph.QUERIES, graph.KEYS), "f32")
 
 
 def test_fp8_cache_is_scaled_by_kv_head():
-    nodes = list(graph.in_order(traced(kv_dtype="e4m3").output))
+    nodes = list(graph.in_order(*traced(kv_dtype="e4m3").outputs))
     scaled = {n.args[0].op: n.args[1] for n in nodes if n.op == "mul" and n.args[1].op == "lookup"}
     assert {op: node.attrs["array"] for op, node in scaled.items()} == {
         "contract": "k_scale",
@@ -145,14 +145,14 @@ def test_operands_are_sliced_by_column():
         return lang.softmax(q[:, :32] @ k[:, :32].T + q[:, 32:] @ k[:, 16:][:, -32:].T) @ k[:, :32]
 
     result = traced(latent)
-    columns = [(n.attrs["start"], n.shape[1]) for n in graph.in_order(result.output) if n.op == "operand"]
+    columns = [(n.attrs["start"], n.shape[1]) for n in graph.in_order(*result.outputs) if n.op == "slice"]
     assert columns == [(0, 32), (0, 32), (32, 32), (32, 32), (0, 32)]
-    assert (result.operands, result.output.shape) == ({"q", "k"}, (graph.QUERIES, 32))
+    assert (result.operands, result.outputs[0].shape) == ({"q", "k"}, (graph.QUERIES, 32))
 
 
 def test_tables_are_compiled_in_by_type_and_rank_only():
     def text(ids):
-        return graph.fingerprint(traced(mask=attnc.masks.document(ids)).output)
+        return graph.fingerprint(*traced(mask=attnc.masks.document(ids)).outputs)
 
     assert text(np.zeros(4, np.int32)) == text(np.arange(99, dtype=np.int32)) != text(np.zeros(4, np.int64))
 

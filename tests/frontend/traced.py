@@ -18,7 +18,7 @@ def traced(program=softmax_attention, **options):
 
 
 def ops(result):
-    return [node.op for node in in_order(result.output)]
+    return [node.op for node in in_order(*result.outputs)]
 
 
 def evaluate(result, node):

@@ -10,7 +10,6 @@ import pytest
 
 import attnc
 from attnc import simulator
-from attnc.compiler.graph import in_order
 from attnc.compiler.lang.tracing import self_contained
 from attnc.runtime.choice import Choice
 from attnc.runtime.simulation import simulating
@@ -90,7 +89,7 @@ def test_ragged_self_attention(recorder):
     out, lse = attnc.attention(normal(9, 4, 64), k, k, cu_seqlens_q=[0, 4, 4, 9], return_lse=True)
     bound, (problem,) = recorder.last, recorder.problems
     assert (out.shape, lse.shape, bound.q_sizes, bound.batch) == ((9, 4, 64), (4, 9), (1, 9, 4, 64), 3)
-    assert problem.ragged_queries and problem.ragged_keys
+    assert problem.queries.starts and problem.keys.starts
     assert recorder.contents("cu_seqlens_k", np.int64) == [0, 4, 4, 9]
 
 
@@ -300,7 +299,7 @@ def test_rows_of_another_length_get_their_own_kernel(recorder, named):
     for length in (2, 3, 2):
         array = np.zeros((7, length), np.int64)
         attnc.attention(*qkv(), mask=mask, tables={"chosen": array} if named else None)
-    reads = [sum(node.op == "lookup" for node in in_order(each.output)) for each in recorder.problems]
+    reads = [sum(node.op == "lookup" for node in each.nodes) for each in recorder.problems]
     assert (reads, len(recorder.launches)) == ([2, 3], 3)
 
 
@@ -309,6 +308,8 @@ def test_a_compiled_kernel_refuses_rows_of_another_length(recorder):
     spec = attnc.Attention(q_heads=4, kv_heads=2, head_dim=64, mask=lambda b, h, i, j: (chosen[i] == j).any())
     kernel = attnc.compile(spec)
     kernel(*qkv(), tables={"chosen": np.zeros((9, 2), np.int64)})
-    with pytest.raises(attnc.Error, match=r"tables\['chosen'\] has shape \[9, 3\].*rows of 2"):
+    with pytest.raises(
+        attnc.Error, match=r"tables\['chosen'\] is i64\[9, 3\]; this kernel takes i64\[any, 2\]"
+    ):
         kernel(*qkv(), tables={"chosen": np.zeros((9, 3), np.int64)})
     assert len(recorder.launches) == 1

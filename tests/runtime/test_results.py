@@ -9,7 +9,7 @@ import pytest
 
 import attnc
 from attnc.compiler import cache
-from attnc.compiler.graph import MergeProblem, in_order
+from attnc.compiler.graph import MergeProblem
 from attnc.kernels import schedules
 
 from . import probe_plan
@@ -19,14 +19,16 @@ OUTS, LSES = normal(3, 2, 5, 4, 64), normal(3, 2, 4, 5, dtype=np.float32)
 
 
 def operand_types(problem):
-    operands = [node for node in in_order(problem.output) if node.op == "operand"]
-    return {node.attrs["array"]: (node.dtype, node.attrs["stored"]) for node in operands}
+    """The type that each array is multiplied in, and the one that it is stored in."""
+    products = [node for node in problem.nodes if "rounded" in node.attrs]
+    operands = [(arg.attrs, node) for node in products for arg in node.args if arg.op == "operand"]
+    return {attrs["array"]: (product.attrs["rounded"], attrs["stored"]) for attrs, product in operands}
 
 
 def test_output_type_is_compiled_in(recorder):
     outs = [attnc.attention(*qkv(), out_dtype=dtype) for dtype in (None, "f32", np.float16, np.dtype("f4"))]
     assert [out.dtype.name for out in outs] == ["bfloat16", "float32", "float16", "float32"]
-    assert [problem.out_dtype for problem in recorder.problems] == ["bf16", "f32", "f16"]
+    assert [problem.outputs[0].stored for problem in recorder.problems] == ["bf16", "f32", "f16"]
 
 
 def test_fp32_inputs(recorder):
@@ -43,9 +45,7 @@ def test_fp8_queries_are_multiplied_as_fp16_and_scaled_by_head(recorder):
     assert (recorder.contents("q_scale", np.float32)[0], recorder.last.q_scale_strides) == (0.5, (0,))
     (problem,) = recorder.problems
     assert operand_types(problem) == dict.fromkeys("qkv", ("f16", "e4m3"))
-    indices = {
-        node.attrs["array"]: node.args[0].op for node in in_order(problem.output) if node.op == "lookup"
-    }
+    indices = {node.attrs["array"]: node.args[0].op for node in problem.nodes if node.op == "lookup"}
     assert indices == {"q_scale": "head", "k_scale": "kv_head", "v_scale": "kv_head"}
 
 

@@ -1,4 +1,4 @@
-"""Programs other than softmax attention."""
+"""Programs that have no softmax."""
 
 import runpy
 from pathlib import Path
