@@ -9,17 +9,22 @@ LONG_NAMES = {
     "i32": "int32",
     "i64": "int64",
     "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
     "f16": "float16",
     "bf16": "bfloat16",
     "f32": "float32",
     "f64": "float64",
 }
 ELEMENT_BYTES = {
-    **dict.fromkeys(("bool", "i8", "u8", "e4m3"), 1),
+    **dict.fromkeys(("bool", "i8", "u8", "e4m3", "e5m2"), 1),
     **dict.fromkeys(("i16", "f16", "bf16"), 2),
     **dict.fromkeys(("i32", "f32"), 4),
     **dict.fromkeys(("i64", "f64"), 8),
 }
+# No array has the type e2m1: two of them lie in a u8.
+ELEMENT_BITS = {"e2m1": 4, **{name: 8 * size for name, size in ELEMENT_BYTES.items()}}
+# The largest value of each type that is stored with a scale.
+LARGEST_QUANTIZED = {"e2m1": 6.0, "e4m3": 448.0, "e5m2": 57344.0}
 FLOAT_DTYPES = ("f16", "bf16", "f32", "f64")
 OUTPUT_DTYPES = ("bf16", "f16", "f32")
 

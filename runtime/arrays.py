@@ -58,7 +58,7 @@ def describe_device(device: int) -> str:
 def numpy_dtype(dtype: str) -> Any:
     import numpy as np
 
-    if dtype in ("bf16", "e4m3"):
+    if dtype in ("bf16", "e4m3", "e5m2"):
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, LONG_NAMES[dtype]))

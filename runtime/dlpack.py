@@ -14,7 +14,7 @@ from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_strides
 CPU, CUDA = 1, 2
 _HOST_DEVICES, _CUDA_DEVICES = (CPU, 3), (CUDA, 13)  # CPU and pinned; CUDA and managed
 _TYPE_PREFIXES = {0: "i", 1: "u", 2: "f", 4: "bf"}
-_SIZELESS_TYPES = {6: "bool", 10: "e4m3"}
+_SIZELESS_TYPES = {6: "bool", 10: "e4m3", 12: "e5m2"}
 
 
 class _Tensor(ctypes.Structure):

@@ -25,7 +25,7 @@ static const struct {
     [ATTNC_BOOL] = {"bool", 1}, [ATTNC_I8] = {"i8", 1},   [ATTNC_U8] = {"u8", 1},
     [ATTNC_I16] = {"i16", 2},   [ATTNC_I32] = {"i32", 4}, [ATTNC_I64] = {"i64", 8},
     [ATTNC_E4M3] = {"e4m3", 1}, [ATTNC_F16] = {"f16", 2}, [ATTNC_BF16] = {"bf16", 2},
-    [ATTNC_F32] = {"f32", 4},   [ATTNC_F64] = {"f64", 8},
+    [ATTNC_F32] = {"f32", 4},   [ATTNC_F64] = {"f64", 8}, [ATTNC_E5M2] = {"e5m2", 1},
 };
 
 #define ANY_SIZE (-1)

@@ -79,3 +79,8 @@ typedef struct attnc_call {
 } attnc_call;
 
 #endif
+
+/* Outside the guard, which an earlier release's header may have set. */
+#ifndef ATTNC_E5M2
+#define ATTNC_E5M2 12
+#endif
