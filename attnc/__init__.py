@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from .errors import Error
 
 if TYPE_CHECKING:
-    from attnc.bundles.load import load
     from attnc.compiler.lang import table
     from attnc.compiler.schedule import Schedule
 
     from . import lang, masks, scores
     from ._attention import attention
     from ._kernel import compile
+    from ._load import load
     from ._merge import merge
     from ._mla import mla_decode
     from ._mla_cache import pack_mla_cache
@@ -45,7 +45,7 @@ _HOMES = {
     "Schedule": ".compiler.schedule",
     "attention": "._attention",
     "compile": "._kernel",
-    "load": ".bundles.load",
+    "load": "._load",
     "merge": "._merge",
     "mla_decode": "._mla",
     "pack_mla_cache": "._mla_cache",

@@ -75,7 +75,7 @@ class _KernelBase(Generic[_Entries]):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Compile every entry, and write them to `folder` as a bundle, for `attnc.load` or for C."""
-        from attnc.bundles.build import save
+        from ._build import save
 
         save(self._entries, self._trace, folder)
 

@@ -1,1 +1,1 @@
-"""Ahead-of-time builds: the bundle format, its loader and its C launcher."""
+"""The format of ahead-of-time builds, and their C launcher."""

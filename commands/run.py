@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from attnc._kernel import compile
+from attnc._load import load
 from attnc._targets import best_target, target_for
 from attnc.bundles.folder import MANIFEST
-from attnc.bundles.load import load
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import dtype_name
 from attnc.errors import ArgumentError, DeviceError

@@ -33,7 +33,7 @@ def add(commands: argparse._SubParsersAction) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> int:
-    from attnc.bundles.build import build
+    from attnc._build import build
 
     from ..spec_files import load_specs
 

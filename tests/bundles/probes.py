@@ -4,7 +4,7 @@ import hashlib
 from unittest import mock
 
 import attnc
-from attnc.bundles.build import build
+from attnc._build import build
 from attnc.compiler import cache
 from attnc.compiler.compiled import Compiled, Report
 from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 
-from attnc._entries import EntrySet, Inputs
-from attnc._kernel import Kernel, MLAKernel
+from attnc.bundles import folder as folders
+from attnc.bundles import known_faults, manifest
+from attnc.bundles.contents import Build, Bundle
 from attnc.compiler.compiled import Compiled
 from attnc.compiler.targets import TARGETS, Target, find_target
-from attnc.errors import ArgumentError
 from attnc.runtime.arrays import HOST
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice
@@ -17,9 +17,9 @@ from attnc.runtime.driver import open_gpu
 from attnc.runtime.entry import Entry
 from attnc.runtime.formulas import Names
 
-from . import folder as folders
-from . import known_faults, manifest
-from .contents import Build, Bundle
+from ._entries import EntrySet, Inputs
+from ._kernel import Kernel, MLAKernel
+from .errors import ArgumentError
 
 
 class _AnyOf:
