@@ -1,4 +1,4 @@
-"""`attnc::attention` and `attnc::mla_decode`, and the functions that call them."""
+"""The operators in `torch.ops.attnc`, and the functions that call them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnc.compiler.lang.tracing import is_self_contained
+from attnc.compiler.lang.sources import tables_given
+from attnc.compiler.lang.tracing import is_self_contained, trace
 from attnc.kernels.latent import LATENT
 
 from .._attention import attention as plain_attention
@@ -17,8 +18,9 @@ from .._mla import mla_decode as plain_mla_decode
 from .._spec import checked_out_dtype
 from ..dtypes import LONG_NAMES
 from ..errors import ArgumentError, Error
-from ._packing import pack, unpack
-from ._recording import record, replay
+from ._packing import Packed, pack, unpack
+from ._recording import record, record_program
+from ._steps import replay
 
 Options = dict[str, Any]
 
@@ -26,16 +28,16 @@ _NO_BACKWARD = (
     "attnc has no backward pass, so no gradient can flow through its attention; "
     "detach its inputs or use torch.no_grad(), and train with another implementation"
 )
-_NOT_FUNCTIONAL = ("out", "workspace", "stream", "return_partials")
-_ROLES = ("mask", "score")
+_NOT_FUNCTIONAL = ("workspace", "stream", "return_partials")
+_ROLES = ("mask", "score", "program")
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attnc.attention`, as an operator that `torch.compile` and `torch.export` can hold in a graph.
 
-    It takes the same arguments but `out`, `workspace`, `stream` and `return_partials`.
+    It takes the same arguments but `workspace`, `stream` and `return_partials`.
     """
-    _refuse_side_effects("attention", options)
+    _refuse_side_effects("attention", options, _NOT_FUNCTIONAL)
     return attend(q, k, v, options)
 
 
@@ -46,24 +48,46 @@ def mla_decode(
 
     It takes the same arguments but `out`, `workspace`, `stream` and `return_partials`.
     """
-    _refuse_side_effects("mla_decode", options)
+    _refuse_side_effects("mla_decode", options, ("out", *_NOT_FUNCTIONAL))
     options = {"page_table": page_table, "kv_lens": kv_lens, "scale": scale, **options}
     check_tensors(q=q, kv_cache=kv_cache)
     if _can_call_directly((q, kv_cache), options):
         return plain_mla_decode(q, kv_cache, **_replayed(options))
-    return _call(torch.ops.attnc.mla_decode, (q, kv_cache), options)
+    out, lse = torch.ops.attnc.mla_decode(q, kv_cache, *_packed((q, kv_cache), options))
+    return (out, lse) if options.get("return_lse") else out
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     """The options are `attnc.attention`'s, and two of this package's own.
 
-    `recordings` maps "mask" or "score" to a function that is recorded already. `out_order` lists the
-    output's axes but the depth as they lie in memory, the outermost first.
+    `recordings` maps "mask", "score" or "program" to a function that is recorded already. `out_order` lists
+    the output's axes but the depth as they lie in memory, the outermost first.
     """
     check_tensors(q=q, k=k, v=v)
     if _can_call_directly((q, k, v), options):
         return _run_attention(q, k, v, options)
-    return _call(torch.ops.attnc.attention, (q, k, v), options)
+    out = options.get("out")
+    arguments = (q, k, v, *_packed((q, k, v), {name: options[name] for name in options if name != "out"}))
+    if out is not None:
+        outs = list(out) if isinstance(out, tuple) else [out]
+        _check_outs(outs, [q, k, v, *arguments[4]])
+        lse = torch.ops.attnc.attention_into(outs, *arguments)
+    elif options.get("program") is not None:
+        *outs, lse = torch.ops.attnc.program(*arguments)
+    else:
+        *outs, lse = torch.ops.attnc.attention(*arguments)
+    results = (*outs, lse) if options.get("return_lse") else tuple(outs)
+    return results if len(results) > 1 else results[0]
+
+
+def _check_outs(outs: list[Any], inputs: list[Tensor]) -> None:
+    for out in outs:
+        check_tensors(out=out)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*outs, *inputs)):
+        raise ArgumentError(
+            "out was given, and a tensor requires a gradient, which cannot flow through out=; "
+            "drop out, or use torch.no_grad()"
+        )
 
 
 def check_tensors(**tensors: Any) -> None:
@@ -77,8 +101,8 @@ def check_tensors(**tensors: Any) -> None:
             )
 
 
-def _refuse_side_effects(function: str, options: Options) -> None:
-    for name in _NOT_FUNCTIONAL:
+def _refuse_side_effects(function: str, options: Options, names: tuple[str, ...]) -> None:
+    for name in names:
         value = options.pop(name, None)
         if value is not None and value is not False:
             raise ArgumentError(f"the operator takes no {name}; drop it, or call attnc.{function} instead")
@@ -101,35 +125,40 @@ def _is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def _call(operator: Any, operands: tuple[Tensor, ...], options: Options) -> Any:
+def _packed(operands: tuple[Tensor, ...], options: Options) -> Packed:
     if _is_transformed():  # PyTorch would take a custom operator's tangent to be 0
         raise Error(
             "attnc computes no gradients, and does not run under torch.func's transforms or in forward-mode "
             "differentiation; call it outside of them"
         )
-    packed = pack(_recorded(options))
+    packed = pack(_recorded(operands, options))
     # One meta tensor would make PyTorch return the results' memory without running anything.
     if not operands[0].is_meta and any(tensor.is_meta for tensor in (*operands, *packed[1])):
         raise ArgumentError(
             "an argument, or a tensor that a function reads, is on meta; put it on q's device"
         )
-    out, lse = operator(*operands, *packed)
-    return (out, lse) if options.get("return_lse") else out
+    return packed
 
 
 def _tensors_in(options: Options) -> list[Tensor]:
-    tables = options.get("tables")
+    tables, out = options.get("tables"), options.get("out")
     values = [*options.values(), *(tables.values() if isinstance(tables, Mapping) else ())]
+    values += out if isinstance(out, tuple) else ()
     for _, tensors, _, _ in options.get("recordings", {}).values():
         values += tensors
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def _recorded(options: Options) -> Options:
-    recordings = dict(options.get("recordings", {}))
-    for role in _ROLES:
-        if options.get(role) is not None:
-            recordings[role] = record(role, options[role], options.get("tables"))
+def _recorded(operands: tuple[Tensor, ...], options: Options) -> Options:
+    recordings, tables = dict(options.get("recordings", {})), options.get("tables")
+    mask, score, program = options.get("mask"), options.get("score"), options.get("program")
+    if mask is not None:
+        recordings["mask"] = record("mask", mask, tables)
+    if program is not None:
+        depths, has_sinks = _depths(operands[0], operands[-1]), options.get("sinks") is not None
+        recordings.update(record_program(program, score, mask, depths, has_sinks, tables))
+    elif score is not None:
+        recordings["score"] = record("score", score, tables)
     kept = {name: value for name, value in options.items() if name not in (*_ROLES, "tables")}
     return {**kept, "recordings": recordings}
 
@@ -144,11 +173,12 @@ def _replayed(options: Options) -> Options:
 
 
 def _run_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    out = _attention_out(q, v, options) if _out_order(options) else None
     options = _replayed(options)
+    if _out_order(options):
+        options["out"] = tuple(_new_outputs(q, v, options))
     options.pop("out_order", None)
     options.pop("heads_outside", None)
-    return plain_attention(q, k, v, **options, out=out)
+    return plain_attention(q, k, v, **options)
 
 
 def _out_order(options: Options) -> Any:
@@ -156,11 +186,33 @@ def _out_order(options: Options) -> Any:
     return (0, 2, 1) if options.get("heads_outside") else options.get("out_order")
 
 
-def _attention_out(q: Tensor, v: Tensor, options: Options) -> Tensor:
+def _depths(q: Tensor, v: Tensor) -> tuple[int, int]:
+    if min(q.ndim, v.ndim) < 3:
+        raise ArgumentError(
+            f"q and v have {q.ndim} and {v.ndim} axes; give [batch, tokens, heads, depth], "
+            "or [total, heads, depth] with cu_seqlens_q"
+        )
+    return q.shape[-1], v.shape[-1]
+
+
+def _new_outputs(q: Tensor, v: Tensor, options: Options) -> list[Tensor]:
+    """The options hold functions, and not recordings."""
+    if options.get("program") is None:
+        return [_new_output(q, v.shape[-1:], options)]
+    depth, v_depth = map(int, _depths(q, v))
+    spec: Options = {"mask": options.get("mask"), "score": options.get("score")}
+    spec["sinks"] = options.get("sinks") is not None
+    with tables_given(options.get("tables")):
+        traced = trace(options["program"], head_dim=depth, v_head_dim=v_depth, **spec)
+    statistic = {**options, "out_dtype": "f32"}
+    return [_new_output(q, (x.columns,), options if x.columns > 1 else statistic) for x in traced.outputs]
+
+
+def _new_output(q: Tensor, columns: Sequence[int], options: Options) -> Tensor:
     dtype = _default_out_dtype(q)
     if options.get("out_dtype") is not None:
         dtype = getattr(torch, LONG_NAMES[checked_out_dtype(options["out_dtype"])])
-    shape = (*q.shape[:-1], *v.shape[-1:])
+    shape = (*q.shape[:-1], *columns)
     if order := _out_order(options):
         return torch.empty_permuted(shape, (*order, len(order)), dtype=dtype, device=q.device)
     return q.new_empty(shape, dtype=dtype)
@@ -186,7 +238,36 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, T
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
     options = unpack(*packed)
-    return _attention_out(q, v, options), _fake_lse(q, options)
+    return _new_output(q, v.shape[-1:], options), _fake_lse(q, options)
+
+
+def _program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]:
+    """Return the outputs, and then the LSE, which is empty if it is not asked for."""
+    return _listed(q, k, v, unpack(*packed))
+
+
+def _listed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
+    results = _run_attention(q, k, v, options)
+    results = list(results) if isinstance(results, tuple) else [results]
+    return results if options.get("return_lse") else [*results, _fake_lse(q, options)]
+
+
+def _fake_program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]:
+    options = _replayed(unpack(*packed))
+    return [*_new_outputs(q, v, options), _fake_lse(q, options)]
+
+
+def _attention_into(outs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
+    *written, lse = _listed(q, k, v, {**unpack(*packed), "out": tuple(outs)})
+    if len(written) != len(outs):
+        raise ArgumentError(
+            f"the program has {len(written)} outputs, and out has {len(outs)}; give a tuple of them all"
+        )
+    return lse
+
+
+def _fake_attention_into(outs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
+    return _fake_lse(q, unpack(*packed))
 
 
 def _mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
@@ -213,22 +294,27 @@ def _note_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.wanted = [(x.shape, x.dtype, x.device) if x.requires_grad else None for x in (*operands, *tensors)]
 
 
-def _backward(ctx: Any, out_gradient: Tensor, lse_gradient: Tensor) -> tuple[Any, ...]:
-    refusal = _refuse_gradient(out_gradient)
+def _backward(ctx: Any, first: Any, *others: Tensor) -> tuple[Any, ...]:
+    refusal = _refuse_gradient(first if others else first[0])
     gradients = [like and refusal.to(like[2], like[1]).expand(like[0]) for like in ctx.wanted]
     # PyTorch takes an empty list for one of tensors, and wants the same shape back.
     numbers: list[Any] = [[] if needs == [] else None for needs in ctx.needs_input_grad[-2:]]
     return *gradients[: ctx.operand_count], None, gradients[ctx.operand_count :], *numbers
 
 
-def _define(name: str, operands: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    schema = (
-        f"({operands}, str options, Tensor[] tensors, SymInt[] integers, float[] floats) -> (Tensor, Tensor)"
-    )
-    operator = torch.library.custom_op(f"attnc::{name}", real, mutates_args=(), schema=schema)
+def _define(
+    name: str, operands: str, results: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    schema = f"({operands}, str options, Tensor[] tensors, SymInt[] integers, float[] floats) -> {results}"
+    mutated = ("outs",) if "!" in operands else ()
+    operator = torch.library.custom_op(f"attnc::{name}", real, mutates_args=mutated, schema=schema)
     operator.register_fake(fake)
-    operator.register_autograd(_backward, setup_context=_note_inputs)
+    if not mutated:
+        operator.register_autograd(_backward, setup_context=_note_inputs)
 
 
-_define("attention", "Tensor q, Tensor k, Tensor v", _attention, _fake_attention)
-_define("mla_decode", "Tensor q, Tensor kv_cache", _mla_decode, _fake_mla_decode)
+_QKV = "Tensor q, Tensor k, Tensor v"
+_define("attention", _QKV, "(Tensor, Tensor)", _attention, _fake_attention)
+_define("program", _QKV, "Tensor[]", _program, _fake_program)
+_define("attention_into", f"Tensor(a!)[] outs, {_QKV}", "Tensor", _attention_into, _fake_attention_into)
+_define("mla_decode", "Tensor q, Tensor kv_cache", "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)

@@ -1,7 +1,7 @@
 """Stand-ins for traced values that Dynamo can follow.
 
 Dynamo cannot run attnc's tracer, and a function cannot be an operator's argument. So under `torch.compile` a
-mask or score function is called on empty tensors, each marked with the operation that made it. Dynamo then
+traced function is called on empty tensors, each marked with the operation that made it. Dynamo then
 guards whatever the function captured, and its tensors become inputs of the operator like any others. The
 stand-ins are tensors because Dynamo knows only some of Python's operators on other objects.
 """
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable
 from torch.overrides import TorchFunctionMode
 
 from attnc.compiler.lang import eager
@@ -38,7 +38,8 @@ _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"
 _IN_PLACE = {f"__i{name}__": name for name in _BINARY} | {
     f"{name}_": name for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")
 }
-_OTHERS = ("getitem", "neg", "pos", "invert", "lt", "le", "gt", "ge", "eq", "ne")
+_OF_MATRICES = ("T", "mT", "shape", "depth", "values")
+_OTHERS = ("getitem", "matmul", "neg", "pos", "invert", "lt", "le", "gt", "ge", "eq", "ne")
 _OPERATORS = tuple(
     (getattr(operator, f"__{name}__"), f"__{name}__")
     for name in (*_BINARY, *(f"i{name}" for name in _BINARY), *_OTHERS)
@@ -46,11 +47,11 @@ _OPERATORS = tuple(
 
 
 class Symbol:
-    """The result of the operation `name`, as `compiler/lang/frameworks.py` or `_recording.py` spells it."""
+    """The result of the operation `name`, as `compiler/lang/frameworks.py` or `_steps.py` spells it."""
 
     def __init__(self, name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
         self.name, self.args, self.kwargs = name, args, kwargs or {}
-        self.step: int | None = None  # its place in the recording
+        self.serial, self.step = -1, -1  # the latest recording to hold it, and its place there
 
 
 def stand_in(symbol: Symbol, dtype: str) -> torch.Tensor:
@@ -62,7 +63,7 @@ def stand_in(symbol: Symbol, dtype: str) -> torch.Tensor:
 
 def resolved(value: Any) -> Any:
     """Return the symbol of a stand-in, and anything else as it is."""
-    if isinstance(value, tuple):
+    if isinstance(value, (tuple, list)):
         return tuple([resolved(item) for item in value])
     if isinstance(value, slice):
         return Symbol("slice", resolved((value.start, value.stop, value.step)))
@@ -76,14 +77,18 @@ def resolved(value: Any) -> Any:
     symbol = getattr(value, "_attnc_symbol", None)
     if symbol is None:
         raise TraceError(
-            "under torch.compile, a mask or score function used a value that was changed in place, or that "
+            "under torch.compile, a traced function used a value that was changed in place, or that "
             "attnc did not see made; write x = x + y, and use torch's or attnc.lang's functions, not NumPy's"
         )
     return symbol
 
 
 class Recorder(TorchFunctionMode):
-    """Notes each operation on stand-ins, in place of running it."""
+    """Notes each operation on stand-ins, in place of running it. A program's has `shapes` to ask."""
+
+    def __init__(self, shapes: Any) -> None:
+        super().__init__()
+        self._shapes = shapes
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(function)
@@ -91,6 +96,9 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if not _has_stand_in((*args, *kwargs.values())):
             return function(*args, **{key: resolved(value) for key, value in kwargs.items()})
+        if name == "size" and self._shapes is not None:
+            shape = self._shapes.of(resolved(args[0]))
+            return shape[args[1]] if len(args) > 1 else shape
         if name == "__getitem__":
             return _index(*args)
         if function is torch.Tensor.where:
@@ -109,11 +117,11 @@ def _name_of(function: Any) -> Any:
     return function.__name__
 
 
-def _has_stand_in(values: tuple[Any, ...]) -> bool:
+def _has_stand_in(values: tuple[Any, ...] | list[Any]) -> bool:
     for value in values:
         if (
             _has_stand_in(value)
-            if isinstance(value, tuple)
+            if isinstance(value, (tuple, list))
             else isinstance(value, torch.Tensor) and value.is_meta
         ):
             return True
@@ -169,10 +177,12 @@ def _result_dtype(name: str, examples: tuple[tuple[int | str, Any], ...]) -> str
 def _operation(name: str) -> Callable[..., torch.Tensor]:
     def operation(*args: Any, **kwargs: Any) -> torch.Tensor:
         given = (*args, *kwargs.values())
+        if name == "concat":
+            given = tuple(given[0])
         tensors = [value for value in given if isinstance(value, (torch.Tensor, Table))]
         if tensors and all(isinstance(value, torch.Tensor) and not value.is_meta for value in tensors):
             return getattr(eager, name)(*args, **kwargs)
-        return _apply(name, args, kwargs)
+        return _apply("normalize" if name == "softmax" else name, args, kwargs)
 
     return operation
 
@@ -200,19 +210,45 @@ def _abs(value: Any, /) -> Any:
     return value.abs() if isinstance(value, torch.Tensor) and value.is_meta else operator.abs(value)
 
 
+def _attribute(value: torch.Tensor, name: str) -> Any:
+    if name == "shape" or name == "depth":
+        return value.size() if name == "shape" else value.size()[-1]
+    if name == "values":
+        return value
+    return stand_in(Symbol("T", (resolved(value),)), _scalar_dtype(str(value.dtype)))
+
+
+def _is_stand_in(variable: TensorVariable) -> bool:
+    if variable.device is None or variable.device.type != "meta":
+        return False
+    changes = InstructionTranslator.current_tx().output.side_effects
+    return bool(changes.has_pending_mutation_of_attr(variable, "_attnc_symbol"))
+
+
+def _with_matrices(attribute_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo shows no mode that a tensor's attribute is read."""
+
+    def attribute(variable: TensorVariable, tx: Any, name: str) -> Any:
+        if name not in _OF_MATRICES or not _is_stand_in(variable):
+            return attribute_of(variable, tx, name)
+        return UserFunctionVariable(_attribute).call_function(
+            tx, [variable, ConstantVariable.create(name)], {}
+        )
+
+    return attribute
+
+
 def _refusing_stand_ins(hash_of: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo hashes a tensor by identity and shows that to no mode, so `h in {0}` would quietly be False."""
 
     def checked(variable: TensorVariable, *args: Any) -> Any:
-        if variable.device is not None and variable.device.type == "meta":
-            changes = InstructionTranslator.current_tx().output.side_effects
-            if changes.has_pending_mutation_of_attr(variable, "_attnc_symbol"):
-                unimplemented(  # a graph break, after which the real tracer names the line
-                    gb_type="attnc: a traced value has no hash",
-                    context="a mask or score function",
-                    explanation="A set or a dict cannot look up a value that is known only in the kernel.",
-                    hints=["Write (x == 0) | (x == 3) for a set, and index a tensor for a dict."],
-                )
+        if _is_stand_in(variable):
+            unimplemented(  # a graph break, after which the real tracer names the line
+                gb_type="attnc: a traced value has no hash",
+                context="a mask, a score function or a program",
+                explanation="A set or a dict cannot look up a value that is known only in the kernel.",
+                hints=["Write (x == 0) | (x == 3) for a set, and index a tensor for a dict."],
+            )
         return hash_of(variable, *args)
 
     return checked
@@ -222,7 +258,7 @@ def _teach_dynamo() -> None:
     """Give Dynamo versions of the language's functions that make stand-ins. Eager code is not affected."""
     substitutes: dict[Any, Any] = {Table.shape.fget: _table_shape}  # type: ignore[attr-defined]
     substitutes[broadcasting] = _broadcasting
-    for name in set(lang.__all__) - {"inf", "program", "softmax", "table"}:
+    for name in set(lang.__all__) - {"inf", "program", "table"}:
         substitutes[getattr(lang, name)] = _operation(name)
     for original, substitute in substitutes.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(substitute)
@@ -235,6 +271,7 @@ def _teach_dynamo() -> None:
     Table._operate._torchdynamo_inline = _operate  # type: ignore[attr-defined]
     for name in {"hash_impl", "get_python_hash"} & vars(TensorVariable).keys():  # by PyTorch's version
         setattr(TensorVariable, name, _refusing_stand_ins(getattr(TensorVariable, name)))
+    TensorVariable.var_getattr = _with_matrices(TensorVariable.var_getattr)  # type: ignore[method-assign]
     # Dynamo skips the caches of the built-in functions, which only save time.
     skipped = r"(?s)Dynamo detected .*lru_cache.*File .*\b(kernels/(masks|scores)|attnc/torch/_flash)\.py"
     warnings.filterwarnings("ignore", skipped, UserWarning)

@@ -158,7 +158,7 @@ def _scaled(product: Value, factors: list[tuple[str, Value]]) -> Value:
 def product(left: Any, right: Any) -> Value:
     a, b = (cast(_matrix(each), "f32") for each in (left, right))
     if b.node.shape[0] == KEYS and not (a.transposed or b.transposed) and a.node.shape[1] == KEYS:
-        return _mix(a, b)
+        return mix(a, b)
     if (
         {a.node.shape[0], b.node.shape[0]} != {QUERIES, KEYS}
         or 1 in (a.node.columns, b.node.columns)
@@ -180,7 +180,7 @@ def product(left: Any, right: Any) -> Value:
     return Value(_scaled(scores, by_key + by_query).node, transposed=a.node.shape[0] == KEYS)
 
 
-def _mix(weights: Value, values: Value) -> Value:
+def mix(weights: Value, values: Value) -> Value:
     columns = known_columns(values)
     values, factors = _factored(values, None)
     values = _placed(values, MIXED_MULTIPLE, 1)
@@ -239,17 +239,17 @@ def reduction(
     return reduce(Value(cast(value, "f32").node), "key" if extent == KEYS else "column")
 
 
-def _reduced(kind: str, value: Value, over: str) -> Value:
+def reduced(kind: str, value: Value, over: str) -> Value:
     kept = (QUERIES, 1) if over == "key" else shape_over(value.node.shape)
     return make("reduce", [value], "f32", kept, kind=kind, over=over)
 
 
 def total(value: Value, over: str) -> Value:
     if over == "column":
-        return _reduced("sum", value, over)
+        return reduced("sum", value, over)
     if value.node.columns != 1:
-        return _mix(constant(1.0), value)
-    return streaming.summed(value, lambda term: _reduced("sum", term, over))
+        return mix(constant(1.0), value)
+    return streaming.summed(value, lambda term: reduced("sum", term, over))
 
 
 def mean(value: Value, over: str) -> Value:
@@ -265,7 +265,7 @@ def largest(value: Value, over: str) -> Value:
         if value.node.columns != 1:
             raise trace_error("only a sum can be taken of each column over the keys", "write weights @ v")
         streaming.require_early(value, "what a maximum or minimum is taken of")
-    return _reduced("max", value, over)
+    return reduced("max", value, over)
 
 
 def log_sum_exp(value: Value, over: str) -> Value:

@@ -13,7 +13,7 @@ from attnc.errors import ArgumentError, shown
 
 from .lines import trace_error
 from .protocols import Operators, Traced, call
-from .rows import Indexable, subscript
+from .rows import Indexable
 from .sources import SCALAR_OF_STORED, Source, current_recording, record, stored_dtype
 from .value import Value, is_array, lookup
 
@@ -73,7 +73,7 @@ class Table(Indexable, Operators):
 
     def __getitem__(self, index: Any) -> Any:
         if not self._is_real():
-            return subscript(self, index)
+            return call("getitem", self, index)
         return _beside(self._array, index if isinstance(index, tuple) else (index,))[index]
 
     def _operate(self, name: str, operands: tuple[Any, ...]) -> Any:

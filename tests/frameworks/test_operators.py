@@ -245,6 +245,28 @@ def test_other_ways_to_ask_for_gradients_are_errors():
         compiled(tangent, "cpu")(q)
 
 
+@quick
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_out_is_written_in_place(device, is_compiled):
+    def into(buffer, q, k, v):
+        out, lse = attnc.torch.attention(
+            q, k, v, mask=lambda b, h, i, j: j <= i, out=buffer[:, 3:], return_lse=True
+        )
+        return out * 2, lse
+
+    q, k, v = qkv(device)
+    buffer = torch.ones(2, 23, HEADS, DEPTH, dtype=q.dtype, device=device)
+    doubled, lse = (compiled(into, device) if is_compiled else into)(buffer, q, k, v)
+    assert_right(reference(q, k, v, mask=CAUSAL), buffer[:, 3:], lse)
+    assert torch.equal(doubled, buffer[:, 3:] * 2) and (buffer[:, :3] == 1).all()
+
+
+def test_no_gradient_flows_through_out():
+    q, k, v = qkv()
+    with pytest.raises(attnc.Error, match="drop out, or use torch.no_grad"):
+        attnc.torch.attention(q, k.requires_grad_(), v, out=torch.empty_like(q))
+
+
 def test_meta_tensors_get_shapes():
     out, lse = attnc.torch.attention(*qkv("meta"), mask=CAUSAL, out_dtype="f32", return_lse=True)
     assert (out.shape, out.dtype, lse.shape) == ((2, 20, HEADS, 64), torch.float32, (2, HEADS, 20))
@@ -256,7 +278,7 @@ def test_a_stray_meta_tensor_is_refused():
         attnc.torch.attention(*qkv(), mask=lambda b, h, q_idx, kv_idx: kv_idx >= starts[b])
 
 
-@pytest.mark.parametrize("name", ["out", "workspace", "stream", "return_partials"])
+@pytest.mark.parametrize("name", ["workspace", "stream", "return_partials"])
 def test_side_effects_are_refused(name):
     with pytest.raises(attnc.Error, match=f"takes no {name}"):
         attnc.torch.attention(*qkv(), **{name: 1})

@@ -18,7 +18,8 @@ from attnc._spec import trace_spec
 from attnc.compiler.graph import in_order
 from attnc.compiler.lang.sources import tables_given
 from attnc.torch._packing import pack, unpack
-from attnc.torch._recording import record, replay
+from attnc.torch._recording import record
+from attnc.torch._steps import replay
 
 IDS = torch.arange(40).reshape(2, 20) // 7
 SLOPES = torch.linspace(0.1, 1, 4)
