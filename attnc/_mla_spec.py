@@ -85,8 +85,4 @@ def trace_mla(spec: MLADecode) -> Trace:
 
 class LatentEntries(Entries):
     def __init__(self, spec: MLADecode, trace: Trace, target: Target, schedule: Schedule | None) -> None:
-        if target.mma == "mma_sync":
-            raise ArgumentError(
-                f"target is {target.name}, which has no MLA decode; use sm_90a (H100, H200) or sm_100a (B200)"
-            )
         super().__init__(_as_attention(spec), trace, target, schedule, FORMATS[spec.cache])

@@ -117,11 +117,10 @@ class _Tables:
 
     def _target(self, name: str, build: Build) -> str:
         target, entries = TARGETS[name], []
-        is_portable = target.runs_on((target.capability[0] + 1, 0))
         for entry in build.entries:
             compiled, plan = entry.compiled, entry.compiled.plan
             flags = sum(flag << bit for bit, flag in enumerate(entry.flags))
-            ptx = self._image(without_lines(compiled.ptx).encode()) if is_portable else "NULL"
+            ptx = self._image(without_lines(compiled.ptx).encode()) if target.is_portable else "NULL"
             launches = self._array("struct launch", [self._launch(launch) for launch in plan.launches])
             workspace = self._nodes.add(plan.workspace_bytes)
             entries.append(
@@ -129,7 +128,7 @@ class _Tables:
             )
         rules = self._array("int", [str(self._nodes.add(rule)) for rule in build.rules.values()])
         counted = (len(build.rules), rules, len(entries), self._array("struct entry", entries))
-        return braces([string(name), *target.capability, int(is_portable), *counted])
+        return braces([string(name), *target.capability, int(target.is_portable), *counted])
 
     def text(self) -> str:
         builds, declared = self._bundle.builds, _declarations(self._bundle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -44,6 +45,7 @@ LEVELS = {
         "insert-cp-async",
         "insert-tma",
         "select-mma",
+        "reduce-in-reads",
         "await-mmas",
         "take-turns",
         "infer-layouts",
@@ -106,8 +108,8 @@ def _compile(
         module = build()
         run_passes(module, OWN_PASSES)
         plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
-        ptx = to_ptx(module)
-    assembled = assemble(ptx, target.name)
+        ptx = re.sub(r"(?m)^\.target \w+", f".target {target.architecture}", to_ptx(module))
+    assembled = assemble(ptx, target.architecture)
     tmem_columns = max(launch.pop("tmem_columns") for launch in plan["launches"])
     main = next(launch for launch in plan["launches"] if launch["function"] == main_name)
     roles = {name: end - first for name, (first, end) in main["roles"].items()}

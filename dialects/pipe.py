@@ -114,6 +114,7 @@ class Read(SlotOp):
 
     slot = operand(SLOT)
     streamed = attribute(False)
+    finds_maximum = attribute(False)  # of each thread's values, so that reducing them costs almost nothing
     values = result(ANY, "variadic")
 
     def verify(self) -> None:

@@ -29,6 +29,7 @@ _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 # the 128 KiB after the map's address for rows that are out of bounds, and our maps' sizes say nothing of the
 # allocation's. The release notes of driver 595.71.05 give clearing it as the remedy.
 _SPREADS_OUT_OF_BOUNDS_READS = 1 << 21
+_BLACKWELL = range(10, 13)  # major compute capabilities
 _PROMOTE_128_BYTES = 2
 _LOW_ADDRESS_BITS = 0xFFF0
 _FIRST_VERSION_WITH_TENSOR_MAPS = 12000
@@ -208,7 +209,7 @@ class Gpu:
                 f"with sizes {dims}, byte strides {strides}, box {box} and swizzle {swizzle}; "
                 "make it contiguous"
             )
-        if self.capability[0] == 10:
+        if self.capability[0] in _BLACKWELL:
             _confine_reads(home)
         return room.raw[skipped : skipped + TENSOR_MAP_BYTES]
 
@@ -219,7 +220,7 @@ class Gpu:
             c_void_p(home),
             c_void_p(),
         )
-        is_blackwell = self.capability[0] == 10
+        is_blackwell = self.capability[0] in _BLACKWELL
 
         def move(address: int) -> None:
             start.value = address

@@ -32,6 +32,7 @@ OMISSIONS = {
 }
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 232_448
+_LESS_SHARED_BYTES = {"sm_120": 101_376, "sm_121": 101_376}
 _MAX_CLUSTER = 16
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _REGISTERS_PER_SM = 65536
@@ -162,10 +163,9 @@ def _check_shape(program: Program, grid: Dim3, block: Dim3, cluster: Dim3, share
     ):
         raise InvalidLaunch(f"cluster {cluster} must divide grid {grid} and have at most {_MAX_CLUSTER} CTAs")
     total = program.layout.static_shared_bytes + shared_bytes
-    if shared_bytes < 0 or total > _MAX_SHARED_BYTES:
-        raise InvalidLaunch(
-            f"the CTA asks for {total} bytes of shared memory; the limit is {_MAX_SHARED_BYTES}"
-        )
+    limit = _LESS_SHARED_BYTES.get(program.entry.target.rstrip("af"), _MAX_SHARED_BYTES)
+    if shared_bytes < 0 or total > limit:
+        raise InvalidLaunch(f"the CTA asks for {total} bytes of shared memory; the limit is {limit}")
 
 
 def _registers_at_launch(program: Program, block: Dim3, stated: int) -> int:

@@ -23,7 +23,11 @@ from .statements import Statement
 # A NaN as f32 and as either half, so that a register that was never written does not pass for a number.
 UNWRITTEN_REGISTER = 0x7FFFFFAD
 _NO_ROWS = np.zeros(0, np.intp)
-_TARGETS = {"wgmma": ("sm_90a",), "tcgen05": ("sm_100", "sm_101", "sm_103", "sm_110")}
+_TARGETS = {
+    "wgmma": ("sm_90a",),
+    "tcgen05": ("sm_100", "sm_101", "sm_103", "sm_110"),
+    "tcgen05.ld.red": ("sm_101", "sm_103", "sm_110"),
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -89,8 +93,9 @@ class Program:
             condition = (binder.cells(guard.lstrip("!"), "pred")[0], guard[0] == "!") if guard else None
             segment.add(statement, decode_arithmetic(binder), condition)
             return
-        if not self.entry.target.startswith(_TARGETS.get(name, "")):
-            raise IllegalInstruction(f"{name} does not exist on {self.entry.target}")
+        for start, targets in _TARGETS.items():
+            if statement.opcode.startswith(start) and not self.entry.target.startswith(targets):
+                raise IllegalInstruction(f"{start} does not exist on {self.entry.target}")
         step = Step(statement)
         if name in ("bra", "brx", "ret", "exit"):
             _decode_branch(binder, step)

@@ -63,7 +63,10 @@ def backend(request):
     from .support.backends import Gpu, Simulator
 
     if request.param.startswith("gpu"):
-        return Gpu(target=request.param.partition("-")[2] or None)
+        gpu = Gpu(target=request.param.partition("-")[2] or None)
+        if not gpu.can_run:
+            pytest.skip(f"{gpu.target} is for another GPU")
+        return gpu
     return Simulator(request.param, seed=random.Random(f"{SEED} {request.node.name}").getrandbits(30))
 
 

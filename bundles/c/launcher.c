@@ -182,7 +182,7 @@ static attnc_status pack_map(const attnc_NAME_kernel *kernel, struct evaluation 
                                        (void *)(uintptr_t)address, dims, strides, map->box, unit_steps, 0,
                                        swizzle, PROMOTE_128_BYTES, 0);
     TRY(check(&kernel->driver, result, "describing an array to TMA; make it contiguous", e->error));
-    if (kernel->major == 10) out->words[1] &= ~SPREADS_OUT_OF_BOUNDS_READS;
+    if (kernel->major >= 10 && kernel->major <= 12) out->words[1] &= ~SPREADS_OUT_OF_BOUNDS_READS;
     return ATTNC_OK;
 }
 

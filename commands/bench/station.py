@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from attnc import compile
+from attnc.compiler.targets import TARGETS
 from attnc.errors import Error
 
 from . import host, timing
@@ -36,9 +37,11 @@ PEER_CALLS = {
 
 
 def call_of(work: Workload, name: str, schedule: Any = None) -> Call:
+    """A contender that is named after a target is compiled for that."""
     if name in PEER_CALLS:
         return PEER_CALLS[name](work)
-    kernel = compile(spec_of(work.case, work.mask, work.score), target=device_target(), schedule=schedule)
+    target = name if name in TARGETS else device_target()
+    kernel = compile(spec_of(work.case, work.mask, work.score), target=target, schedule=schedule)
     return lambda: kernel(*work.arrays, **work.arguments)
 
 

@@ -1,7 +1,7 @@
 """The cycles that one trip of the key loop needs from each unit of an SM, at published rates.
 
 The units work side by side, so the largest figure is a bound on the trip's time. Nothing here is fitted to a
-measurement, and no B200 has checked the figures for sm_100a. docs/explain.md has the rates' sources.
+measurement, and no Blackwell card has checked its figures. docs/explain.md has the rates' sources.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from attnc.compiler import cache
 from attnc.compiler.graph import Problem
 from attnc.compiler.schedule import Schedule
-from attnc.compiler.targets import Target
+from attnc.compiler.targets import TARGETS, Target
 from attnc.dialects.layout import WARP_LANES, ceil_div
 from attnc.errors import ArgumentError
 
+from .loops import EXPONENTIAL
 from .mixes import mixes_of
 from .sass import Mix, code_of, count, is_one_of
 from .stages import Inputs
@@ -43,11 +44,17 @@ class Card:
     bytes_a_second: float
     flops_a_cycle: int  # of one SM, on 16-bit operands
 
+    @property
+    def exponentials_a_cycle(self) -> int:
+        return TARGETS[self.target].exponentials_a_cycle
+
 
 CARDS = (
     Card("H100", "sm_90a", 132, 1830, 3.35e12, 4096),
     Card("H200", "sm_90a", 132, 1830, 4.8e12, 4096),
     Card("B200", "sm_100a", 148, 1860, 7.7e12, 8192),
+    Card("B300", "sm_103a", 148, 1860, 7.7e12, 8192),
+    Card("RTX 5090", "sm_120a", 170, 2407, 1.792e12, 512),
 )
 
 
@@ -72,7 +79,7 @@ def card_for(target: Target) -> Card:
     for card in CARDS:
         if card.target == target.name:
             return card
-    targets = " and ".join(dict.fromkeys(card.target for card in CARDS))
+    targets = ", ".join(dict.fromkeys(card.target for card in CARDS))
     raise ArgumentError(f"there is no cycle model for {target.name}, only for {targets}")
 
 
@@ -103,10 +110,9 @@ def estimate_from(
     readers = ceil_div(q_len, work.tokens) * work.head_blocks * work.ctas / problem.kv_heads
     memory_bytes_a_cycle = card.bytes_a_second / (card.mhz * 1e6) / card.sms
     asynchronous_bytes = trip.loaded_bytes + sum(product.smem_bytes for product in trip.products)
-    special_functions = max(on_each_scheduler(lambda mix: count(mix, "MUFU") * WARP_LANES))
     cycles = {
         "tensor": sum(tensor_cycles(product, card) for product in trip.products),
-        "sfu": special_functions / (SPECIAL_FUNCTIONS_A_CYCLE / SCHEDULERS),
+        "sfu": max(on_each_scheduler(lambda mix: special_function_cycles(mix, card))),
         "issue": max(on_each_scheduler(lambda mix: mix.total())),
         "smem": (asynchronous_bytes + sum(on_each_scheduler(smem_bytes))) / SMEM_BYTES_A_CYCLE,
         "memory": trip.keys * work.key_bytes / readers / memory_bytes_a_cycle,
@@ -119,6 +125,13 @@ def tensor_cycles(product: Product, card: Card) -> float:
     return (
         2 * product.rows * product.columns * product.depth / (card.flops_a_cycle * 2 / product.element_bytes)
     )
+
+
+def special_function_cycles(mix: Mix, card: Card) -> float:
+    exponentials = count(mix, EXPONENTIAL)
+    others = count(mix, "MUFU") - exponentials
+    lane_cycles = exponentials / card.exponentials_a_cycle + others / SPECIAL_FUNCTIONS_A_CYCLE
+    return lane_cycles * WARP_LANES * SCHEDULERS
 
 
 def smem_bytes(mix: Mix) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .cycles import SCHEDULERS, SMEM_BYTES_A_CYCLE, SPECIAL_FUNCTIONS_A_CYCLE, UNITS, Card, Estimate
+from .cycles import SCHEDULERS, SMEM_BYTES_A_CYCLE, UNITS, Card, Estimate
 from .explanation import Explanation
 from .loops import COPIES, MMAS
 from .sass import LOCAL, Mix, count
@@ -62,7 +62,7 @@ def trip(found: Explanation) -> str:
 def rate(unit: str, card: Card) -> str:
     return {
         "tensor": f"{card.flops_a_cycle:,} 16-bit FLOPs a cycle",
-        "sfu": f"{SPECIAL_FUNCTIONS_A_CYCLE} results a cycle",
+        "sfu": f"{card.exponentials_a_cycle} exponentials a cycle",
         "issue": f"busiest of {SCHEDULERS} schedulers",
         "smem": f"{SMEM_BYTES_A_CYCLE} bytes a cycle",
         "memory": f"{card.bytes_a_second / 1e12:g} TB/s over {card.sms} SMs",
@@ -79,7 +79,7 @@ def verdict(found: Explanation, estimate: Estimate) -> str:
 def caveat(estimate: Estimate) -> str:
     card = estimate.card
     basis = f"Estimates from the {card.name}'s published rates, for a full tile with no waiting."
-    return f"{basis} No B200 has run attnc." if card.target == "sm_100a" else basis
+    return basis if card.target == "sm_90a" else f"{basis} No {card.name} has run attnc."
 
 
 def tiling(found: Explanation) -> str:

@@ -7,6 +7,7 @@ import json
 import os
 from pathlib import Path
 
+from attnc.compiler.targets import TARGETS
 from attnc.errors import ArgumentError
 
 from ..bench.cases import CASES, FAMILIES, HOST
@@ -28,6 +29,9 @@ def add(commands: argparse._SubParsersAction) -> None:
         type=_words,
         metavar="A,B",
         help=f"any of {', '.join(PEERS)}, or none (default: on each case, those that may be fastest)",
+    )
+    bench.add_argument(
+        "--also", action="append", default=[], choices=list(TARGETS), help="race this target's kernels too"
     )
     bench.add_argument("--rounds", type=int, default=4, help="turns for each contender (default: 4)")
     bench.add_argument(
@@ -68,7 +72,12 @@ def _bench(arguments: argparse.Namespace) -> int:
 
     # Saving after each case keeps the figures of a run that is cut short.
     run = bench(
-        arguments.cases, peers=arguments.peers, rounds=arguments.rounds, jobs=arguments.jobs, on_progress=save
+        arguments.cases,
+        peers=arguments.peers,
+        rounds=arguments.rounds,
+        schedules=dict.fromkeys(arguments.also),
+        jobs=arguments.jobs,
+        on_progress=save,
     )
     print(json.dumps(run.to_data(), indent=1) if arguments.json == "-" else markdown(run))
     save(run)

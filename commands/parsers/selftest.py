@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import random
+from pathlib import Path
 
 from attnc.errors import ArgumentError
 
@@ -19,6 +20,9 @@ def add(commands: argparse._SubParsersAction) -> None:
         "--random", type=float, metavar="MINUTES", help="check random calls for so long instead"
     )
     what.add_argument("--replay", metavar="SEED", help="check the random call that a failure names")
+    selftest.add_argument(
+        "--report", type=Path, metavar="FILE", help="time some workloads too, and write all of it to FILE"
+    )
     selftest.add_argument("--seed", type=int, help="the first spec of --random (default: any)")
     selftest.add_argument("--jobs", type=int, help="the processes of --random (default: most of the cores)")
     selftest.add_argument(
@@ -32,6 +36,8 @@ def _selftest(arguments: argparse.Namespace) -> int:
         is_used = arguments.random is not None or (name == "simulate" and arguments.replay is not None)
         if getattr(arguments, name) is not None and not is_used:
             raise ArgumentError(f"--{name} is for random calls; add --random MINUTES, or drop it")
+    if arguments.report and (arguments.random is not None or arguments.replay is not None):
+        raise ArgumentError("--report is for the fixed checks; drop it, or drop --random and --replay")
     if arguments.random is not None:
         return 0 if _search(arguments) else 1
     if arguments.replay is not None:
@@ -41,7 +47,7 @@ def _selftest(arguments: argparse.Namespace) -> int:
         return 0 if replay(Seed.parse(arguments.replay), arguments.device, arguments.simulate) else 1
     from ..selftest.run import selftest
 
-    return 0 if selftest(arguments.device, arguments.only) else 1
+    return 0 if selftest(arguments.device, arguments.only, arguments.report) else 1
 
 
 def _search(arguments: argparse.Namespace) -> bool:

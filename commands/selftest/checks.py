@@ -99,6 +99,7 @@ CHECKS = {
     "FP32 decode": _serving([1] * 4, dtype="f32"),
     "merge of partial results": replace(_serving([2] * 4, num_splits=5, sinks=True), merged=True),
     "decode for sm_80": replace(_serving([1] * 4, sinks=True), target="sm_80"),
+    "MLA for sm_80": replace(_mla([1] * 4), target="sm_80"),
     "MLA, 16 heads": _mla([1] * 4),
     "MLA, 128 heads, unsplit": _mla([2] * 4, num_splits=1, heads=128, sinks=True),
     "MLA, ragged, pages of 5": _mla([8, 1, 0, 3], heads=48, ragged=True, page_size=5, score="softcap"),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from attnc.compiler.targets import TARGETS
+
 from .arithmetic import Arithmetic, arithmetic_for
 from .reference import Expected, reference
 
@@ -35,7 +37,7 @@ def dequantized(kv_cache: Any, cache: str, kv_scale: Any = None) -> Any:
 
 
 def has_fp8_mmas(cache: str, target: str) -> bool:
-    return cache == "fp8_native" and target == "sm_100a"
+    return cache == "fp8_native" and target in TARGETS and TARGETS[target].mma == "tcgen05"
 
 
 def mla_reference(q: Any, kv_cache: Any, *, cache: str, kv_scale: Any = None, **arguments: Any) -> Expected:

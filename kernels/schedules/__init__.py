@@ -15,13 +15,16 @@ from .footprint import fits, shrunk
 from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
 from .needs import Needs
+from .synchronous import synchronous_families
 
 
 def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedule]]:
     """The quickest first."""
-    if needs.is_f32 or target.mma == "mma_sync":
+    if needs.is_f32 or "cp.async.bulk" not in target.instructions:
         return
-    if needs.is_latent:
+    if target.mma == "mma_sync":
+        yield from synchronous_families(needs)
+    elif needs.is_latent:
         yield (
             blackwell_latent
             if target.tmem_columns
@@ -33,9 +36,8 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
         moves_columns = needs.joins_operands or needs.joins_outputs or needs.computes_queries
         yield blackwell_pair if needs.deepest > 192 and needs.is_regular and not moves_columns else blackwell
     elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
-        has_tiny_boxes = needs.page_size is not None and needs.page_size % 4 != 0
         is_light = needs.short and needs.deepest <= 256 and not needs.widens
-        yield hopper_gather if has_tiny_boxes and is_light else hopper
+        yield hopper_gather if needs.has_tiny_pages and is_light else hopper
 
 
 def _unshared(schedule: Schedule) -> Schedule:
@@ -73,4 +75,5 @@ def default_schedule(
         share_gap=(3 if needs.is_latent else 1) if shares else None,
         split_keys=split_keys,
         last_keys_first=needs.scores_by_position,
+        polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )

@@ -85,7 +85,7 @@ def _has_registers(needs: Needs, schedule: Schedule, on_tmem: bool) -> bool:
 def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
     on_tmem = (schedule.mma or target.mma) == "tcgen05"
     used = _memory(needs, schedule, on_tmem)
-    has_memory = used["smem"] <= target.smem_bytes and used["tmem"] <= target.tmem_columns
+    has_memory = used["smem"] <= target.sure_smem_bytes and used["tmem"] <= target.tmem_columns
     return has_memory and _has_registers(needs, schedule, on_tmem)
 
 

@@ -118,6 +118,11 @@ class Needs:
         return self.mma_bytes == 4
 
     @property
+    def has_tiny_pages(self) -> bool:
+        """A TMA copy cannot cross a page, and one of under four rows is not worth its start."""
+        return self.page_size is not None and self.page_size % 4 != 0
+
+    @property
     def value_depth(self) -> int:
         """Of all the accumulators."""
         return sum(map(_padded, self.widths)) if len(self.widths) > 1 else sum(self.widths)

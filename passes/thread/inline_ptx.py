@@ -66,6 +66,16 @@ def wgmma_from_registers(
     return _in_place("\n\t".join(lines), accumulators, [value for a, b in steps for value in (*a, b)])
 
 
+def load_with_maximum(address: ir.Value, count: int) -> list[ir.Value]:
+    """Return so many columns of the thread's lane of tensor memory, then their maximum, or NaN if any is."""
+    types, values = [f32()] * (count + 1), ", ".join(f"${number}" for number in range(count))
+    text = f"tcgen05.ld.red.sync.aligned.32x32b.x{count}.max.NaN.f32 {{{values}}}, ${count}, [${count + 1}];"
+    operands, constraints = [llvm.ptrtoint(integer(32), address)], "=f," * len(types) + "r,~{memory}"
+    return unpack(
+        llvm.inline_asm(struct_of(types), operands, text, constraints, has_side_effects=True), types
+    )
+
+
 def approximate_tanh(value: ir.Value) -> ir.Value:
     return llvm.inline_asm(f32(), [value], "tanh.approx.f32 $0, $1;", "=f,f")
 

@@ -37,7 +37,8 @@ SHARED_SYMBOL = "shared_memory"
 @register_pass("lower-to-threads")
 def lower_to_threads(kernel: Kernel) -> None:
     originals, workspace = ops_in(kernel.module.body), Workspace(kernel.find(tile.Scratch))
-    target = ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{kernel.target.name}", features = "+ptx88">')
+    chip = kernel.target.get("llvm_chip") or kernel.target.name
+    target = ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx88">')
     with inside(kernel.module.body):
         module = create("gpu.module", attributes={"sym_name": "kernels", "targets": [target]}, regions=1)
     with inside(module.regions[0].blocks.append()):

@@ -36,6 +36,8 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
     rows: dict[int, list[Element]] = {}
     for place, element in zip(source.places, thread.elements(source), strict=True):
         rows.setdefault(place[0] * keeps_rows, []).append(element)
+    if reduction.kind == "max" and reduction.source in thread.maxima:
+        rows = {0: thread.maxima[reduction.source]}
     totals = [
         _in_registers(thread, reduction.kind, row, max(1, CHAINS // len(rows))) for row in rows.values()
     ]

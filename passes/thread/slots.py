@@ -27,7 +27,7 @@ from attnc.dialects.types import Slot, element_bytes, i32, integer, is_tile, sha
 from attnc.dialects.values import Val, constant, constant_of, lift, select
 
 from ..pipe.allocate_smem import BARRIER_BYTES
-from .inline_ptx import l2_policy, pin
+from .inline_ptx import l2_policy, load_with_maximum, pin
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Half, Thread, from_words, join, lowers, register_type, words_of
 
@@ -202,6 +202,12 @@ def _read(thread: Thread, read: pipe.Read) -> None:
         address = _shared_addresses(thread, slot, fragment)
         loaded = [llvm.load(words, address(at), alignment=piece * element_bytes(element)) for at in starts]
         thread.define(first, from_words([word for vector in loaded for word in words_of(vector)], element))
+    elif read.finds_maximum:
+        pieces = [load_with_maximum(_tensor_address(thread, slot, at), piece) for at in starts]
+        nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
+        pinned = [pin(each) for each in pieces]
+        thread.define(first, [value for *values, _ in pinned for value in values])
+        thread.maxima[first] = [each[-1] for each in pinned]
     elif read.streamed:
         thread.stream(first, streamed)
     else:

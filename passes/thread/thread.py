@@ -122,6 +122,7 @@ class Thread:
         self.deferred: list[ir.Value] = []  # tiles of data that may not have been computed yet
         self._data: set[ir.Value] = set()  # tiles that are not just functions of position
         self.is_loading_tmem = False
+        self.maxima: dict[ir.Value, list[ir.Value]] = {}  # of pieces of the thread's one row of a tile
         self._memo: dict[Hashable, Any] = {}
 
     def __getitem__(self, value: ir.Value) -> Val:

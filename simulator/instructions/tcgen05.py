@@ -48,17 +48,20 @@ def _fragment_map(shape: str, registers: int, half_offset: int) -> Array:
 class _Transfer:
     """What `tcgen05.ld` and `tcgen05.st` have in common."""
 
-    def __init__(self, binder: Binder, direction: str) -> None:
+    def __init__(self, binder: Binder, direction: str, reduces: bool = False) -> None:
         qualifiers = binder.qualifiers
         binder.sync_aligned()
-        qualifiers.need("b32")
+        qualifiers.need("f32" if reduces else "b32")
         shape = qualifiers.need(*_SHAPES)
         repeats = int(qualifiers.need(*(f"x{1 << power}" for power in range(8)))[1:])
-        operands = list(binder.operands(2 + (shape == "16x32bx2")))
+        operands = list(binder.operands(2 + (shape == "16x32bx2") + reduces))
+        self.extreme = operands.pop(1) if reduces else ""
         self.registers = operands.pop(0 if direction == "ld" else -1)
         count = _SHAPES[shape] * repeats
         if len(elements(self.registers)) != count or count > _MAX_REGISTERS:
             raise IllegalInstruction(f"{shape}.x{repeats} moves {count} registers; {_MAX_REGISTERS} at most")
+        if reduces and (repeats < 2 or shape not in ("32x32b", "16x32bx2")):
+            raise IllegalInstruction("a load that reduces has the shape 32x32b or 16x32bx2, and at least .x2")
         self.direction = direction
         self.address = binder.address(operands[0])
         self.lanes = int(shape.partition("x")[0])
@@ -70,7 +73,7 @@ class _Transfer:
             self.runs = (
                 [(0, count), (half_offset, count)] if half_offset >= count else [(0, half_offset + count)]
             )
-        self.form = f"tcgen05.{direction}, {shape}"
+        self.form = f"tcgen05.{direction}{'.red' * reduces}, {shape}"
 
     def start(self, warp: Warp, lanes: Lanes) -> Array:
         """Check the access, and return the flat index of each word."""
@@ -118,6 +121,26 @@ def load(binder: Binder) -> Run:
         tensor, places = warp.cta.tensor, transfer.start(warp, lanes)
         marks = undefined.read_by(tensor.marks.take(places), warp.statement)
         warp.write(rows, lanes, tensor.data.take(places), marks)
+        if "tcgen05_wait_ld" in warp.grid.omissions:
+            _complete(warp, "ld")
+
+    return run
+
+
+@instruction("tcgen05.ld.red")
+def load_and_reduce(binder: Binder) -> Run:
+    """Each thread also gets the extreme of its own values."""
+    is_maximum, keeps_nan = binder.qualifiers.need("max", "min") == "max", binder.qualifiers.flag("NaN")
+    combine = ((np.fmin, np.fmax), (np.minimum, np.maximum))[keeps_nan][is_maximum]
+    transfer = _Transfer(binder, "ld", reduces=True)
+    rows = np.concatenate([binder.results(text) for text in (transfer.registers, transfer.extreme)])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        tensor, places = warp.cta.tensor, transfer.start(warp, lanes)
+        words, marks = tensor.data.take(places), tensor.marks.take(places)
+        extreme = combine.reduce(words.view(np.float32), axis=0).view(np.uint32)
+        all_marks = undefined.read_by(np.vstack([marks, marks.max(0)]), warp.statement)
+        warp.write(rows, lanes, np.vstack([words, extreme]), all_marks)
         if "tcgen05_wait_ld" in warp.grid.omissions:
             _complete(warp, "ld")
 

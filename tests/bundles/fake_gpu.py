@@ -20,6 +20,8 @@ GPUS = {
     "A10": (8, 6, 72, 6 << 20, 101_376),
     "T4": (7, 5, 40, 4 << 20, 65_536),
     "small H100": (9, 0, 4, 50 << 20, 232_448),
+    "B300": (10, 3, 148, 126 << 20, 232_448),
+    "RTX 5090": (12, 0, 170, 96 << 20, 101_376),
 }
 NUMBERS = {name: number for number, name in enumerate(GPUS)}
 MAP = struct.Struct("<2Q5Q4Q5I6B14x")

@@ -157,14 +157,21 @@ def test_every_name_is_bound_as_in_python(gpus, kinds, name):
 
 @pytest.mark.parametrize(
     "gpu, target, is_ptx",
-    [("B200", "sm_100a", False), ("H100", "sm_90a", False), ("A100", "sm_80", False), ("A10", "sm_80", True)],
+    [
+        ("B200", "sm_100a", False),
+        ("H100", "sm_90a", False),
+        ("A100", "sm_80", False),
+        ("A10", "sm_80", True),
+        ("B300", "sm_103a", False),
+        ("RTX 5090", "sm_120a", False),
+    ],
 )
 def test_each_gpu_gets_its_target(gpus, tmp_path, gpu, target, is_ptx):
-    both = probed(gpus, tmp_path, SPECS["invariant"], gpu, ("sm_80", "sm_100a", "sm_90a"))
+    both = probed(gpus, tmp_path, SPECS["invariant"], gpu, {"sm_80", "sm_100a", "sm_90a", target})
     launches = compare_many(both, 10)
     assert {(launch.entry.split()[0], launch.is_ptx) for launch in launches} == {(target, is_ptx)}
     modes = {MAP.unpack(data)[1] for launch in launches for data in launch.parameters if len(data) == 128}
-    assert modes == {2**64 - 1 - (gpu == "B200") * 2**21}
+    assert modes == {2**64 - 1 - target.startswith("sm_1") * 2**21}
 
 
 @pytest.fixture(scope="module")
@@ -477,7 +484,7 @@ def test_threads_share_a_kernel(gpus, kinds):
 
 def test_wrong_gpu_is_refused(gpus, tmp_path):
     kernel = build_probes(tmp_path, {"kernel": SPECS["invariant"]}, ("sm_90a", "sm_100a"))["kernel"]
-    for gpu, capability in (("A100", r"8\.0"), ("T4", r"7\.5")):
+    for gpu, capability in (("A100", r"8\.0"), ("B300", r"10\.3"), ("T4", r"7\.5")):
         message = f"is for sm_100a or sm_90a, and .* a Fake GPU of compute capability {capability}"
         with pytest.raises(Refused, match=message) as refusal:
             opened(gpus, tmp_path / "kernel", gpu)

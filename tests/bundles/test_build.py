@@ -135,7 +135,6 @@ def test_any_names_stay_text_and_bundles_link_together(tmp_path, bundle, compile
             'b: .*captured array, f64.32.*\n.*\n.*table.name="',
         ),
         ("b = Attention(mask=lambda b, h, q, k: 1 / 0)", [], "b: .*specs.py:4: .*ZeroDivisionError"),
-        ("b = attnc.MLADecode()", ["--target", "sm_80"], "b: target is sm_80, which has no MLA decode"),
         ("globals()['../b'] = a", [], "cannot name a folder"),
         ("ä = u00e4 = a", [], "would have the same name in C"),
         (

@@ -65,8 +65,3 @@ def test_arrays_of_no_format():
 def test_bad_spec(name, value):
     with pytest.raises(attnc.Error, match=f"^{name} is"):
         attnc.MLADecode(**{name: value})
-
-
-def test_sm_80_is_refused():
-    with pytest.raises(attnc.Error, match="sm_80.*no MLA decode"):
-        attnc.compile(attnc.MLADecode(), target="sm_80")

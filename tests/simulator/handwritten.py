@@ -70,8 +70,7 @@ def run(
         block=(32 * warps, 1, 1),
         params=[struct.pack("Q", memory.add(out, "out")), tensor_map],
         memory=memory,
-        shared_bytes=SHARED_BYTES,
-        **options,
+        **{"shared_bytes": SHARED_BYTES, **options},
     )
     if results is not None:
         results.append(result)

@@ -6,6 +6,7 @@ import pytest
 from attnc.simulator import (
     Deadlock,
     IllegalInstruction,
+    InvalidLaunch,
     Misaligned,
     MissingFence,
     OutOfBounds,
@@ -268,6 +269,30 @@ def test_changing_an_operand_is_caught_under_every_seed(name, old, new, fault, m
 def test_a_faulty_line(body, fault, message):
     with pytest.raises(fault, match=message):
         run(body)
+
+
+def test_only_later_targets_reduce_as_they_load():
+    body = f"""{ALLOCATE}
+        cvt.rn.f32.u32 %r1, tid;
+        mov.b32 %r2, 0f42000000;
+        tcgen05.st.sync.aligned.32x32b.x2.b32 [%r15], {{%r1, %r2}};
+        tcgen05.wait::st.sync.aligned;
+        tcgen05.ld.red.sync.aligned.32x32b.x2.max.f32 {{%r3, %r4}}, %r0, [%r15];
+        tcgen05.wait::ld.sync.aligned;
+        st.global.u32 [mine], %r0;
+    {FREE}"""
+    found = run(body, warps=4, target="sm_103a").view(np.float32)
+    np.testing.assert_array_equal(found, np.maximum(np.arange(128), 32))
+    with pytest.raises(IllegalInstruction, match=r"tcgen05\.ld\.red does not exist on sm_100a"):
+        run(body, warps=4)
+    with pytest.raises(Uninitialized):
+        run(body.replace("%r0, [%r15]", "%r0, [%r15+1]"), warps=4, target="sm_103a")
+
+
+def test_sm_120a_has_less_shared_memory():
+    run("", target="sm_120a", shared_bytes=101_376)
+    with pytest.raises(InvalidLaunch, match="the limit is 101376"):
+        run("", target="sm_120a", shared_bytes=101_377)
 
 
 def test_a_loop_that_waits_for_nothing_ends_as_a_deadlock():

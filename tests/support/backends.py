@@ -23,6 +23,14 @@ GUARD_VALUE = 77.0
 on_sm_80 = pytest.mark.parametrize(
     "backend", ["sm_80", pytest.param("gpu-sm_80", marks=pytest.mark.gpu)], indirect=True
 )
+on_other_targets = pytest.mark.parametrize(
+    "backend",
+    [
+        *("sm_80", "sm_103a", "sm_120a"),
+        *(pytest.param(f"gpu-{name}", marks=pytest.mark.gpu) for name in ("sm_80", "sm_120a_on_sm_90a")),
+    ],
+    indirect=True,
+)
 
 
 def assert_right(expected, out, lse=None):
@@ -132,6 +140,7 @@ class Gpu(Backend):
         self.arrays = TorchArrays(self.device)
         self.target = target or best_target(torch.cuda.get_device_capability(device)).name
         self.options = {"target": target} if target else {}
+        self.can_run = TARGETS[self.target].runs_on(torch.cuda.get_device_capability(device))
 
     def put(self, array):
         return self.arrays.put(array)

@@ -2,13 +2,17 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from attnc.commands.selftest import checks
+import attnc
+from attnc.commands.bench.cases import CASES
+from attnc.commands.selftest import checks, run, timings
 from attnc.commands.selftest.device_array import DeviceArray
 from attnc.commands.selftest.run import run_apart
 from attnc.commands.verify.latent_scenario import LatentScenario
@@ -68,6 +72,26 @@ def test_check_that_cannot_run_is_a_failure_with_its_reason(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     passed, line = run_apart("one tile", 0)
     assert not passed and "DeviceError" in line
+
+
+@pytest.mark.slow
+def test_timing_calls_its_kernel():
+    case = replace(CASES["M2"], q_heads=16, q_lens=(1,), kv_lens=(64,))
+    assert re.fullmatch(
+        r"[\d,.]+ us, 0 GB/s; MLA decode: 1 × 64, 16 heads", timings.time_case(case, HostMemory())
+    )
+
+
+def test_report_has_every_line_and_the_timings(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "open_gpu", lambda _: None)
+    monkeypatch.setattr(run, "_describe", lambda _: ["GPU       some"])
+    monkeypatch.setattr(run, "run_apart", lambda name, _: (name != "P6", f"about {name}"))
+    assert run.selftest(only="one tile", report=tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text()
+    assert report == capsys.readouterr().out
+    assert re.search(r"some\n\npass  one tile.*time  P1 +about P1.*none  P6", report, re.DOTALL)
+    with pytest.raises(attnc.Error, match="--report: cannot write"):
+        run.selftest(report=tmp_path)
 
 
 def test_command_says_that_it_needs_a_gpu():

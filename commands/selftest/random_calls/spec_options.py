@@ -23,7 +23,7 @@ def cache(draw: Draw, random: Random) -> str | None:
 
 @spec_option
 def on_sm_80(draw: Draw, random: Random) -> bool:
-    return not draw.cache and random.random() < 0.1
+    return random.random() < 0.1
 
 
 @spec_option

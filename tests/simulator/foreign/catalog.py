@@ -5,7 +5,15 @@ from functools import cache, partial
 import numpy as np
 from ml_dtypes import float8_e4m3fn, float8_e5m2
 
-from .gluon_kernels import async_wgmma, gathered_matmul, multicast, pair_matmul, tmem_copy, tmem_round_trip
+from .gluon_kernels import (
+    async_wgmma,
+    gathered_matmul,
+    load_maximum,
+    multicast,
+    pair_matmul,
+    tmem_copy,
+    tmem_round_trip,
+)
 from .triton_kernels import attention, matmul, pointer_matmul, ragged_copy, scalar_math, tile_copy
 
 BUILDERS = {}
@@ -43,6 +51,7 @@ BUILDERS |= {
     "sm100-pair-m256-tmem": partial(pair_matmul, 256, "N", a_in_tmem=True),
     "sm100-pair-m128": partial(pair_matmul, 128, "N"),
     "sm100-tmem-copy": tmem_copy,
+    "sm103-load-maximum": load_maximum,
     "sm100-copy-rank2": partial(tile_copy, 100, 2, 16),
     "sm100-copy-rank3": partial(tile_copy, 100, 3, 32),
     "sm100-copy-rank4": partial(tile_copy, 100, 4, 64),

@@ -113,6 +113,24 @@ def tmem_round_trip(store, load):
 
 
 @gluon.jit
+def load_maximum_kernel(source, target):
+    tile = blackwell.allocate_tensor_memory(gl.float32, [128, 64], blackwell.TensorMemoryLayout((128, 64), 1))
+    layout: gl.constexpr = tile.get_reg_layout()
+    tile.store(gl.load(addresses(source, 128, 64, layout)))
+    values, peaks = tile.load_max(layout)
+    gl.store(
+        addresses(target, 128, 64, layout),
+        values - gl.convert_layout(peaks, gl.SliceLayout(1, layout))[:, None],
+    )
+
+
+def load_maximum():
+    source, target = random_array((128, 64), np.float32, 1), output_array((128, 64), np.float32)
+    case = build(load_maximum_kernel, 103, [source, target])
+    return case.expecting(target, source - source.max(1, keepdims=True), 0)
+
+
+@gluon.jit
 def tmem_copy_kernel(source, target):
     tile, loaded, copied = staging(source), new_barrier(), new_barrier()
     mbarrier.expect(loaded, source.nbytes_per_cta)
