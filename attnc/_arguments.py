@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnc.compiler.lang.sources import Source
 from attnc.kernels.signatures import output_name
@@ -15,8 +15,15 @@ from .errors import ArgumentError, shown
 _LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
 
 
+class Captured(NamedTuple):
+    """An array that a function holds, in place of the one that it held when it was traced."""
+
+    array: Any
+    name: None = None
+
+
 def sort_arguments(
-    sources: Mapping[str, Source],
+    sources: Mapping[str, Source | Captured],
     q: Any,
     k: Any,
     v: Any,
@@ -40,6 +47,7 @@ def sort_arguments(
     workspace: Any = None,
     cache_lens: Any = None,
     k_scale_label: str = "k_scale",
+    max_q_len: Any = None,
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
@@ -76,6 +84,10 @@ def sort_arguments(
         arrays["out"] = out
     if workspace is not None:
         arrays["workspace"] = workspace
+    if max_q_len is not None:
+        if not _is_integer(max_q_len):
+            raise ArgumentError(f"max_q_len is {shown(max_q_len)}; give a Python integer, or None")
+        numbers += (("max_q_len", int(max_q_len)),)
     if num_splits is not None:
         if not (_is_integer(num_splits) and 0 <= num_splits < 2**16):
             raise ArgumentError(
@@ -89,9 +101,11 @@ def sort_arguments(
     return arrays, numbers
 
 
-def _tables(sources: Mapping[str, Source], tables: Any) -> dict[str, Any]:
+def _tables(sources: Mapping[str, Source | Captured], tables: Any) -> dict[str, Any]:
     """Return the arrays that the program looks up."""
-    if not isinstance(tables := {} if tables is None else tables, Mapping):
+    if tables is None and all(source.array is not None for source in sources.values()):
+        return {key: source.array for key, source in sources.items()}
+    if not isinstance(tables := {} if tables is None else tables, (dict, Mapping)):
         raise ArgumentError(f"tables is a {type(tables).__name__}; give a dict from names to arrays")
     names = {source.name for source in sources.values()}
     for name in tables.keys() - names:

@@ -42,6 +42,7 @@ def attention(
     q_offset: Any = None,
     kv_offset: Any = None,
     tables: Mapping[str, Any] | None = None,
+    max_q_len: int | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
@@ -80,6 +81,7 @@ def attention(
         q_offset=q_offset,
         kv_offset=kv_offset,
         tables=tables,
+        max_q_len=max_q_len,
         num_splits=num_splits,
         return_lse=return_lse,
         return_partials=return_partials,
@@ -91,7 +93,7 @@ def attention(
 
 def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
     try:
-        key: Hashable = (outline(q), outline(k), outline(v), options)
+        key: Hashable = (outline(q), outline(k, options[1]), outline(v), options)
         if form := _recall.forms.get(key):
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from inspect import signature
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from attnc.compiler import cache
 from attnc.compiler.compiled import Compiled, Report
+from attnc.compiler.lang.sources import Source
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import DEFAULT_TARGET, find_target
@@ -16,7 +17,7 @@ from attnc.runtime.call import Call, Numbers
 from attnc.runtime.frameworks import FRAMEWORKS
 from attnc.runtime.packing import PackedLaunch
 
-from ._arguments import sort_arguments
+from ._arguments import Captured, sort_arguments
 from ._entries import Entries, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
@@ -42,7 +43,8 @@ class _KernelBase(Generic[_Entries]):
 
     def __init__(self, entries: _Entries, trace: Trace) -> None:
         self._entries, self._executor = entries, entries.executor
-        self._trace, self._sources = trace, trace.sources
+        self._trace = trace
+        self._sources: Mapping[str, Source | Captured] = trace.sources
 
     @property
     def entries(self) -> Mapping[str, Compiled]:
@@ -78,6 +80,12 @@ class _KernelBase(Generic[_Entries]):
         from ._build import save
 
         save(self._entries, self._trace, folder)
+
+    def _reading(self, arrays: Mapping[str, Any]) -> Self:
+        """Return this kernel with other arrays behind some of its lookups."""
+        kernel = type(self)(self._entries, self._trace)
+        kernel._sources = {**self._sources, **{name: Captured(array) for name, array in arrays.items()}}
+        return kernel
 
     def _check_keywords(self, arguments: Mapping[str, Any]) -> None:
         known = signature(type(self).__call__).parameters
@@ -116,6 +124,7 @@ class Kernel(_KernelBase[_Entries]):
         q_offset: Any = None,
         kv_offset: Any = None,
         tables: Mapping[str, Any] | None = None,
+        max_q_len: int | None = None,
         num_splits: int | None = None,
         return_lse: bool = False,
         return_partials: bool = False,
@@ -127,7 +136,7 @@ class Kernel(_KernelBase[_Entries]):
         arrays, numbers = sort_arguments(
             self._sources, q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table,
             q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
-            out, workspace, cache_lens,
+            out, workspace, cache_lens, max_q_len=max_q_len,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results
@@ -160,6 +169,7 @@ class MLAKernel(_KernelBase[_Entries]):
         q_offset: Any = None,
         kv_offset: Any = None,
         tables: Mapping[str, Any] | None = None,
+        max_q_len: int | None = None,
         num_splits: int | None = None,
         return_lse: bool = False,
         return_partials: bool = False,
@@ -171,7 +181,7 @@ class MLAKernel(_KernelBase[_Entries]):
         arrays, numbers = sort_arguments(
             self._sources, q, kv_cache, None, scale, sinks, cu_seqlens_q, None, None, kv_lens, page_table,
             q_scale, kv_scale, None, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
-            out, workspace, None, "kv_scale",
+            out, workspace, None, "kv_scale", max_q_len=max_q_len,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results

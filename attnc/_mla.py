@@ -39,6 +39,7 @@ def mla_decode(
     q_offset: Any = None,
     kv_offset: Any = None,
     tables: Mapping[str, Any] | None = None,
+    max_q_len: int | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
@@ -70,6 +71,7 @@ def mla_decode(
         q_offset=q_offset,
         kv_offset=kv_offset,
         tables=tables,
+        max_q_len=max_q_len,
         num_splits=num_splits,
         return_lse=return_lse,
         return_partials=return_partials,
@@ -81,7 +83,7 @@ def mla_decode(
 
 def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Form:
     try:
-        key: Hashable = (outline(q), outline(kv_cache), None if scales is None else outline(scales), options)
+        key: Hashable = (outline(q), outline(kv_cache, True), getattr(scales, "shape", None), options)
         if form := _recall.forms.get(key):
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault

@@ -15,7 +15,7 @@ _FIELDS = {
     **{name: (name, "FIELD") for name in (*_IN_PLACE.split(), "q_offsets", "kv_offsets")},
     **{f"{side}_scale": (f"{side}_scales", "FIELD") for side in "qkv"},
     **{f"{side}_scale_value": (f"{side}_scale", "REAL") for side in "qkv"},
-    **{name: (name, "INTEGER") for name in ("q_offset", "kv_offset")},
+    **{name: (name, "INTEGER") for name in ("q_offset", "kv_offset", "max_q_len")},
     "scale": ("scale", "REAL"),
     "num_splits": ("num_splits", "SPLITS"),
 }

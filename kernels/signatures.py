@@ -101,6 +101,9 @@ def _operand(name: str, dtype: str, *sizes: Extent | int | str, when: str = "1")
 
 def queries(batch: Batch, dtype: str, depth: int) -> Iterator[Declaration]:
     q = _operand("q", dtype, *batch.query_rows, batch.q_heads, depth)
+    yield Refusal(
+        "has_max_q_len and max_q_len < 1", "max_q_len is {}; give 1 or more, or none", ("max_q_len",)
+    )
     if batch.ragged:
         yield Refusal("not has_cu_seqlens_q", "this kernel takes a ragged batch; give cu_seqlens_q")
         yield excluded("q_lens", "cu_seqlens_q already gives the lengths; drop one of them")
@@ -112,8 +115,11 @@ def queries(batch: Batch, dtype: str, depth: int) -> Iterator[Declaration]:
             yield Refusal(
                 f"tokens > {most}", f"this kernel takes at most {most} tokens: raise max_q_len", (), "q"
             )
+        message = "max_q_len is {}, and q has {} tokens a sequence; raise it, or drop it"
+        yield Refusal("has_max_q_len and tokens > max_q_len", message, ("max_q_len", "tokens"))
     yield Number("total_q", "tokens" if batch.ragged else "batch * tokens")
-    yield Number("max_q_len", f"min(tokens, {batch.max_q_len or LARGEST_COUNT})")
+    most = batch.max_q_len or LARGEST_COUNT
+    yield Number("max_q_len", f"min(tokens, {most}, max_q_len if has_max_q_len else tokens)")
     yield Number(HAS_WORK, "batch > 0 and tokens > 0")
 
 

@@ -105,7 +105,7 @@ class Call:
         converted = array.converts and layout.dtype in FLOAT_DTYPES
         if not (self._match(array, layout.shape) and (converted or layout.dtype in array.dtypes)):
             raise self._error(argument, f"this kernel takes {self._wanted(array)}{array.remedy}")
-        if max(layout.shape, default=0) > LARGEST_COUNT:
+        if any(size > LARGEST_COUNT for size in layout.shape):
             raise self._error(argument, f"no axis may be longer than {LARGEST_COUNT}")
         if array.access == "shape":
             return
@@ -138,7 +138,7 @@ class Call:
                 found[extent.size] = size - extent.extra
             if wanted not in (None, size) and not (extent.given == "broadcast" and size == 1):
                 return False
-        fits = len(extents) - extents.count(None) == len(shape) and min(found.values(), default=0) >= 0
+        fits = len(extents) - extents.count(None) == len(shape) and all(size >= 0 for size in found.values())
         self.names |= found if fits else {}
         return fits
 
@@ -198,4 +198,5 @@ def _present(array: Array, rank: int) -> list[Extent | None]:
 def _can_address(array: Array, layout: Layout) -> bool:
     if array.tiled:
         return tma_can_address(layout)
-    return min(layout.strides, default=0) >= 0 and not layout.misalignment % ELEMENT_BYTES[layout.dtype]
+    is_forward = all(stride >= 0 for stride in layout.strides)
+    return is_forward and not layout.misalignment % ELEMENT_BYTES[layout.dtype]

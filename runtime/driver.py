@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_void_p
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnc.errors import DeviceError
 
 from .arrays import host_bytes
 from .locks import ForkSafeLock
 from .packing import TENSOR_MAP_BYTES, PackedLaunch
-from .plan import Launch
+from .plan import Launch, TensorMap
 
 # Values of cuda.h's CUtensorMapDataType (unsigned, by width), CUtensorMapSwizzle and CUtensorMapL2promotion.
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -65,6 +65,14 @@ class _LaunchConfig(ctypes.Structure):
         ("attributes", ctypes.POINTER(_LaunchAttribute)),
         ("attribute_count", ctypes.c_uint),
     )
+
+
+class MapEncoder(NamedTuple):
+    """`encode(address)` makes a tensor map again, with the sizes that the other two then hold."""
+
+    encode: Callable[[int], None]
+    dims: Any
+    strides: Any
 
 
 def _check(doing: str, result: tuple[Any, ...]) -> Any:
@@ -213,6 +221,24 @@ class Gpu:
             _confine_reads(home)
         return room.raw[skipped : skipped + TENSOR_MAP_BYTES]
 
+    def map_encoder(self, home: int, tensor_map: TensorMap) -> MapEncoder:
+        """`home` is where the map lies on the host."""
+        rank, start, is_blackwell = len(tensor_map.dims), c_void_p(), self.capability[0] == 10
+        dims, strides = (ctypes.c_uint64 * rank)(), (ctypes.c_uint64 * rank)()
+        box, swizzle = array("I", tensor_map.box).tobytes(), _MAP_SWIZZLES[tensor_map.swizzle]
+        rest = (start, dims, strides, box, _UNIT_STEPS, 0, swizzle, _PROMOTE_128_BYTES, 0)
+        arguments = (c_void_p(home), _MAP_TYPES[tensor_map.element_bytes], rank, *rest)
+        encode_tiled = _bare("cuTensorMapEncodeTiled", _NEVER_WAITS)
+
+        def encode(address: int) -> None:
+            start.value = address
+            if failure := encode_tiled(*arguments):
+                _fail(f"making a tensor map with sizes {dims[:]} and byte strides {strides[:-1]}", failure)
+            if is_blackwell:
+                _confine_reads(home)
+
+        return MapEncoder(encode, *(memoryview(words).cast("B").cast("Q") for words in (dims, strides)))
+
     def map_mover(self, home: int) -> Callable[[int], None]:
         """Return a function that points the tensor map at `home`, on the host, at another address."""
         replace, tensor_map, start = (
@@ -241,8 +267,8 @@ class Gpu:
         if failure := _bare("cuMemsetD32Async")(c_void_p(address), word, c_void_p(count), c_void_p(stream)):
             _fail("filling memory", failure)
 
-    def launcher(self, function: Any, packed: PackedLaunch) -> Callable[[int], None]:
-        """Return a function, for one thread at a time, that launches `packed`, as it then is, on a stream."""
+    def launcher(self, function: Any, packed: PackedLaunch) -> tuple[Callable[[int], None], Any]:
+        """For one thread at a time: what launches `packed`, as it then is, on a stream; and its grid."""
         plan, attributes = packed.launch, _attributes(packed.launch.cluster, packed.overlaps)
         config = _LaunchConfig(
             packed.grid, (plan.threads, 1, 1), plan.shared_bytes, 0, attributes, len(attributes)
@@ -253,9 +279,10 @@ class Gpu:
         def launch(stream: int) -> None:
             config.stream = stream
             if failure := launch_kernel(*arguments):
-                _fail(f"launching {plan.function} on a grid of {packed.grid}", failure)
+                # Naming `packed` here keeps the parameters' memory alive.
+                _fail(f"launching {packed.launch.function} on a grid of {tuple(config.grid)}", failure)
 
-        return launch
+        return launch, memoryview(config.grid).cast("B").cast("I")
 
     def is_capturing(self, stream: int) -> bool:
         return bool(_check("asking about the stream", self._cuda.cuStreamIsCapturing(stream)))

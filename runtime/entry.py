@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
 
 from .driver import Gpu
 from .formulas import Names
@@ -11,6 +11,8 @@ from .locks import lazy_property
 from .packing import Packer
 from .plan import Launch, Plan
 from .signature import Signature
+
+_Item = TypeVar("_Item")
 
 
 class Architecture(Protocol):
@@ -67,6 +69,11 @@ class Entry:
         return self._functions[key]
 
 
+def _joined(by_launch: Iterable[dict[int, _Item]]) -> dict[tuple[int, int], _Item]:
+    """The keys are a launch's number, and its parameter's."""
+    return {(number, index): item for number, items in enumerate(by_launch) for index, item in items.items()}
+
+
 class Launches:
     """A call's launches, packed once and then moved to each later call's addresses.
 
@@ -75,27 +82,29 @@ class Launches:
     """
 
     def __init__(self, entry: Entry, gpu: Gpu, names: Names, addresses: dict[str, int]) -> None:
-        self.addresses = addresses
-        launches = entry.packer.pack({**names, **addresses}, gpu.encode_tensor_map)
-        self.launchers = [gpu.launcher(entry.function(gpu, packed.launch), packed) for packed in launches]
-        followers = [each for packed in launches if (each := packed.followers(names, addresses))]
-        self.can_move = len(followers) == len(launches)
-        self.pointers = [(word, at.array, at.offset) for each in followers for word, at in each.pointers]
-        self._gpu, self._maps = gpu, [pair for each in followers for pair in each.maps]
+        self.addresses, self.packer, self._gpu = addresses, entry.packer, gpu
+        self.packed = entry.packer.pack({**names, **addresses}, gpu.encode_tensor_map)
+        launchers = [gpu.launcher(entry.function(gpu, each.launch), each) for each in self.packed]
+        self.launchers, self.grids = [each[0] for each in launchers], [each[1] for each in launchers]
+        followers = [each for packed in self.packed if (each := packed.followers(names, addresses))]
+        self.can_move = len(followers) == len(self.packed)
+        self.places = _joined(each.places for each in followers)
+        self.words = _joined(each.pointers for each in followers)
+        self.map_homes = _joined(each.maps for each in followers)
 
     @lazy_property
-    def maps(self) -> list[tuple[Callable[[int], None], str, int]]:
+    def movers(self) -> dict[tuple[int, int], Callable[[int], None]]:
         """Made on first need, as many shapes come only once."""
-        return [(self._gpu.map_mover(home), at.array, at.offset) for home, at in self._maps]
+        return {where: self._gpu.map_mover(home) for where, home in self.map_homes.items()}
 
     def launch(self, addresses: dict[str, int], stream: int) -> None:
         """The same arrays must be present from call to call."""
         previous, self.addresses = self.addresses, addresses
         if addresses is not previous:
-            for word, array, offset in self.pointers:
-                word[0] = addresses[array] + offset
-            for move, array, offset in self.maps:
-                if addresses[array] != previous[array]:
-                    move(addresses[array] + offset)
+            for where, at in self.places.items():
+                if where in self.words:
+                    self.words[where][0] = addresses[at.array] + at.offset
+                elif addresses[at.array] != previous[at.array]:
+                    self.movers[where](addresses[at.array] + at.offset)
         for launch in self.launchers:
             launch(stream)

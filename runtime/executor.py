@@ -2,7 +2,8 @@
 
 A call on a GPU must cost microseconds. So what follows from its layouts (checks, the choice of entry) is
 remembered by those layouts, with its packed parameters, in which only the addresses are then rewritten.
-A plain call that comes again then takes the shorter path of `repeat.py`.
+A plain call that comes again then takes the shorter path of `repeat.py`, and so do new lengths, through
+`resize.py`, once a few have come.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from .entry import Architecture, Entry, Launches
 from .frameworks import FRAMEWORKS, Framework, describe, stream_handle, unusable
 from .packing import PackedLaunch
 from .repeat import WORKSPACE_ALIGNMENT, Repeat, can_repeat, checks_contents, make_repeat
+from .resize import Bound, Dimension, dimensions, family_of, make_resizer
 from .signature import Signature
 from .simulation import Simulation, current_simulation
 
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 _REMEMBERED_CALLS = 512
 _REPEATS_TRIED = 4  # for one shape of the first array
+_SHAPES_BEFORE_RESIZING = 2  # making a resizer takes as long as binding twenty calls
+_MOST_RESIZERS = 16  # for calls with the same arguments
 _SOME_ADDRESS = 1 << 40
 _JUNK = 0xFF  # NaN in every float type
 
@@ -58,6 +62,15 @@ class _Prepared:
         self.padded_workspace_bytes = self.workspace_bytes and self.workspace_bytes + WORKSPACE_ALIGNMENT
 
 
+class _Family:
+    """What has changed among calls that differ only in their sizes and numbers."""
+
+    def __init__(self, first: dict[Dimension, Any]) -> None:
+        self.first, self.shapes = first, 0
+        self.varying: set[Dimension] = set()
+        self.repeats: list[Repeat] = []
+
+
 class Executor:
     """A call's result is the one array that it writes, or a tuple of them in the signature's order."""
 
@@ -65,7 +78,9 @@ class Executor:
         self._signature, self._choose, self._target = signature, choose, target
         self._prepared: dict[Hashable, _Prepared] = {}
         self._repeats: dict[Hashable, tuple[Repeat, ...]] = {}  # the latest first
-        self._last: tuple[Hashable, int, Repeat] = None, 0, lambda arrays, stream: None
+        self._families: dict[Hashable, _Family] = {}
+        self._resizing: dict[Hashable, tuple[Repeat, ...]] = {}  # by the arguments' names
+        self._last: Repeat = lambda arrays, numbers, stream: None
 
     def workspace_bytes(self, arrays: dict[str, Any], numbers: Numbers) -> int:
         arrays = {name: array for name, array in arrays.items() if name != "workspace"}
@@ -88,17 +103,17 @@ class Executor:
 
     def run(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspect: Inspect | None) -> Any:
         """`arrays` must start with the signature's first."""
-        last_numbers, count, last = self._last
-        if numbers == last_numbers and len(arrays) == count and (results := last(arrays, stream)) is not None:
+        last = self._last
+        if (results := last(arrays, numbers, stream)) is not None:
             return results
         try:
             kind = (numbers, len(arrays), next(iter(arrays.values())).shape)
             repeats = self._repeats.get(kind, ())
         except Exception:  # the array has no shape, or none that can be hashed
             kind, repeats = None, ()
-        for repeat in repeats:
-            if (results := repeat(arrays, stream)) is not None:
-                self._last = numbers, len(arrays), repeat
+        for repeat in repeats + self._resizing.get(tuple(arrays), ()):
+            if repeat is not last and (results := repeat(arrays, numbers, stream)) is not None:
+                self._last = repeat
                 return results
         return self._run_in_full(arrays, numbers, stream, inspect, kind)
 
@@ -115,13 +130,14 @@ class Executor:
             raise unusable(self._signature.label(name), error) from error
         key = tuple(parts)
         prepared = self._prepared.get(key)
+        is_new = prepared is None
         if prepared is None:
             prepared = self._prepare(arrays, numbers)
             if prepared.gpu is not None:
                 _remember(self._prepared, key, prepared)
         elif kind is not None:
-            repeat = self._repeat_for(prepared, arrays, kind)
-            if repeat and (results := repeat(arrays, stream)) is not None:
+            repeat = self._repeat_for(prepared, arrays, numbers, kind)
+            if repeat and (results := repeat(arrays, numbers, stream)) is not None:
                 return results
 
         framework, gpu = FRAMEWORKS[type(arrays[prepared.call.first])], prepared.gpu
@@ -133,12 +149,44 @@ class Executor:
             return self._simulate(prepared, arrays, addresses, framework, inspect)
         current = framework.current_stream(gpu.number)
         handle = current if stream is None else stream_handle(stream)
-        if handle == current:
-            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
-        with framework.on_stream(handle, gpu.number):
-            return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
+        if handle != current:
+            with framework.on_stream(handle, gpu.number):
+                return self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
+        results = self._launch(prepared, gpu, arrays, addresses, framework, handle, inspect)
+        if is_new and prepared.idle and can_repeat(prepared.call, arrays) and not checks_contents():
+            self._learn(prepared, gpu, arrays, numbers)
+        return results
 
-    def _repeat_for(self, prepared: _Prepared, arrays: dict[str, Any], kind: Hashable) -> Repeat | None:
+    def _learn(self, prepared: _Prepared, gpu: Gpu, arrays: dict[str, Any], numbers: Numbers) -> None:
+        """Note which sizes are new, and make a short path on which those may be anything."""
+        call, names = prepared.call, tuple(arrays)
+        key, sizes = family_of(call, arrays, numbers), dimensions(call, numbers)
+        family = self._families.setdefault(key, _Family(sizes))
+        changed = {each for each, size in sizes.items() if size != family.first[each]}
+        family.shapes += 1
+        others = self._resizing.get(names, ())
+        if not changed <= family.varying:  # its earlier short paths are special cases of the next
+            others = tuple(repeat for repeat in others if repeat not in family.repeats)
+            family.varying, family.repeats = family.varying | changed, []
+        if family.shapes <= _SHAPES_BEFORE_RESIZING or len(others) >= _MOST_RESIZERS:
+            return
+        try:
+            launches = prepared.idle.pop()
+        except IndexError:  # another thread has them
+            return
+
+        def bind(layouts: dict[str, Layout], numbers: Numbers) -> Bound:
+            bound = self._bind(layouts, numbers)
+            return Bound(bound.call, bound.names, bound.padded_workspace_bytes)
+
+        resizer = make_resizer(bind, call, arrays, numbers, family.varying, gpu, launches)
+        repeat = make_repeat(call, arrays, numbers, gpu, launches, prepared.padded_workspace_bytes, resizer)
+        family.repeats.append(repeat)
+        self._resizing[names] = (repeat, *others)
+
+    def _repeat_for(
+        self, prepared: _Prepared, arrays: dict[str, Any], numbers: Numbers, kind: Hashable
+    ) -> Repeat | None:
         """Return the short path of a call that has come again, unless that was just tried."""
         if prepared.repeat is None:
             if prepared.gpu is None or not can_repeat(prepared.call, arrays):
@@ -148,7 +196,7 @@ class Executor:
             except IndexError:  # they cannot move, or another thread has them
                 return None
             size = prepared.padded_workspace_bytes
-            prepared.repeat = make_repeat(prepared.call, arrays, prepared.gpu, launches, size)
+            prepared.repeat = make_repeat(prepared.call, arrays, numbers, prepared.gpu, launches, size)
         known = self._repeats.get(kind, ())
         if prepared.repeat in known:
             return None
@@ -157,6 +205,9 @@ class Executor:
 
     def _prepare(self, arrays: dict[str, Any], numbers: Numbers, any_gpu: bool = False) -> _Prepared:
         layouts = {name: describe(self._signature.label(name), array) for name, array in arrays.items()}
+        return self._bind(layouts, numbers, any_gpu)
+
+    def _bind(self, layouts: dict[str, Layout], numbers: Numbers, any_gpu: bool = False) -> _Prepared:
         call = Call(self._signature, layouts, numbers)
         device = current_simulation() if call.device == HOST else open_gpu(call.device)
         if isinstance(device, Gpu) and not (any_gpu or self._target.runs_on(device.capability)):

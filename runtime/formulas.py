@@ -13,8 +13,9 @@ from attnc.errors import CompileError
 from .plan import Formula
 
 Names = Mapping[str, Any]
+SCRIPT = "_script"  # among names of which some are unknowns, the `symbolic.Script` that takes their formulas
 
-_FUNCTIONS = {"min": min, "max": max, "cdiv": lambda a, b: -(-a // b)}
+FUNCTIONS = {"min": min, "max": max, "cdiv": lambda a, b: -(-a // b)}
 _SYNTAX = (
     *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call, ast.IfExp),
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.Div),
@@ -42,13 +43,13 @@ def parse(formula: Formula) -> tuple[ast.expr, frozenset[str]]:
         if isinstance(node, ast.Constant) and not isinstance(node.value, (int, float)):
             raise _refusal(formula, f"holds {node.value!r}, which is not a number")
         if isinstance(node, ast.Call):
-            if not (isinstance(node.func, ast.Name) and node.func.id in _FUNCTIONS):
-                raise _refusal(formula, f"calls something other than {', '.join(_FUNCTIONS)}")
+            if not (isinstance(node.func, ast.Name) and node.func.id in FUNCTIONS):
+                raise _refusal(formula, f"calls something other than {', '.join(FUNCTIONS)}")
             if len(node.args) < 2 or (node.func.id == "cdiv" and len(node.args) > 2):
                 raise _refusal(formula, f"gives {node.func.id} {len(node.args)} arguments")
             callees.add(node.func)
         if isinstance(node, ast.Name) and node not in callees:
-            if not NAME.fullmatch(node.id) or node.id in _FUNCTIONS:
+            if not NAME.fullmatch(node.id) or node.id in FUNCTIONS:
                 raise _refusal(formula, f"reads {node.id}, which no call binds")
             used.add(node.id)
     return tree.body, frozenset(used)
@@ -64,9 +65,10 @@ def compile_formulas(formulas: Sequence[Formula]) -> Callable[[Names], tuple[Any
     expressions = {formula: ast.unparse(parse(formula)[0]) for formula in dict.fromkeys(formulas)}
     used = {name for formula in expressions for name in parse(formula)[1]}
     lines = ["def evaluate(_names):", "_get = _names.get"]
+    lines.append(f"if {SCRIPT!r} in _names: return _names[{SCRIPT!r}].evaluate(_formulas, _names)")
     lines += [f"{name} = _get({name!r}, 0)" for name in sorted(used)]
     lines.append(f"return ({''.join(f'({expressions[formula]}),' for formula in formulas)})")
-    scope: dict[str, Any] = {"__builtins__": {}, **_FUNCTIONS}
+    scope: dict[str, Any] = {"__builtins__": {}, "_formulas": tuple(formulas), **FUNCTIONS}
     exec("\n    ".join(lines), scope)
     evaluate: Callable[[Names], tuple[Any, ...]] = scope["evaluate"]
     return evaluate

@@ -17,8 +17,8 @@ _LEGACY_STREAM = 1  # CUDA's other name for stream 0
 # An expression of an array, {0}, and the values that are its {1} and so on. It gives the address of an array
 # with the type and layout of the one that it was made from. For any other, it is false or raises.
 Guard = tuple[str, tuple[Any, ...]]
-# Returns a new array of a fixed shape and type, on the device of the one it is given, and its address.
-Allocator = Callable[[Any], tuple[Any, int]]
+# From an array, a shape and its dense strides: a new array of a fixed type beside it, and its address.
+Allocator = Callable[[Any, tuple[tuple[int, ...], tuple[int, ...]]], tuple[Any, int]]
 
 
 class Framework:
@@ -36,16 +36,22 @@ class Framework:
         """Return the address, and something that differs whenever the layout does. Runs on every call."""
         return self.describe(array)
 
-    def outline(self, array: Any) -> Hashable:
-        """Return something that differs whenever the shape, the type or the device does."""
-        return self.probe(array)[1]
+    def measure(self, array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], Hashable]:
+        """Return the address, the shape, the strides, and something that differs whenever the rest does."""
+        address, layout = self.describe(array)
+        return address, layout.shape, layout.strides, layout[2:]
+
+    def outline(self, array: Any, paged: bool) -> Hashable:
+        """Return what differs with the type, the device, the rank and the sizes that are no lengths."""
+        layout = self.describe(array)[1]
+        return len(layout.shape), layout.shape[-2:], paged and layout.shape[1], layout.dtype, layout.device
 
     def guard(self, array: Any) -> Guard:
         kind, layout = type(array), self.probe(array)[1]
         return "type({0}) is {1} and (found := {2}({0}))[1] == {3} and found[0]", (kind, self.probe, layout)
 
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
-        return lambda like: self.empty(like, shape, dtype)
+    def allocator(self, like: Any, dtype: str) -> Allocator:
+        return lambda like, sizes: self.empty(like, sizes[0], dtype)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         """Return a new dense array on the device of `like`, and its address."""
@@ -120,8 +126,18 @@ class PyTorch(Framework):
         address = array.data_ptr()
         return address, (array.shape, array.stride(), array.dtype, array.device, address % TMA_ALIGNMENT)
 
-    def outline(self, array: Any) -> Hashable:
-        return array.shape, array.dtype, array.device
+    def measure(self, array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], Hashable]:
+        address, is_learned = array.data_ptr(), array.requires_grad and self._torch.is_grad_enabled()
+        return (
+            address,
+            array.shape,
+            array.stride(),
+            (array.dtype, array.device, address % TMA_ALIGNMENT, is_learned),
+        )
+
+    def outline(self, array: Any, paged: bool) -> Hashable:
+        *lengths, heads, depth = array.shape
+        return len(lengths), heads, depth, paged and array.shape[1], array.dtype, array.device
 
     def guard(self, array: Any) -> Guard:
         """Dynamo's own check is the quicker, but it also fails when a mode such as inference has changed."""
@@ -146,21 +162,21 @@ class PyTorch(Framework):
                 return guards(array, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
         return lambda other: False
 
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
+    def allocator(self, like: Any, dtype: str) -> Allocator:
         """Inductor's own way to allocate skips the dispatcher. It knows only the current device."""
-        torch, general = self._torch, super().allocator(like, shape, dtype)
+        torch, general = self._torch, super().allocator(like, dtype)
         if type(like) is not torch.Tensor or not like.is_cuda:
             return general
         try:
             allocate, current_device = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
         except AttributeError:
             return general
-        arguments, device = (shape, dense_strides(shape), self._dtypes[dtype]), like.get_device()
+        own_dtype, device = self._dtypes[dtype], like.get_device()
 
-        def new(like: Any) -> tuple[Any, int]:
+        def new(like: Any, sizes: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[Any, int]:
             if current_device() != device:
-                return general(like)
-            array = allocate(*arguments)
+                return general(like, sizes)
+            array = allocate(sizes[0], sizes[1], own_dtype)
             return array, array.data_ptr()
 
         return new
@@ -214,6 +230,9 @@ class CuPy(Framework):
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+
+    def outline(self, array: Any, paged: bool) -> Hashable:
+        return array.ndim, array.shape[-2:], paged and array.shape[1], array.dtype, array.device.id
 
     def probe(self, array: Any) -> tuple[int, Hashable]:
         address = array.data.ptr
@@ -317,8 +336,8 @@ def describe(name: str, array: Any) -> Layout:
         raise unusable(name, error) from error
 
 
-def outline(array: Any) -> Hashable:
-    return FRAMEWORKS[type(array)].outline(array)
+def outline(array: Any, paged: bool = False) -> Hashable:
+    return FRAMEWORKS[type(array)].outline(array, paged)
 
 
 def stream_handle(stream: Any) -> int:

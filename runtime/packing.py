@@ -40,8 +40,17 @@ class Place:
 class Followers(NamedTuple):
     """The parameters of a launch that follow an array's address."""
 
-    pointers: list[tuple[memoryview, Place]]  # each is a view of one 64-bit word
-    maps: list[tuple[int, Place]]  # each is the host address of a tensor map
+    places: dict[int, Place]  # by the parameter's number
+    pointers: dict[int, memoryview]  # each is a view of one 64-bit word
+    maps: dict[int, int]  # each is the host address of a tensor map
+
+
+class Values(NamedTuple):
+    """What a launch's formulas give."""
+
+    grid: tuple[Any, ...]
+    parameters: tuple[Any, ...]  # for a tensor map, its address
+    maps: dict[int, tuple[tuple[Any, ...], tuple[Any, ...]]]  # dims and strides, by the parameter's number
 
 
 class PackedLaunch:
@@ -63,21 +72,31 @@ class PackedLaunch:
     def parameters(self) -> list[bytes]:
         return [self._data[start:stop].tobytes() for start, stop in self._packer.spans]
 
+    def scalar(self, index: int) -> Any:
+        """Return a view of one parameter, as a sequence of one number."""
+        parameter, (start, stop) = self.launch.parameters[index], self._packer.spans[index]
+        assert isinstance(parameter, Scalar)
+        return self._data[start:stop].cast(_CODES[parameter.kind])  # type: ignore[call-overload]
+
+    def reads_an_address(self, index: int) -> bool:
+        return index in self._packer.moving
+
     def followers(self, names: Names, arrays: Iterable[str]) -> Followers | None:
         """Say what must be rewritten when `arrays` move; or None, if a formula does more than add to one."""
-        packer, found = self._packer, Followers([], [])
+        packer, found = self._packer, Followers({}, {}, {})
         try:
             values = packer.evaluate_moving({**names, **{array: Place(array) for array in arrays}})
         except TypeError:
             return None
         for index, value in zip(packer.moving, values):
-            parameter, (start, stop) = self.launch.parameters[index], packer.spans[index]
+            parameter = self.launch.parameters[index]
             if not isinstance(value, Place):
                 continue
+            found.places[index] = value
             if isinstance(parameter, TensorMap):
-                found.maps.append((self._pointers[index], value))
+                found.maps[index] = self._pointers[index]
             elif parameter.kind == "pointer":
-                found.pointers.append((self._data[start:stop].cast("Q"), value))
+                found.pointers[index] = self.scalar(index)
             else:
                 return None
         return found
@@ -110,25 +129,32 @@ class _LaunchPacker:
         self._struct = struct.Struct(layout)
         self._evaluate = compile_formulas([*formulas, *(*launch.grid, "1", "1")[:3]])
 
-    def pack(self, names: Names, encode: Encoder) -> PackedLaunch | None:
+    def values(self, names: Names) -> Values | None:
+        """None if the launch has no work."""
         values = self._evaluate(names)
-        grid = (values[-3], values[-2], values[-1])
-        if 0 in grid:
+        if 0 in values[-3:]:
             return None
-        parameters = list(values[: len(self.spans)])
-        for index, tensor_map, dims, strides in self._maps:
+        maps = {index: (values[dims], values[strides]) for index, _, dims, strides in self._maps}
+        return Values(values[-3:], values[: len(self.spans)], maps)
+
+    def pack(self, names: Names, encode: Encoder) -> PackedLaunch | None:
+        if (values := self.values(names)) is None:
+            return None
+        parameters = list(values.parameters)
+        for index, tensor_map, _, _ in self._maps:
+            dims, strides = values.maps[index]
             # The driver refuses an extent of 0. A kernel loads nothing from an empty array.
-            extents = tuple([max(dim, 1) for dim in values[dims]]) if 0 in values[dims] else values[dims]
+            extents = tuple([dim or 1 for dim in dims]) if 0 in dims else dims
             parameters[index] = encode(
-                values[index],
+                parameters[index],
                 tensor_map.element_bytes,
                 extents,
-                values[strides],
+                strides,
                 tensor_map.box,
                 tensor_map.swizzle,
             )
         try:
-            return PackedLaunch(self, grid, self._struct.pack(*parameters))
+            return PackedLaunch(self, values.grid, self._struct.pack(*parameters))
         except (struct.error, OverflowError):
             self._name_the_misfit(parameters)
             raise
@@ -151,6 +177,10 @@ class Packer:
         self.workspace_bytes = evaluator(plan.workspace_bytes)
         self._launches = [_LaunchPacker(launch, arrays) for launch in plan.launches]
         self.addresses = {name for launch in self._launches for name in launch.addresses}
+
+    def values(self, names: Names) -> list[Values]:
+        """Return those of the launches that `pack` would."""
+        return [values for launch in self._launches if (values := launch.values(names))]
 
     def pack(self, names: Names, encode: Encoder) -> list[PackedLaunch]:
         """Return the launches that have work to do, in stream order."""

@@ -1,4 +1,4 @@
-"""The short path for a call that differs from an earlier one only in its addresses.
+"""The short path for a call that differs from an earlier one only in its addresses, or its lengths too.
 
 It refuses nothing and converts nothing: whatever is unusual about a call sends it down the executor's path.
 Loops and dictionaries would take a third of its time, so it is written out as one straight-line function.
@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from .call import Call
+from .arrays import dense_strides
+from .call import Call, Numbers
 from .driver import Gpu
 from .entry import Launches
 from .frameworks import FRAMEWORKS, stream_handle
+from .symbolic import Held, define, value_of
 
 WORKSPACE_ALIGNMENT = 256
-# Takes a call's arrays and its stream. Returns the results, or None if it has launched nothing.
-Repeat = Callable[[dict[str, Any], Any], Any]
+# Takes a call's arrays, numbers and stream. Returns the results, or None if it has launched nothing.
+Repeat = Callable[[dict[str, Any], Numbers, Any], Any]
 
 _CHECK = "ATTNC_CHECK"
 
@@ -40,86 +41,127 @@ def can_repeat(call: Call, arrays: dict[str, Any]) -> bool:
     return is_plain and not FRAMEWORKS[type(arrays[call.first])].synchronous
 
 
-def make_repeat(
-    call: Call, arrays: dict[str, Any], gpu: Gpu, launches: Launches, workspace_bytes: int
-) -> Repeat:
-    """It takes `launches` for its own, and keeps none of `arrays`. The caller must compare their number."""
-    values: list[Any] = []
-
-    def held(value: Any) -> str:
-        values.append(value)
-        return f"_{len(values) - 1}"
-
-    first = arrays[call.first]
-    new = {name: result[1:3] for name, result in call.results.items() if result.argument is None}
+def new_arrays(call: Call, arrays: Mapping[str, Any], workspace_bytes: Any) -> dict[str, tuple[Any, str]]:
+    """Return the shape and type of each array that a call allocates."""
+    new = {name: (each.shape, each.dtype) for name, each in call.results.items() if each.argument is None}
     if workspace_bytes and "workspace" not in arrays:
         new["workspace"] = ((workspace_bytes,), "u8")
+    return new
+
+
+class Changing:
+    """What the short path reads at each call, and a `Resizer` may rewrite between calls."""
+
+    def __init__(self, new: dict[str, tuple[Any, str]], launches: Launches) -> None:
+        self.new = new
+        shapes = (tuple(map(value_of, shape)) for shape, _ in new.values())
+        self.shapes = [(shape, dense_strides(shape)) for shape in shapes]
+        self.offsets = [place.offset for place in launches.places.values()]
+        # The array that each tensor map points into, or 0 if its encoder must make it again.
+        self.mapped = [launches.addresses[launches.places[where].array] for where in launches.map_homes]
+        self.encoders = list(launches.movers.values())
+
+
+class Resizer(NamedTuple):
+    measures: Mapping[str, Callable[[Any], Any]]  # for the arguments whose sizes vary
+    resize: Callable[..., bool]  # takes the shape and strides of each, then the numbers
+    last: list[Any]  # what it took, if the launches are still for that
+    changing: Changing
+
+
+def make_repeat(
+    call: Call,
+    arrays: dict[str, Any],
+    numbers: Numbers,
+    gpu: Gpu,
+    launches: Launches,
+    workspace_bytes: int,
+    resizer: Resizer | None = None,
+) -> Repeat:
+    """It takes `launches` for its own, and keeps none of `arrays`. No size is in its text."""
+    held, first = Held(), arrays[call.first]
+    changing = resizer.changing if resizer else Changing(new_arrays(call, arrays, workspace_bytes), launches)
     # A variable holds each array, and the same with `_at` its address. No name from a bundle is in the text.
     given = {argument: f"given{number}" for number, argument in enumerate(arrays)}
     variables = {name: given[argument] for name, argument in call.arguments.items()}
-    variables |= {"workspace": given.get("workspace", "")} | {name: f"new{n}" for n, name in enumerate(new)}
-    framework, workspace = FRAMEWORKS[type(first)], variables["workspace"]
+    variables["workspace"] = given.get("workspace", "")
+    variables |= {name: f"new{number}" for number, name in enumerate(changing.new)}
+    framework, workspace, lock = FRAMEWORKS[type(first)], variables["workspace"], threading.Lock()
     written = [given[result.argument] for result in call.results.values() if result.argument]
+    shapes = held(changing.shapes)
+    locked = [
+        *(_resizing(resizer, given, held) if resizer else []),
+        *(
+            f"new{n}, new{n}_at = {held(framework.allocator(first, dtype))}(given0, {shapes}[{n}])"
+            for n, (_, dtype) in enumerate(changing.new.values())
+        ),
+        *([f"{workspace}_at += -{workspace}_at % {WORKSPACE_ALIGNMENT}"] if workspace_bytes else []),
+        *_launching(gpu, launches, changing, variables, held),
+    ]
     lines = [
-        *_matching(arrays, given, written, held),
+        f"if len(arrays) != {len(arrays)}: return None",
+        *([] if resizer else [f"if numbers != {held(numbers)}: return None"]),
+        *_matching(arrays, given, written, resizer.measures if resizer else {}, held),
         f"current = {held(framework.current_stream)}({gpu.number})",
         f"if stream is not None and {held(stream_handle)}(stream) != current: return None",
         f"if {_may_check(held)} and {held(checks_contents)}(): return None",
-        *(
-            f"{variables[name]}, {variables[name]}_at = {held(framework.allocator(first, *kind))}(given0)"
-            for name, kind in new.items()
-        ),
-        *([f"{workspace}_at += -{workspace}_at % {WORKSPACE_ALIGNMENT}"] if workspace_bytes else []),
-        *_launching(gpu, launches, variables, held),
+        "switched = False",
+        f"if not {held(lock.acquire)}(False): return None",
+        "try:",
+        *(f"    {line}" for line in locked),
+        "finally:",
+        f"    {held(lock.release)}()",
+        f"    if switched: {held(gpu.leave)}()",
         f"return {', '.join(variables[name] for name in call.results)}",
     ]
-    return _factory("\n        ".join(lines), len(values))(*values)
+    return define("arrays, numbers, stream", lines, held)
 
 
 def _matching(
-    arrays: dict[str, Any], given: dict[str, str], written: list[str], held: Callable[[Any], str]
+    arrays: dict[str, Any], given: dict[str, str], written: list[str], measures: Mapping[str, Any], held: Held
 ) -> Iterator[str]:
     yield "try:"
     for argument, variable in given.items():
-        expression, constants = FRAMEWORKS[type(arrays[argument])].guard(arrays[argument])
+        array = arrays[argument]
         yield f"    {variable} = arrays[{held(argument)}]"
-        address = expression.format(variable, *map(held, constants))
-        yield f"    if not ({variable}_at := {address}): return None"
+        if measure := measures.get(argument):
+            found = f"{variable}_at, {variable}_shape, {variable}_strides, rest"
+            yield f"    {found} = {held(measure)}({variable})"
+            is_alike = f"type({variable}) is {held(type(array))} and rest == {held(measure(array)[3])}"
+            yield f"    if not ({variable}_at and {is_alike}): return None"
+        else:
+            expression, constants = FRAMEWORKS[type(array)].guard(array)
+            address = expression.format(variable, *map(held, constants))
+            yield f"    if not ({variable}_at := {address}): return None"
     yield "except Exception: return None"
     for variable in written:
         others = "".join(f"{other}_at, " for other in given.values() if other != variable)
         yield f"if {variable}_at in ({others}): return None"
 
 
+def _resizing(resizer: Resizer, given: dict[str, str], held: Held) -> Iterator[str]:
+    sizes = "".join(f"{given[name]}_shape, {given[name]}_strides, " for name in resizer.measures)
+    yield f"if (sizes := ({sizes}numbers,)) != {held(resizer.last)}[0]:"
+    yield f"    if not {held(resizer.resize)}(*sizes): return None"
+    yield f"    {held(resizer.last)}[0] = sizes"
+
+
 def _launching(
-    gpu: Gpu, launches: Launches, variables: dict[str, str], held: Callable[[Any], str]
+    gpu: Gpu, launches: Launches, changing: Changing, variables: dict[str, str], held: Held
 ) -> Iterator[str]:
-    lock, mapped = threading.Lock(), held([launches.addresses[array] for _, array, _ in launches.maps])
+    offsets, mapped = held(changing.offsets), held(changing.mapped)
     ask, answer, ours = map(held, gpu.context_query())
-    yield "switched = False"
-    yield f"if not {held(lock.acquire)}(False): return None"
-    yield "try:"
-    yield f"    {ask}()"
-    yield f"    if {answer}[0] != {ours}: switched = {held(gpu.enter)}()"
-    for word, array, offset in launches.pointers:
-        yield f"    {held(word)}[0] = {variables[array]}_at + {held(offset)}"
-    for index, (move, array, offset) in enumerate(launches.maps):
-        yield f"    if {variables[array]}_at != {mapped}[{index}]:"
-        yield f"        {held(move)}({variables[array]}_at + {held(offset)})"
-        yield f"        {mapped}[{index}] = {variables[array]}_at"
+    yield f"{ask}()"
+    yield f"if {answer}[0] != {ours}: switched = {held(gpu.enter)}()"
+    for number, (where, place) in enumerate(launches.places.items()):
+        start = f"{variables[place.array]}_at"
+        if where in launches.words:
+            yield f"{held(launches.words[where])}[0] = {start} + {offsets}[{number}]"
+            continue
+        index = list(launches.map_homes).index(where)
+        update = f"{held(launches.movers[where])} if {mapped}[{index}] else {held(changing.encoders[index])}"
+        yield f"if {start} != {mapped}[{index}]:"
+        yield f"    ({update})({start} + {offsets}[{number}])"
+        yield f"    {mapped}[{index}] = {start}"
     for launch in launches.launchers:
-        yield f"    {held(launch)}(current)"
-    yield "finally:"
-    yield f"    {held(lock.release)}()"
-    yield f"    if switched: {held(gpu.leave)}()"
-
-
-@lru_cache(maxsize=256)
-def _factory(body: str, values: int) -> Callable[..., Repeat]:
-    """No shape is in the text, so calls of other shapes compile nothing."""
-    parameters = ", ".join(f"_{index}" for index in range(values))
-    source = f"def make({parameters}):\n    def repeat(arrays, stream):\n        {body}\n    return repeat"
-    scope: dict[str, Any] = {}
-    exec(compile(source, "<attnc repeat>", "exec"), scope)
-    make: Callable[..., Repeat] = scope["make"]
-    return make
+        yield f"{held(launch)}(current)"

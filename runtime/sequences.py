@@ -41,7 +41,7 @@ def _lengths(call: Call, read: Read, axis: Axis, other: Any) -> Any:
             (np.diff(starts, prepend=0) < 0, "offsets must not decrease"),
             (
                 np.diff(starts, prepend=starts[0]) > most,
-                f"this kernel takes at most {most} tokens a sequence",
+                f"max_q_len allows at most {most} tokens a sequence",
             ),
         ):
             _refuse_first(call.label(axis.starts), starts, wrong, remedy)

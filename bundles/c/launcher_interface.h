@@ -76,6 +76,7 @@ typedef struct attnc_call {
     size_t table_count;
     const attnc_table *arrays; /* those with no field above, such as "out1", a program's second output */
     size_t array_count;
+    attnc_optional max_q_len; /* the most queries that a sequence has */
 } attnc_call;
 
 #endif

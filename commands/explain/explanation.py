@@ -65,7 +65,7 @@ class Explanation:
 def explain(name: str, spec: Attention | MLADecode, request: Request) -> Explanation:
     _check(spec, request)
     kernel = compile(spec, request.target)
-    entries, tables = kernel._entries, Tables(kernel._sources, request.tables)
+    entries, tables = kernel._entries, Tables(kernel._trace.sources, request.tables)
     kv_len = request.kv_len or max(request.q_len or 0, DEFAULT_LENGTH)
     q_len = request.q_len or min(spec.max_q_len or kv_len, kv_len)
     variant = _choose(entries, request.entry, q_len, kv_len)

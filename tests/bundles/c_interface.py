@@ -56,6 +56,7 @@ class Call(Structure):
         ("table_count", c_size_t),
         ("arrays", POINTER(Table)),
         ("array_count", c_size_t),
+        ("max_q_len", Number),
     )
 
 

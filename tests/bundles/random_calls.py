@@ -83,6 +83,8 @@ def random_call(random, kernel, device=0):
         "sinks": draw.array("f32", spec.q_heads) if spec.sinks else None,
         "q_scale": draw.scale(spec.q_heads) if spec.dtype == "e4m3" else None,
     }
+    if draw.maybe():
+        call["max_q_len"] = max(q_len, 1) + random.choice([0, 5])
     if spec.has_lse and draw.maybe():
         call["lse"] = draw.array("f32", *tokens[:-1], spec.q_heads, tokens[-1], dense=True)
     if spec.ragged:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from contextlib import contextmanager
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import attnc
 from attnc.compiler import cache
 from attnc.runtime import frameworks
+from attnc.runtime.driver import Gpu
 
 from . import probe_plan
 from .fake_libcuda import CLUSTERED_SMS, GLOBAL_MODE, L2_BYTES, RELAXED_MODE, SM_COUNT, FakeDriver
@@ -417,3 +419,78 @@ def test_a_repeated_call_recovers_from_a_failure_and_keeps_no_array(build, drive
     driver.launch_result = 0
     kernel(*qkv())
     assert not long_calls and alive() is None
+
+
+def ragged_decode(random):
+    batch, tokens, pages = random.randint(1, 9), random.choice([1, 1, 9, 300]), random.randint(1, 400)
+    cache = to_gpu(np.empty((random.randint(1, 5), 16, 2, 64), probe_plan.normal(1).dtype))
+    q = to_gpu(np.empty((batch * tokens, 5, 64), cache.dtype))[:, :4]
+    lengths = {"cu_seqlens_q": (batch + 1,), "kv_lens": (batch,), "page_table": (batch, pages)}
+    arguments = {name: to_gpu(np.zeros(shape, np.int32)) for name, shape in lengths.items()}
+    return (q, cache, cache), arguments | {"max_q_len": tokens, "return_lse": True}
+
+
+def dense_prefill(random):
+    sizes = {"batch": random.randint(1, 3), "tokens": random.choice([0, 1, 2, 70, 300])}
+    numbers = {"scale": random.choice([0.1, 0.2, 0.3]), "q_offset": random.randint(-5, 5)}
+    return qkv(**sizes, keys=random.choice([0, 1, 30, 31, 700])), numbers
+
+
+@pytest.mark.parametrize("plan", ["probe", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draw", [dense_prefill, ragged_decode])
+def test_a_call_of_new_sizes_launches_what_a_first_call_would(driver, framework, monkeypatch, draw, plan):
+    if plan == "probe":
+        compiled = probe_plan.compiled(workspace_bytes="256 * max(q_size1 - 1, 0)", earlier=["k_size1 > 1"])
+        monkeypatch.setattr(cache, "load_or_compile", lambda *inputs: compiled)
+    launched, launcher, memory = [], Gpu.launcher, np.empty(1 << 30, np.uint8)
+
+    def recording(gpu, function, packed):
+        grid = launcher(gpu, function, packed)[1]
+        return lambda stream: launched.append((packed.overlaps, list(grid), packed.parameters)), grid
+
+    def at_one_address(like, shape, dtype):
+        start = -memory.ctypes.data % 256 + len(shape) * 4096
+        array = np.ndarray(shape, frameworks.numpy_dtype(dtype), memory, start)
+        return to_gpu(array), memory.ctypes.data + start
+
+    monkeypatch.setattr(Gpu, "launcher", recording)
+    monkeypatch.setattr(framework, "empty", at_one_address)
+    paged = {"ragged": True, "page_size": 16} if draw is ragged_decode else {}
+    spec = attnc.Attention(q_heads=4, kv_heads=2, head_dim=64, mask=attnc.masks.causal(), **paged)
+    kernel, fresh, random = attnc.compile(spec, "sm_90a"), attnc.compile(spec, "sm_90a"), Random(0)
+    monkeypatch.setattr(fresh._executor, "_learn", lambda *call: None)
+    long_calls, run_in_full = [], kernel._executor._run_in_full
+    monkeypatch.setattr(kernel._executor, "_run_in_full", lambda *x: long_calls.append(1) or run_in_full(*x))
+    for _ in range(150):
+        arrays, arguments = draw(random)
+        seen = []
+        for each in (kernel, kernel, fresh):
+            results = each(*arrays, **arguments)
+            results = results if isinstance(results, tuple) else [results]
+            seen.append(([result.shape for result in results], launched[:]))
+            launched.clear()
+        assert seen[0] == seen[1] == seen[2]
+        if 0 in arrays[0].shape + arrays[1].shape:
+            del long_calls[-2:]  # empty arrays have no short path
+    assert len(long_calls) < 30
+
+
+def test_a_call_of_new_sizes_keeps_its_checks(build, driver):
+    kernel = build()
+    for keys in range(3, 9):
+        q, k, v = qkv(keys=keys, tokens=keys)
+        kernel(q, k, v, q_offset=keys, max_q_len=keys)
+    assert len(kernel._executor._prepared) == 3
+    for arrays, numbers, words in (
+        ((q, k, v[:, :5]), (8, 8), r"v is bf16\[2, 5, 2, 64\]"),
+        ((q[:1], k, v), (8, 8), r"k is bf16\[2, 8, 2, 64\]"),
+        ((q, k.view(np.float16), v), (8, 8), "k is f16"),
+        ((q, k, v), (2**31 - 3, 8), "overflow 32 bits"),
+        ((q, k, v), (8, 7), "max_q_len is 7, and q has 8 tokens"),
+        ((q, k, v), (8, 0), "max_q_len is 0"),
+    ):
+        with pytest.raises(attnc.Error, match=words):
+            kernel(*arrays, q_offset=numbers[0], max_q_len=numbers[1])
+    kernel(q, k, v, kv_offset=8, max_q_len=8)
+    bound = unpack(driver.launches[-1].params)
+    assert (bound.q_offset, bound.kv_offset, len(driver.launches)) == (0, 8, 7)

@@ -159,7 +159,7 @@ class FakeDriver:
         if out % 64 or address % 16 or 0 in dims or any(s % 16 for s in strides) or set(steps[:rank]) != {1}:
             return INVALID_VALUE
         self.events.append(("encode", address))
-        words = (c_uint64 * 16)(address, kind, swizzle, layout + fill, *dims, *strides, *box[:rank])
+        words = (c_uint64 * 16)(*(address, kind, swizzle, layout + fill, *dims, *strides, *box[:rank])[:16])
         ctypes.memmove(out, words, 128)
         return 0
 

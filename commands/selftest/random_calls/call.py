@@ -25,6 +25,7 @@ from .sites import Site
 CHECKED_SCORES = 1 << 20
 FEWEST_ROWS = 3
 _OPTION_OF_FIELD = {"q_heads": "heads", "head_dim": "depth", "v_head_dim": "v_depth"}
+_ALSO_OF_CALLS = ("sinks", "max_q_len")  # as well as of specs
 
 
 class Result(NamedTuple):
@@ -153,5 +154,7 @@ class Call:
         spec: Arguments = self._fields_of(kind) | functions
         if captured or self.target not in self._kernels:
             self._kernels[self.target] = compile(kind(**spec), self.target)
-        keywords = {name: value for name, value in given.items() if name not in spec or name == "sinks"}
+        keywords = {
+            name: value for name, value in given.items() if name not in spec or name in _ALSO_OF_CALLS
+        }
         return self._kernels[self.target], keywords

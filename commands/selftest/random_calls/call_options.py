@@ -249,6 +249,18 @@ def _set_splits(call: Call, count: int) -> None:
 
 
 @call_option
+def spare_queries(draw: Draw, random: Random) -> int | None:
+    """By how much the call's `max_q_len` is more than it need be."""
+    return sometimes(random, 0.3, 0, 0, 1, 1000)
+
+
+@spare_queries.applies
+def _bound_queries(call: Call, spare: int) -> None:
+    q = call.problem["q"]
+    call.arguments["max_q_len"] = max(1, *call.draw.lengths[0], q.shape[1] if q.ndim == 4 else 0) + spare
+
+
+@call_option
 def return_lse(draw: Draw, random: Random) -> bool:
     return random.random() < 0.8
 
