@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from .tape import Taped, gradients, plain
+
 TF32 = "tf32"
 E4M3 = "float8_e4m3fn"
+
+# A function's results, and the function from their gradients to those of its inputs.
+Pullback = tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]
 
 
 def _to_tf32(bits: Any) -> Any:
@@ -30,6 +36,8 @@ class NumpyArithmetic:
         return np.asarray(values, np.int64)
 
     def rounded(self, values: Any, dtype: str) -> Any:
+        if isinstance(values, Taped):
+            return values.rounded(lambda each: self.rounded(each, dtype))
         if dtype == TF32:
             return _to_tf32(values.astype(np.float32).view(np.int32)).view(np.float32).astype(np.float64)
         return values.astype(numpy_dtype(dtype)).astype(np.float64)
@@ -42,6 +50,10 @@ class NumpyArithmetic:
 
     def to_numpy(self, values: Any) -> np.ndarray:
         return np.asarray(values)
+
+    def pullback(self, function: Callable[..., list[Any]], inputs: Sequence[Any]) -> Pullback:
+        results = function(*(taped := [Taped(each) for each in inputs]))
+        return [plain(result) for result in results], lambda d_results: gradients(results, d_results, taped)
 
 
 class TorchArithmetic:
@@ -75,6 +87,11 @@ class TorchArithmetic:
 
     def to_numpy(self, values: Any) -> np.ndarray:
         return np.asarray(values.cpu().numpy())
+
+    def pullback(self, function: Callable[..., list[Any]], inputs: Sequence[Any]) -> Pullback:
+        with self.module.enable_grad():
+            results, back = self.module.func.vjp(function, *inputs)
+        return results, lambda d_results: list(back([self.wide(each) for each in d_results]))
 
 
 Arithmetic = NumpyArithmetic | TorchArithmetic

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from attnc import table
 from attnc.lang import concat, exp, inf, relu, rsqrt, sigmoid, softmax, tanh, where
 
 from .arithmetic import NumpyArithmetic
+from .tape import Taped
 
 Function = Callable[..., Any]
 PERIOD = 37  # the tables' rows, which positions wrap around
@@ -128,8 +130,8 @@ HALVE_DEPTHS = {"rotated", "rotated keys", "differential", "subtracted", "swappe
 class _Rows:
     """A table for the reference. A program's positions are a column or a row, which its rows replace."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array.astype(np.float64)
+    def __init__(self, array: Any) -> None:
+        self._array = array if isinstance(array, Taped) else array.astype(np.float64)
 
     def __getitem__(self, index: Any) -> Any:
         found = self._array[index]
@@ -179,9 +181,16 @@ class ProgramTwins:
         tables = SimpleNamespace(**{key: table(put(array)) for key, array in self.tables.items()})
         return lambda q, k, v, at: self.function(q, k, v, at, tables)
 
+    def reading(self, tables: dict[str, Any]) -> Function:
+        """Return `plain`, with other arrays for the tables."""
+        return replace(self, tables=tables).plain
+
     def plain(self, q: Any, k: Any, v: Any, at: Any, dtype: str | None) -> tuple[Any, ...]:
         """With a `dtype`, products round their operands to it."""
-        if dtype is not None:
+        if dtype is not None and isinstance(q, Taped):
+            rounding = partial(NumpyArithmetic().rounded, dtype=dtype)
+            q, k, v = (Taped(x.value, (x, rounding), products=rounding) for x in (q, k, v))
+        elif dtype is not None:
             kind = type("Rounding", (_Rounding,), {"dtype_of_products": dtype})
             q, k, v = (x.view(kind) for x in (q, k, v))
         tables = {key: array if array.ndim == 1 else _Rows(array) for key, array in self.tables.items()}

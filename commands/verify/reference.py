@@ -100,8 +100,8 @@ class _Mathematics:
             visible = np.broadcast_to(True if self.mask is None else self.mask(*place) != 0, shape)
             at = SimpleNamespace(head=head, kv_head=kv_head, query=place[2], key=place[3], scale=self.scale)
             vars(at).update(visible=visible, score=score, sink=self.sinks[head])
-            outs.append(np.asarray(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output]))
-            lses.append(np.where(visible, np.asarray(seen[-1]), -math.inf))
+            outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
+            lses.append(np.where(visible, seen[-1], -math.inf))
         out = np.stack(outs)
         is_rounded = dtype not in (None, TF32)
         return self.arithmetic.rounded(out, str(dtype)) if is_rounded else out, self._softmax(np.stack(lses))[

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,12 @@ class Twins:
 
     build: Callable[[Function], Function]
     plain: Function
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # those of floats, which have gradients
+    write: Function | None = None  # makes `plain` of them
+
+    def reading(self, tables: dict[str, Any]) -> Function:
+        """Return `plain`, with other arrays for the tables."""
+        return self.write(**tables) if self.write else self.plain
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,14 @@ def user_function(write: Function, *arrays: np.ndarray) -> Twins:
     return Twins(lambda put: write(*(table(put(array)) for array in arrays)), write(*arrays))
 
 
+def learned(build: Function, write: Function, **tables: np.ndarray) -> Twins:
+    """`build` and `write` take the tables, and return attnc's function and the plain one."""
+    return Twins(lambda put: build(*(table(put(x)) for x in tables.values())), write(**tables), tables, write)
+
+
 def additive(bias: np.ndarray) -> Twins:
     """Add a [queries, keys] array. The queries' offset must be 0."""
-    return Twins(lambda put: scores.bias(put(bias)), lambda s, b, h, i, j: s + bias[i, j])
+    return learned(scores.bias, lambda bias: lambda s, b, h, i, j: s + bias[i, j], bias=bias)
 
 
 def window(left: int | None, right: int | None) -> Twins:
@@ -148,31 +159,33 @@ def _user_local_indices(at: Extents) -> Twins:
 
 def _alibi(at: Extents) -> Twins:
     slopes = np.exp2(-2 - 6 * np.arange(at.heads, dtype=np.float32) / at.heads)
-    return Twins(lambda put: scores.alibi(put(slopes)), lambda s, b, h, i, j: s - slopes[h] * np.abs(i - j))
+    return learned(
+        scores.alibi, lambda slopes: lambda s, b, h, i, j: s - slopes[h] * np.abs(i - j), slopes=slopes
+    )
 
 
 def _bias(at: Extents) -> Twins:
-    bias = at.normal(at.batch, at.heads, at.queries, at.keys)
-    return Twins(
-        lambda put: scores.bias(put(bias)),
-        lambda s, b, h, i, j: s + bias[b, h, at.row(b, i), at.column(b, j)],
-    )
+    def write(bias: Any) -> Function:
+        return lambda s, b, h, i, j: s + bias[b, h, at.row(b, i), at.column(b, j)]
+
+    return learned(scores.bias, write, bias=at.normal(at.batch, at.heads, at.queries, at.keys))
 
 
 def _relative(at: Extents) -> Twins:
-    logits = 2 * at.normal(at.heads, 50)
+    def write(logits: Any) -> Function:
+        return lambda s, b, h, i, j: (
+            s + np.where((j <= i) & (i - j < 50), logits[h, np.clip(i - j, 0, 49)], 0)
+        )
 
-    def plain(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
-        return s + np.where((j <= i) & (i - j < 50), logits[h, np.clip(i - j, 0, 49)], 0)
-
-    return Twins(lambda put: scores.relative(put(logits)), plain)
+    return learned(scores.relative, write, logits=2 * at.normal(at.heads, 50))
 
 
 def _user_temperature(at: Extents) -> Twins:
-    gains, per_key = 1 + at.normal(at.batch, at.heads) / 4, at.normal(at.positions).astype(np.float16)
-    return user_function(
-        lambda gains, per_key: lambda s, b, h, i, j: s * gains[b, h] + per_key[j], gains, per_key
-    )
+    def write(temperatures: Any, per_key: Any) -> Function:
+        return lambda s, b, h, i, j: s * temperatures[b, h] + per_key[j]
+
+    temperatures, per_key = 1 + at.normal(at.batch, at.heads) / 4, at.normal(at.positions).astype(np.float16)
+    return learned(write, write, temperatures=temperatures, per_key=per_key)
 
 
 def _ufuncs(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:

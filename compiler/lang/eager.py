@@ -87,6 +87,8 @@ def concat(parts: Sequence[Any], axis: int = -1) -> Any:
 def softmax(scores: Any, sink: Any = None) -> Any:
     """Normalize the last axis. As in a kernel, a row with nothing visible gives zeros."""
     module, (scores, sink) = _together(scores, -math.inf if sink is None else sink)
+    if not scores.shape[-1]:
+        return scores
     largest = maximum(module.amax(scores, -1)[..., None], sink)
     largest = where(largest == -math.inf, 0.0, largest)
     weights = exp(scores - largest)

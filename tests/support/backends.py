@@ -8,17 +8,26 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc import _attention
 from attnc._targets import best_target
 from attnc.commands.verify.accuracy import judge
 from attnc.commands.verify.arithmetic import numpy_dtype
 from attnc.commands.verify.arrays import TorchArrays
-from attnc.commands.verify.scenario import expected_for, placed
+from attnc.commands.verify.gradient_accuracy import by_name, judge_gradients
+from attnc.commands.verify.gradients import (
+    count_softmaxes,
+    expected_gradients,
+    random_gradients,
+    with_named_tables,
+)
+from attnc.commands.verify.scenario import Scenario, expected_for, placed
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import LONG_NAMES
 from attnc.runtime.simulation import simulating
 
 GUARD_ELEMENTS = 4096
 GUARD_VALUE = 77.0
+COMPILED_IN = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache", "block_size")
 
 on_sm_80 = pytest.mark.parametrize(
     "backend", ["sm_80", pytest.param("gpu-sm_80", marks=pytest.mark.gpu)], indirect=True
@@ -57,9 +66,8 @@ class Backend:
             if kernel is None:
                 one_call = attnc.mla_decode if latent else attnc.attention
                 return one_call(*arrays, **rest, **options, **self.options)
-            compiled_in = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache")
             return kernel(
-                *arrays, **{name: rest[name] for name in rest if name not in compiled_in}, **options
+                *arrays, **{name: rest[name] for name in rest if name not in COMPILED_IN}, **options
             )
 
     def surroundings(self):
@@ -97,6 +105,38 @@ class Backend:
         for number, out in enumerate(outs):
             assert_right(expected_for(arguments, output=number), out)
         return outs
+
+    def check_gradients(self, scenario, kernel=None, wanted=None, through_lse=False, d_outs=None, **options):
+        """Compare each gradient with float64, and return them by name. It takes a scenario or its arguments.
+
+        Floating tables are given by name, so a `kernel` needs the functions of `with_named_tables`. `options`
+        are for the backward call alone.
+        """
+        __tracebackhide__ = True
+        arguments = scenario.arguments() if isinstance(scenario, Scenario) else scenario
+        given = with_named_tables(arguments, self.put)
+        has_lse = count_softmaxes(arguments) == 1
+        results = self.call(given, kernel, return_lse=has_lse)
+        results = results if isinstance(results, tuple) else (results,)
+        outs, lse = (results[:-1], results[-1]) if has_lse else (results, None)
+        drawn = random_gradients([self.get(each) for each in results], arguments["q"])
+        d_outs, d_lse = d_outs or drawn[: len(outs)], drawn[-1] if has_lse and through_lse else None
+
+        arrays = [given.pop(name) for name in "qkv"]
+        d_out, out = (each if len(each) > 1 else each[0] for each in (tuple(map(self.put, d_outs)), outs))
+        options |= {"wanted": wanted, "d_lse": None if d_lse is None else self.put(d_lse)}
+        with self.surroundings():
+            if kernel is None:
+                found = _attention.attention_backward(
+                    d_out, *arrays, out, lse, **given, **options, **self.options
+                )
+            else:
+                given = {name: given[name] for name in given if name not in COMPILED_IN}
+                found = kernel.backward(d_out, *arrays, out, lse, **given, **options)
+        found = {name: self.get(gradient) for name, gradient in by_name(found).items()}
+        verdict = judge_gradients(expected_gradients(arguments, d_outs, d_lse), found, wanted)
+        assert verdict.passed, str(verdict)
+        return found
 
     def merge(self, outs, lses, sinks=None, **options):
         """Take this back end's arrays, and return NumPy's."""
