@@ -18,6 +18,7 @@ from attnc.bundles.folder import MANIFEST
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import dtype_name
 from attnc.errors import ArgumentError, DeviceError
+from attnc.kernels.signatures import output_name
 from attnc.runtime.arrays import HOST, numpy_dtype
 from attnc.runtime.driver import open_gpu
 
@@ -50,12 +51,8 @@ def run(
     arrays = _read_all([Path(name) for name in inputs], destination)
     kernel, number, target = _open(source, _parse_device(device), target)
     arguments = _arguments(kernel, arrays)
-    if number == HOST:
-        results = kernel(**arguments, return_lse=lse)
-        results = results if lse else (results,)
-    else:
-        results = _run_on_gpu(kernel, number, arguments, lse)
-    named = dict(zip(("out", "lse"), results))
+    results = _call(kernel, arguments, lse) if number == HOST else _run_on_gpu(kernel, number, arguments, lse)
+    named = dict(zip([*map(output_name, range(len(results) - lse)), "lse"], results))
     array_files.write(destination, named)
     written = ", ".join(f"{name} {list(array.shape)}" for name, array in named.items())
     place = "in the simulator" if number == HOST else f"on cuda:{number} ({open_gpu(number).name})"
@@ -176,6 +173,11 @@ def _converted(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     return result
 
 
+def _call(kernel: Any, arguments: dict[str, Any], lse: bool) -> list[Any]:
+    results = kernel(**arguments, return_lse=lse)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
 def _run_on_gpu(kernel: Any, number: int, arguments: dict[str, Any], lse: bool) -> list[np.ndarray]:
     memory = GpuMemory(number)
 
@@ -186,5 +188,4 @@ def _run_on_gpu(kernel: Any, number: int, arguments: dict[str, Any], lse: bool) 
 
     # One call can afford to check its lengths and indices, as a simulated one does.
     os.environ.setdefault("ATTNC_CHECK", "1")
-    results = kernel(**put(arguments), return_lse=lse)
-    return [result.to_numpy() for result in (results if lse else (results,))]
+    return [result.to_numpy() for result in _call(kernel, put(arguments), lse)]

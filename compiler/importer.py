@@ -137,7 +137,7 @@ def _import_node(problem: Problem, node: Node, args: list[Val]) -> Val:
         case "slice":
             return tile.Slice.emit(type_, *args, **attrs)
         case "concat":
-            return tile.Concat.emit(type_, *args)
+            return tile.concat(args) if len(args) > 1 else tile.Concat.emit(type_, *args)
         case "contract":
             return attn.Contract.emit(type_, *args, **attrs)
         case "mix":

@@ -140,13 +140,14 @@ class Slice(Op):
 
 @dialect.op("concat", pure=True)
 class Concat(Op):
-    """The columns of each part in turn."""
+    """The columns of `left`, then those of `right`. IRDL would give variadic operands one type."""
 
-    parts = operand(TILE, "variadic")
+    left = operand(TILE)
+    right = operand(TILE, "optional")
     value = result(TILE)
 
     def verify(self) -> None:
-        columns = sum(shape_of(part.type)[1] for part in self.parts)
+        columns = sum(shape_of(part.type)[1] for part in self.op.operands)
         self.require(columns == shape_of(self.value.type)[1], f"the result must have {columns} columns")
 
 
@@ -374,8 +375,11 @@ def columns(source: Val, wanted: range) -> Val:
 
 
 def concat(parts: list[Val]) -> Val:
-    shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
-    return parts[0] if len(parts) == 1 else Concat.emit(tile_type(shape, parts[0].element), *parts)
+    if len(parts) == 1:
+        return parts[0]
+    left, right = concat(parts[: len(parts) // 2]), concat(parts[len(parts) // 2 :])
+    rows = right.shape[0] if left.shape[0] == 1 else left.shape[0]
+    return Concat.emit(tile_type((rows, left.shape[1] + right.shape[1]), left.element), left, right)
 
 
 def store(array: str, value: Val, valid: Any, indices: list[Any], **options: Any) -> None:

@@ -104,9 +104,10 @@ class _Attention(Evaluation):
         return values if self._dtype == TF32 else self._multiplied(values)
 
 
-def expected_of(job: Job, inputs: Inputs) -> Expected:
+def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
+    """`number` picks one of the program's outputs."""
     problem, work = job.problem, inputs.work
-    output = problem.outputs[0].value
+    output = problem.outputs[number].value
     multiplied = next((node.attrs["rounded"] for node in problem.nodes if "rounded" in node.attrs), "f32")
     dtype = E4M3 if job.default.fp8_mma else TF32 if multiplied == "f32" else LONG_NAMES[multiplied]
     lengths, group = work.lengths, problem.q_heads // problem.kv_heads

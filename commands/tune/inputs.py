@@ -60,11 +60,9 @@ class Inputs:
         placed = {name: replace(source, array=arrays.put(source.array)) for name, source in sources.items()}
         self.trace = replace(job.trace, sources=placed)
 
-    def poisoned_out(self) -> Any:
-        output = self._job.problem.outputs[0]
-        return self._arrays.full(
-            (*self.arguments["q"].shape[:-1], output.value.columns), np.nan, output.stored
-        )
+    def poisoned_outs(self) -> tuple[Any, ...]:
+        rows, outputs = self.arguments["q"].shape[:-1], self._job.problem.outputs[: len(self.trace.outputs)]
+        return tuple(self._arrays.full((*rows, each.value.columns), np.nan, each.stored) for each in outputs)
 
     def operands(self, sequence: int, rows: np.ndarray, kv_head: int, heads: slice) -> dict[str, np.ndarray]:
         """Return in float64 some rows of `heads` as [heads, rows, depth], and their keys as [keys, depth]."""

@@ -35,8 +35,8 @@ class Destination:
         self.place = [tokens.batch, tokens.start + rows.token, rows.head]
 
     def _stored(self, program: Program, output: attn.Output, value: Val) -> Val:
-        """A sum, and what is linear in one, is already zero in the padding."""
-        is_zero = any(state.result == output.value and state.rule is SUM for state in program.sums)
+        """A sum is already zero in the padding. A factor of it may be NaN there."""
+        is_zero = any(state.op.result == output.value and state.rule is SUM for state in program.sums)
         padded = value if is_zero and not output.padding else select(self.is_inside, value, output.padding)
         return padded.to(scalar(output.stored))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate
 
 from mlir import ir
 from mlir.dialects import nvvm
@@ -198,7 +197,7 @@ def _slice(thread: Thread, piece: tile.Slice) -> None:
 
 @lowers(tile.Concat)
 def _concat(thread: Thread, concat: tile.Concat) -> None:
-    _rearrange(thread, concat.op, [0, *accumulate(shape_of(part.type)[1] for part in concat.parts)])
+    _rearrange(thread, concat.op, [0, shape_of(concat.left.type)[1]])
 
 
 def _rearrange(thread: Thread, op: ir.Operation, starts: list[int]) -> None:

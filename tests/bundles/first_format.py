@@ -14,8 +14,8 @@ FOLDER = Path(__file__).with_name("format_1")
 BIAS = np.random.default_rng(0).standard_normal((4, 7), np.float32)
 
 
-def unpack(destination, archive_name="bundle", name="format_1"):
-    with tarfile.open(FOLDER / f"{archive_name}.tar.xz") as archive:
+def unpack(destination, archive_name="bundle", name="format_1", folder=FOLDER):
+    with tarfile.open(folder / f"{archive_name}.tar.xz") as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             (destination / member.name).parent.mkdir(parents=True, exist_ok=True)
             (destination / member.name).write_bytes(archive.extractfile(member).read())

@@ -14,11 +14,13 @@ import pytest
 
 import attnc
 from attnc.commands.cli import main
+from attnc.dtypes import dtype_name
 from attnc.kernels.latent import FORMATS
 from attnc.lang import where
 from attnc.runtime.plan import Launch, Plan, Scalar
 
-from . import c_programs
+from ..support.backends import assert_right
+from . import c_programs, second_format
 from .c_interface import (
     BAD_ARGUMENT,
     DRIVER_ERROR,
@@ -243,6 +245,27 @@ def test_example_gives_the_bits_of_python_on_a_simulated_gpu(gpus, example):
     assert status == 0 and len(functions) >= 3
     for _, kernel, arguments, out in c_programs.example_calls(folder):
         assert kernel(**arguments).tobytes() == out.tobytes()
+
+
+def test_a_program_reads_its_own_array_and_writes_two_outputs(gpus, tmp_path):
+    attnc.load(second_format.unpack(tmp_path)).save(tmp_path / "current")  # under today's launcher
+    both, (arguments, expected) = opened(gpus, tmp_path / "current", "small H100"), second_format.call()
+    outs = np.full_like(arguments["q"], np.nan), np.full((2, 2, 4, 1), np.nan, np.float32)
+
+    def mapped(array):
+        gpus.allocations[array.ctypes.data] = array.nbytes
+        return Ghost(dtype_name(array.dtype), array.shape, array.ctypes.data)
+
+    gpus.simulates, given = True, c_programs.moved(arguments, mapped)
+    with pytest.raises(Refused, match='array "out1"'):
+        from_c(both, given | {"out": mapped(outs[0])})
+    call = c_call(given | {"out": tuple(map(mapped, outs))})
+    workspace = np.full(both.launcher.workspace_bytes(both.handle, call), 255, np.uint8)
+    both.launcher.launch(both.handle, call, mapped(workspace).address, workspace.nbytes)
+    gpus.allocations.clear()
+    assert gpus.events()
+    for right, out in zip(expected, outs):
+        assert_right(right, out)
 
 
 def test_run_command_uses_a_gpu(gpus, example, tmp_path, capsys, monkeypatch):

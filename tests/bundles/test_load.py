@@ -12,7 +12,7 @@ from attnc.runtime.simulation import simulating
 
 from ..support.backends import Simulator, assert_right, assert_same_bits
 from ..support.inputs import dense, latent
-from . import first_format
+from . import first_format, second_format
 from .c_programs import HERE, moved, run
 from .probes import build_probes
 
@@ -23,6 +23,23 @@ def test_format_1_gives_the_right_result(backend, bundle):
     with backend.surroundings():
         results = kernel(**moved(arguments, backend.put), return_lse=True, num_splits=2)
     assert_right(expected, *map(backend.get, results))
+
+
+def test_format_1_refuses_the_partials_that_lack_v_scale(bundle):
+    with pytest.raises(attnc.Error, match="partials lack v_scale.*build it again"):
+        attnc.load(bundle)(**first_format.call()[0], num_splits=2, return_partials=True)
+
+
+@pytest.mark.parametrize("stored", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_format_2_reads_a_programs_array_and_writes_both_outputs(backend, tmp_path, stored):
+    if stored and backend.target not in second_format.TARGETS:
+        pytest.skip("the stored bundle has no code for this target")
+    folder = second_format.unpack(tmp_path) if stored else second_format.build(tmp_path, [backend.target])
+    arguments, expected = second_format.call()
+    with backend.surroundings():
+        outs = attnc.load(folder)(**moved(arguments, backend.put))
+    for right, out in zip(expected, outs, strict=True):
+        assert_right(right, backend.get(out))
 
 
 def test_pair_kernel_of_the_first_release_runs_with_a_warning(tmp_path):

@@ -14,7 +14,7 @@ from attnc.commands.verify.scenario import expected_for
 
 from ..support.backends import assert_right
 from ..support.inputs import dense, latent
-from . import first_format
+from . import first_format, second_format
 
 ARGUMENTS, EXPECTED = first_format.call()
 ARRAYS = {name: np.asarray(value) for name, value in ARGUMENTS.items() if name != "tables"}
@@ -29,6 +29,16 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 def run(kernel, *words):
     return main(["run", str(kernel), "--device", "simulator", "--target", "sm_90a", *words])
+
+
+def test_each_output_of_a_program_is_written(tmp_path, capsys):
+    arguments, expected = second_format.call()
+    np.savez("in.npz", **{"tables.gates": arguments.pop("tables")["gates"]}, **arguments)
+    assert run(second_format.unpack(tmp_path), "in.npz", "-o", "out.safetensors", "--lse") == 0
+    assert "out [2, 2, 4, 64], out1 [2, 2, 4, 1], lse [2, 4, 2]" in capsys.readouterr().out
+    results = array_files.read(Path("out.safetensors"))
+    assert_right(expected[0], results["out"], results["lse"])
+    assert_right(expected[1], results["out1"])
 
 
 def test_spec_runs_where_it_is_told(backend, capsys):

@@ -17,6 +17,7 @@ from attnc.commands.explain.structure import structure_of
 from attnc.errors import CompileError
 
 from ..compiler.baselines import HOPPER, with_role
+from ..tune.jobs import SPECS as TUNED_SPECS
 from .entries import causal, inputs_of
 
 SPECS = """
@@ -206,3 +207,10 @@ def test_the_script_runs_in_a_browser(page_with_markup_in_every_name, tmp_path):
     assert all(int(given["width"]) > 0 for tag, given in page.tags if tag == "canvas")
     assert [given["aria-pressed"] for tag, given in page.tags if tag == "button"][:2] == ["true", "false"]
     assert ("span", {"class": "op"}) in page.tags
+
+
+def test_a_program_with_a_table_and_two_outputs(run, tmp_path):
+    text = run(f"{TUNED_SPECS}:two_outputs", "--target", "sm_90a", "--html")
+    assert "weights" in text and "cycles" in text
+    (page,) = tmp_path.glob("*.html")
+    assert "totals" in " ".join(Page(page.read_text()).texts)

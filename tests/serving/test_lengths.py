@@ -117,7 +117,7 @@ def test_lengths_without_the_new_tokens(backend, ragged):
 
 def test_lengths_without_the_new_tokens_are_checked():
     arguments = sequences([3], [32], page_size=16)
-    with pytest.raises(attnc.Error, match="kv_lens and cache_lens were both given"):
+    with pytest.raises(attnc.Error, match="kv_lens was given, but so was cache_lens"):
         attnc.attention(**arguments, cache_lens=[29], target="sm_90a")
     held = arguments["page_table"].shape[1] * 16
     del arguments["kv_lens"]

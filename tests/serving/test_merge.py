@@ -118,3 +118,8 @@ def test_partials_of_a_ragged_prefill(backend):
 @on_sm_80
 def test_partials_and_merge_on_sm_80(backend):
     check_partials(backend, decode([520, 0, 1], q_len=2), 3)
+
+
+@pytest.mark.parametrize("program", [None, pytest.param("gated", marks=pytest.mark.slow)])
+def test_partials_hold_v_scale_and_a_programs_factors(backend, program):
+    check_partials(backend, decode([300, 70], fp8_scales="head", program=program), 3)

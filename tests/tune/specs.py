@@ -3,16 +3,22 @@
 import numpy as np
 
 import attnc
-from attnc.lang import log, program, sigmoid, tanh, where
+from attnc.lang import inf, log, program, sigmoid, softmax, tanh, where
 
 _SMALL = {"q_heads": 4, "kv_heads": 2, "head_dim": 64}
 _ids = attnc.table(name="ids", dtype="int32", ndim=1)
 _slopes = np.array([0.5, 0.1, 0.02, 0.004], np.float32)
+_gates = attnc.table(np.linspace(-2, 2, 256, dtype=np.float32).reshape(4, 64))
 
 
 @program
 def _sigmoid_attention(q, k, v, at):
     return where(at.visible, sigmoid((q @ k.T) * at.scale - log(at.kv_len)), 0.0) @ v
+
+
+def _gated_and_largest(q, k, v, at):
+    scores = where(at.visible, (q @ k.T) * at.scale, -inf)
+    return (softmax(scores) @ v) * sigmoid(_gates[at.head]), scores.max(-1, keepdims=True)
 
 
 causal = attnc.Attention(**_SMALL, mask=attnc.masks.causal())
@@ -27,6 +33,7 @@ documents = attnc.Attention(
     score=lambda s, b, h, q_idx, kv_idx: 5 * tanh(s / 5),
 )
 no_softmax = attnc.Attention(**_SMALL, mask=attnc.masks.causal(), program=_sigmoid_attention)
+two_outputs = attnc.Attention(**_SMALL, mask=attnc.masks.causal(), program=_gated_and_largest)
 invariant = attnc.Attention(**_SMALL, max_q_len=1, batch_invariant=True)
 tf32 = attnc.Attention(**_SMALL, dtype="f32", mask=attnc.masks.sliding_window(40))
 latent = attnc.MLADecode(heads=16)

@@ -45,7 +45,7 @@ def test_the_graphs_reference_agrees_with_the_plain_one(name, tmp_path):
     assert 0.6 * plain_error < error < 1.4 * plain_error  # they round at slightly different places
 
 
-KINDS = [*PLAIN, "invariant", "no_softmax"]
+KINDS = [*PLAIN, "invariant", "no_softmax", "two_outputs"]
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,10 @@ def causal():
 
 
 def fault_after(spoil, trials, monkeypatch):
-    out, lse = trials._default_out.copy(), trials._expected.lse.reshape(2, -1, 4).swapaxes(1, 2).astype("f4")
-    spoil(out, lse)
-    monkeypatch.setattr(trials, "_run", lambda schedule: (out, lse))
+    outs = [out.copy() for out in trials._default_outs]
+    lse = trials._expected[0].lse.reshape(2, -1, 4).swapaxes(1, 2).astype("f4")
+    spoil(outs[-1], lse)
+    monkeypatch.setattr(trials, "_run", lambda schedule: (outs, lse))
     return trials.fault_of(trials._job.default)
 
 
@@ -89,12 +90,21 @@ def test_a_wrong_result_is_found(causal, monkeypatch):
     assert "lse is wrong in 1 of" in fault_after(one_lse, causal, monkeypatch)
 
 
+def test_every_output_is_checked(monkeypatch):
+    def one_maximum(largest, lse):
+        largest[1, 140, 3] += 0.2
+
+    trials = Trials(request("two_outputs", kv_lens=(150, 90), q_len=150), None)
+    assert fault_after(lambda out, lse: None, trials, monkeypatch) is None
+    assert "out is wrong in 1 of" in fault_after(one_maximum, trials, monkeypatch)
+
+
 @pytest.mark.parametrize("value", [0, np.nan])
 def test_a_lost_row_outside_the_sample_is_found(causal, monkeypatch, value):
-    out = causal._default_out.copy()
+    out = causal._default_outs[0].copy()
     out[1, 77, 2] = value
-    monkeypatch.setattr(causal, "_expected", causal._expected.only(causal._expected.tokens != 77))
-    monkeypatch.setattr(causal, "_run", lambda schedule: (out, None))
+    monkeypatch.setattr(causal, "_expected", [each.only(each.tokens != 77) for each in causal._expected])
+    monkeypatch.setattr(causal, "_run", lambda schedule: ([out], None))
     assert "far from the default" in causal.fault_of(causal._job.default)
 
 
