@@ -8,6 +8,7 @@ from typing import Any
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
+from ._backward import Gradients
 from ._entries import Entries
 from ._kernel import Kernel
 from ._recall import Form, Recall
@@ -89,6 +90,36 @@ def attention(
         workspace=workspace,
         stream=stream,
     )
+
+
+@untraced
+def attention_backward(
+    d_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    d_lse: Any = None,
+    *,
+    mask: Callable[..., Any] | None = None,
+    score: Callable[..., Any] | None = None,
+    program: Callable[..., Any] | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = False,
+    out_dtype: Any = None,
+    target: str | None = None,
+    **arguments: Any,
+) -> Gradients:
+    """`Kernel.backward` for a call of `attention`."""
+    given = (arguments.get(name) is not None for name in ("cu_seqlens_q", "page_table", "sinks"))
+    form = _form_of(q, k, v, (*given, False, out_dtype, target))
+    fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
+    form = _recall.new_form(None, fields, form.target)
+    kernel: Kernel[Entries] = _recall.kernel_for(
+        form, arguments.get("tables"), mask=mask, score=score, program=program
+    )
+    return kernel.backward(d_out, q, k, v, out, lse, d_lse, **arguments)
 
 
 def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:

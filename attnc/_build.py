@@ -18,13 +18,14 @@ from attnc.bundles import c_source, folder, manifest
 from attnc.bundles.c_text import prefix
 from attnc.bundles.contents import Build, Bundle
 from attnc.compiler import cache
+from attnc.compiler.cache import compiling
 from attnc.compiler.compiled import Compiled
 from attnc.compiler.graph import Node, in_order
 from attnc.compiler.lang.lines import diagnostic
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.targets import find_target
 
-from ._entries import Entries, EntrySet, Inputs, compiling
+from ._entries import Entries, EntrySet, Inputs
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from .errors import ArgumentError, CompileError, Error

@@ -10,6 +10,7 @@ from itertools import product
 
 from attnc.bundles.contents import Build, StoredEntry
 from attnc.compiler import cache
+from attnc.compiler.cache import compiling
 from attnc.compiler.compiled import Compiled
 from attnc.compiler.graph import QUERIES, Node, Output, Problem
 from attnc.compiler.lang.streaming import is_mergeable
@@ -32,10 +33,11 @@ from attnc.runtime.choice import Choice, Situation
 from attnc.runtime.entry import Architecture, Entry
 from attnc.runtime.executor import Executor
 from attnc.runtime.formulas import Names
-from attnc.runtime.locks import ForkSafeLock, lazy_property
+from attnc.runtime.locks import lazy_property
 from attnc.runtime.signature import Signature
 from attnc.tunings import store as tuned
 
+from ._backward import BackwardEntries, check_differentiable
 from ._spec import Attention, output_dtype
 from .errors import ArgumentError
 
@@ -44,9 +46,6 @@ Inputs = tuple[Problem, Target, Schedule]  # what the pipeline takes to compile 
 _TYPICAL_LENGTH, _TYPICAL_BATCH, _TYPICAL_SM_COUNT = 8192, 256, 148
 _LARGE_COUNTS = (2**11, 2**13, 2**20)
 _BATCHES, _KV_LENS = (1, 4, 32, 256, 2**16), (1, 2**7, 2**9, *_LARGE_COUNTS, 2**30)
-
-# The compiler's passes are Python on one MLIR library, so compiling two kernels at once gains nothing.
-compiling = ForkSafeLock()
 
 
 class EntrySet(Mapping[str, Compiled]):
@@ -70,6 +69,10 @@ class EntrySet(Mapping[str, Compiled]):
     @abstractmethod
     def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
         """Return all that a bundle keeps for each target."""
+
+    def backward(self, names: frozenset[str]) -> BackwardEntries:
+        """Return the entries for the gradients of the inputs with these names."""
+        raise ArgumentError("this kernel has no backward pass; compile it with backward=True")
 
     @abstractmethod
     def _runnable_for(self, call: Call, names: Names) -> Entry: ...
@@ -120,6 +123,24 @@ class Entries(EntrySet):
         )
         self.rules = {flag: rules[flag] for flag in Variant._fields}
         self._choice = Choice(list(self.rules.values()))
+        self._backward: dict[frozenset[str], BackwardEntries] | None = {} if spec.backward else None
+        self._deterministic = spec.deterministic
+        self._sources = {name: replace(source, array=None) for name, source in trace.sources.items()}
+        if spec.backward:
+            check_differentiable(self._problem)
+
+    @property
+    def _problem(self) -> Problem:
+        return Problem(self._outputs, self.signature.axes["query"], self.signature.axes["key"])
+
+    def backward(self, names: frozenset[str]) -> BackwardEntries:
+        if self._backward is None:
+            return super().backward(names)
+        if names not in self._backward:
+            self._backward[names] = BackwardEntries(
+                self._problem, self.signature, self._sources, names, self._target, self._deterministic
+            )
+        return self._backward[names]
 
     def choose(self, situation: Situation) -> Variant:
         return Variant(*self._choice.flags(situation._asdict()))
@@ -247,7 +268,7 @@ def _outputs(spec: Attention, trace: Trace) -> tuple[Output, ...]:
     ]
     if not _why_no_lse(trace):
         lse = Node("lse", trace.softmaxes, "f32", (QUERIES, 1), line=trace.softmaxes[0].line)
-        outputs.append(Output("lse", lse, "f32", heads_first=True, padding=-math.inf))
+        outputs.append(Output("lse", lse, "f32", heads_first=True, padding=-math.inf, optional=True))
     return tuple(outputs)
 
 

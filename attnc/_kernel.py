@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, overload
 
@@ -18,6 +19,7 @@ from attnc.runtime.frameworks import FRAMEWORKS
 from attnc.runtime.packing import PackedLaunch
 
 from ._arguments import Captured, sort_arguments
+from ._backward import Gradients, as_gradients, checked_names, given_arrays, gradient_arrays
 from ._entries import Entries, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
@@ -87,12 +89,10 @@ class _KernelBase(Generic[_Entries]):
         kernel._sources = {**self._sources, **{name: Captured(array) for name, array in arrays.items()}}
         return kernel
 
-    def _check_keywords(self, arguments: Mapping[str, Any]) -> None:
-        known = signature(type(self).__call__).parameters
+    def _check_keywords(self, arguments: Mapping[str, Any], method: str = "workspace_bytes") -> None:
+        known = _keywords(type(self).__call__)
         if unknown := sorted(arguments.keys() - known.keys()):
-            raise ArgumentError(
-                f"workspace_bytes got {unknown[0]}=; give only the arguments of the kernel's call"
-            )
+            raise ArgumentError(f"{method} got {unknown[0]}=; give only the arguments of the kernel's call")
 
     def _inspect(self, call: Call, read: Read) -> None:
         from ._inspection import inspect  # imports NumPy, which a plain call on a GPU does not need
@@ -140,6 +140,30 @@ class Kernel(_KernelBase[_Entries]):
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results
+
+    @untraced
+    def backward(
+        self,
+        d_out: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        d_lse: Any = None,
+        *,
+        wanted: Collection[str] | None = None,
+        stream: Any = None,
+        **arguments: Any,
+    ) -> Gradients:
+        """Return the gradients of the inputs, or of those `wanted`. `arguments` are the forward call's."""
+        self._check_keywords(arguments, "backward")
+        known = gradient_arrays(self._entries.signature, self._trace.sources)
+        entries = self._entries.backward(names := checked_names(wanted, known))
+        arrays, numbers = sort_arguments(self._sources, q, k, v, **arguments)
+        arrays |= given_arrays(d_out, out, lse, d_lse)
+        results = entries.executor.run(arrays, numbers, stream, self._inspect)
+        return as_gradients(entries.signature, results, known, names)
 
     def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
@@ -205,6 +229,11 @@ class MLAKernel(_KernelBase[_Entries]):
         }
         # A workspace's size does not depend on the scale.
         return sort_arguments(self._sources, q, kv_cache, None, **cache, **{"scale": 1.0, **others})
+
+
+@lru_cache
+def _keywords(call: Callable[..., Any]) -> Mapping[str, Any]:
+    return signature(call).parameters
 
 
 def _with_partials(results: tuple[Any, ...]) -> tuple[Any, ...]:

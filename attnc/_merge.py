@@ -15,7 +15,6 @@ from attnc.runtime.executor import Executor
 from attnc.runtime.frameworks import FRAMEWORKS, describe, stream_handle
 
 from ._arguments import listed
-from ._entries import compiling
 from ._spec import DEPTH_MULTIPLE, LARGEST_DEPTH, checked_out_dtype
 from ._targets import target_for
 from ._untraced import untraced
@@ -92,7 +91,7 @@ def _executor(problem: MergeProblem, ragged: bool, target: Target) -> Executor:
 
     @remembered
     def entry() -> Entry:
-        with compiling:
+        with cache.compiling:
             compiled = cache.load_or_compile_merge(problem, target)
         return Entry(compiled.ptx, compiled.cubin, compiled.plan, signature, target)
 

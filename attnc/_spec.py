@@ -41,6 +41,8 @@ class Attention:
     sinks: bool = False
     batch_invariant: bool = False
     program: Callable[..., Any] | None = None
+    backward: bool = False
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
@@ -52,7 +54,7 @@ class Attention:
             )
         self._check_types()
         self._check_depths()
-        for name in ("ragged", "sinks", "batch_invariant"):
+        for name in ("ragged", "sinks", "batch_invariant", "backward", "deterministic"):
             value = getattr(self, name)
             if not (isinstance(value, int) or type(value).__name__ == "bool") or value not in (0, 1):
                 raise ArgumentError(f"{name} is a {type(value).__name__}; give True or False")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from attnc.errors import CompileError, Error
 from attnc.runtime import plan
+from attnc.runtime.locks import ForkSafeLock
 
 from .cache_files import cache_folder, read, write
 from .compiled import Compiled, Report
@@ -25,9 +26,12 @@ from .startup import numpy_deferred, without_collection
 from .targets import Target
 
 if TYPE_CHECKING:
+    from .chain import Chain
     from .schedule import Schedule
 
 _COMPILER_PACKAGES = ("compiler", "dialects", "passes")
+# The passes are Python on one MLIR library, so compiling two kernels at once gains nothing.
+compiling = ForkSafeLock()
 
 
 @cache
@@ -44,9 +48,11 @@ def compiler_digest() -> str:
 
 
 def cache_key(problem: Problem, target: Target, schedule: Schedule) -> str:
-    outputs = [{**vars(output), "value": None} for output in problem.outputs]
-    mathematics = fingerprint(*(output.value for output in problem.outputs))
-    return _key(mathematics, outputs, asdict(replace(problem, outputs=())), asdict(target), asdict(schedule))
+    written = [
+        {**vars(each), "value": None, "indices": None} for each in (*problem.outputs, *problem.scatters)
+    ]
+    others = asdict(replace(problem, outputs=(), scatters=()))
+    return _key(fingerprint(*problem.roots), written, others, asdict(target), asdict(schedule))
 
 
 def _key(*inputs: object) -> str:
@@ -100,6 +106,16 @@ def _load_or_store(key: str, build: Callable[[], Compiled]) -> Compiled:
 def load_or_compile(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
     key = cache_key(problem, target, schedule)
     return _load_or_store(key, lambda: import_pipeline().compile_problem(problem, target, schedule))
+
+
+def load_or_compile_chain(chain: Chain, target: Target) -> Compiled:
+    stages = [[stage.name, cache_key(stage.problem, target, stage.schedule)] for stage in chain.stages]
+    fills = [
+        [[repr(replace(fill, factor=None)), fill.factor and fingerprint(fill.factor)] for fill in each]
+        for each in (chain.before, chain.after)
+    ]
+    key = _key(stages, fills, repr(chain.scratch), asdict(target))
+    return _load_or_store(key, lambda: import_pipeline().compile_chain(chain, target))
 
 
 def load_or_compile_merge(problem: MergeProblem, target: Target) -> Compiled:

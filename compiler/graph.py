@@ -10,10 +10,12 @@
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |
 | operand | | array, stored, block | f32, (QUERIES or KEYS, n): an array with a row for each token |
+| vector | | array, heads_first, optional | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
 | lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |
 | row | an integer for each axis but the last | array, stored | the same, with columns |
 | slice | one with columns | start | its dtype |
 | concat | some with columns, of one dtype and the same rows | | their dtype |
+| broadcast | one | | its dtype, and a larger shape |
 | contract | (QUERIES, n) and (KEYS, n) | rounded | f32, (QUERIES, KEYS) |
 | mix | (QUERIES, KEYS) and (KEYS or QUERIES, n) | rounded | f32, (QUERIES or KEYS, n) |
 | reduce | one of f32 | kind: sum or max; over: an axis, or column | f32, without that axis |
@@ -32,7 +34,7 @@ enough.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -105,6 +107,19 @@ def rebuilt(root: Node, change: Callable[[Node], Node], stop: Callable[[Node], b
     return new[root]
 
 
+def without_repeats(roots: Sequence[Node]) -> list[Node]:
+    """Return the same values, with one node for all that compute the same."""
+    new: dict[Node, Node] = {}
+    distinct: dict[Hashable, Node] = {}
+    for node in in_order(*roots):
+        args = tuple(new[arg] for arg in node.args)
+        structure = node.op, node.dtype, node.shape, repr(sorted(node.attrs.items())), args
+        if structure not in distinct:
+            distinct[structure] = replace(node, args=args)
+        new[node] = distinct[structure]
+    return [new[root] for root in roots]
+
+
 def fingerprint(*roots: Node) -> str:
     """Return text that differs whenever the mathematics does, and not with what it computes twice."""
     numbers: dict[Node, int] = {}
@@ -127,11 +142,24 @@ class Output:
     array: str
     value: Node
     stored: str
-    heads_first: bool = False  # it is [batch, heads, tokens], and a call may leave it out
+    heads_first: bool = False  # it is [batch, heads, tokens]
     padding: float = 0.0  # for rows past a sequence's length
     # If the value is linear in a softmax's one mix: where a call may ask for each split's value, maximum and
     # sum.
     partials: tuple[str, ...] = ()
+    start: int = 0  # the array's column for the value's first
+    optional: bool = False  # a call may leave the array out
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Combines each element of `value` into array[indices], in any order."""
+
+    array: str
+    value: Node
+    indices: tuple[Node, ...]
+    kind: str = "sum"  # or "max"
+    by_rows: bool = False  # the value's column is one more index
 
 
 @dataclass(frozen=True)
@@ -144,10 +172,16 @@ class Problem:
     resident: str = "query"  # the axis of the outputs' rows. The other is streamed
     positive_scale: bool = True  # lets the row maximum be taken before scaling
     batch_invariant: bool = False
+    scatters: tuple[Scatter, ...] = ()
+
+    @property
+    def roots(self) -> list[Node]:
+        scattered = (node for each in self.scatters for node in (each.value, *each.indices))
+        return [*(output.value for output in self.outputs), *scattered]
 
     @property
     def nodes(self) -> list[Node]:
-        return list(in_order(*(output.value for output in self.outputs)))
+        return list(in_order(*self.roots))
 
     @property
     def q_heads(self) -> int:

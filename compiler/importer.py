@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from attnc.dialects.types import f32, i32, is_float, scalar, tile_type
 from attnc.dialects.values import Val, broadcast, compare, constant, elementwise, select
 
 from . import graph
-from .graph import Node, Problem
+from .graph import Node, Problem, Scatter, in_order, without_repeats
 from .schedule import Schedule
 from .targets import Target
 
@@ -76,17 +76,26 @@ def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.M
     }
     for name, settings in described.items():
         set_attribute(module.operation, f"attn.{name}", dataclasses.asdict(settings))
-    with inside(module.body), _location(problem.outputs[0].value):
+    with inside(module.body), _location(problem.roots[0]):
         signature = {"sym_name": MAIN_FUNCTION, "function_type": ir.FunctionType.get([], [])}
         function = create("func.func", attributes=signature, regions=1)
         with inside(function.regions[0].blocks.append()):
-            values = _import_graph(problem)
+            values = import_graph(problem.roots, problem.positive_scale)
             for output in problem.outputs:
                 shape = shape_over([EXTENTS[problem.resident]], output.value.columns)
                 fields: dict[str, Any] = {**vars(output), "partials": output.partials or None}
                 attn.Output.build(broadcast(values[fields.pop("value")], shape), **fields)
+            for scatter in problem.scatters:
+                _import_scatter(scatter, values)
             create("func.return")
     return module
+
+
+def _import_scatter(scatter: Scatter, values: dict[Node, Val]) -> None:
+    shape = shape_over(scatter.value.shape) if scatter.by_rows else scatter.value.shape
+    indices = (broadcast(index, shape) for index in _indices([values[node] for node in scatter.indices]))
+    fields = {name: getattr(scatter, name) for name in ("array", "kind", "by_rows")}
+    attn.Scatter.build(values[scatter.value], *indices, **fields)
 
 
 def _location(node: Node) -> ir.Location:
@@ -95,39 +104,34 @@ def _location(node: Node) -> ir.Location:
     return ir.Location.file(Path(file).name, line, 1) if file else ir.Location.unknown()
 
 
-def _import_graph(problem: Problem) -> dict[Node, Val]:
+def import_graph(roots: Sequence[Node], positive_scale: bool = False) -> dict[Node, Val]:
+    """Return the value of each root."""
     values: dict[Node, Val] = {}
-    by_structure: dict[Hashable, Val] = {}
-    for node in problem.nodes:
-        args = [values[arg] for arg in node.args]
-        structure = (
-            node.op,
-            node.dtype,
-            node.shape,
-            repr(sorted(node.attrs.items())),
-            *(arg.ssa for arg in args),
-        )
-        if structure not in by_structure:
-            with _location(node):
-                by_structure[structure] = _import_node(problem, node, args)
-        values[node] = by_structure[structure]
-    return values
+    distinct = without_repeats(roots)
+    for node in in_order(*distinct):
+        with _location(node):
+            values[node] = _import_node(node, [values[arg] for arg in node.args], positive_scale)
+    return {root: values[node] for root, node in zip(roots, distinct)}
 
 
 def _indices(args: list[Val]) -> list[Val]:
     return [x if x.element == i32() else x.clamp(-(2**31), 2**31 - 1).to(i32()) for x in args]
 
 
-def _import_node(problem: Problem, node: Node, args: list[Val]) -> Val:
+def _import_node(node: Node, args: list[Val], positive_scale: bool) -> Val:
     element, attrs = scalar(node.dtype), node.attrs
     type_ = element if node.shape == (1, 1) else tile_type(node.shape, element)
     match node.op:
         case "constant":
             return constant(attrs["value"], element)
         case "scale":
-            return tile.Argument.emit(f32(), formula="scale", positive=problem.positive_scale)
+            return tile.Argument.emit(f32(), formula="scale", positive=positive_scale)
         case "operand":
             return attn.Operand.emit(type_, **attrs)
+        case "vector":
+            return attn.Vector.emit(type_, **attrs)
+        case "broadcast":
+            return broadcast(args[0], node.shape)
         case "lookup":
             return tile.lookup(attrs["array"], attrs["stored"], element, _indices(args))
         case "row":

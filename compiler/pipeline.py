@@ -16,9 +16,11 @@ from attnc.passes.registry import PASSES, Kernel
 from attnc.passes.thread.lower_to_threads import PLAN_ATTRIBUTE
 from attnc.runtime.plan import Plan
 
+from .chain import Chain
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem
 from .importer import MAIN_FUNCTION, import_problem
+from .linking import import_chain, link
 from .llvm import TO_LLVM, run_upstream, to_ptx
 from .merge import MERGE_FUNCTION, import_merge
 from .ptxas import assemble
@@ -94,19 +96,32 @@ def ir_after(problem: Problem, target: Target, schedule: Schedule, pass_name: st
 
 def compile_problem(problem: Problem, target: Target, schedule: Schedule) -> Compiled:
     schedule.check_for(target)
-    return _compile(lambda: import_problem(problem, target, schedule), MAIN_FUNCTION, target, schedule)
+    return _compile(
+        lambda: _lowered(import_problem(problem, target, schedule)), MAIN_FUNCTION, target, schedule
+    )
 
 
 def compile_merge(problem: MergeProblem, target: Target) -> Compiled:
-    return _compile(lambda: import_merge(problem, target), MERGE_FUNCTION, target, None)
+    return _compile(lambda: _lowered(import_merge(problem, target)), MERGE_FUNCTION, target, None)
+
+
+def compile_chain(chain: Chain, target: Target) -> Compiled:
+    def lowered() -> ir.Module:
+        return link([(name, _lowered(module), work) for name, module, work in import_chain(chain, target)])
+
+    return _compile(lowered, chain.main.name, target, chain.main.schedule)
+
+
+def _lowered(module: ir.Module) -> ir.Module:
+    run_passes(module, OWN_PASSES)
+    return module
 
 
 def _compile(
-    build: Callable[[], ir.Module], main_name: str, target: Target, schedule: Schedule | None
+    lowered: Callable[[], ir.Module], main_name: str, target: Target, schedule: Schedule | None
 ) -> Compiled:
     with mlir_scope():
-        module = build()
-        run_passes(module, OWN_PASSES)
+        module = lowered()
         plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
         ptx = re.sub(r"(?m)^\.target \w+", f".target {target.architecture}", to_ptx(module))
     assembled = assemble(ptx, target.architecture)

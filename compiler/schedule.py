@@ -159,7 +159,7 @@ class Schedule:
         _check_choice("take_turns", self.take_turns, False, True)
         _check_choice("last_keys_first", self.last_keys_first, False, True)
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
-        _check_choice("work_queue", self.work_queue, "dynamic", "static")
+        _check_choice("work_queue", self.work_queue, "dynamic", "static", "none")
         self._check_roles()
 
     def _check_roles(self) -> None:

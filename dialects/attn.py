@@ -33,6 +33,19 @@ class Operand(Op):
         self.require(rows in (QUERIES, KEYS) and columns > 1, "the result must have tokens and columns")
 
 
+@dialect.op("vector", pure=True)
+class Vector(Op):
+    """An FP32 array with one number for each query or each key."""
+
+    array = attribute()
+    heads_first = attribute(False)  # it is [batch, heads, tokens], and not [batch, tokens, heads]
+    optional = attribute(False)  # it is zeros if the call does not give it
+    value = result(TILE)
+
+    def verify(self) -> None:
+        self.require(shape_of(self.value.type) in ((QUERIES, 1), (1, KEYS)), "the result must have one axis")
+
+
 @dialect.op("row", pure=True)
 class Row(Op):
     """array[indices], whose last axis is the columns. The indices are treated as by tile.lookup."""
@@ -155,7 +168,20 @@ class Output(Op):
     value = operand(TILE)
     array = attribute()
     stored = attribute()
-    heads_first = attribute(False)  # the array is [batch, heads, tokens], and a call may leave it out
+    heads_first = attribute(False)  # the array is [batch, heads, tokens]
     padding = attribute(0.0)  # for rows past a sequence's length
     # If the value is linear in one softmax's one mix: the arrays for each split's value, maximum and sum.
     partials = attribute(None)
+    start = attribute(0)  # the array's column for the value's first
+    optional = attribute(False)  # a call may leave the array out
+
+
+@dialect.op("scatter")
+class Scatter(Op):
+    """Combine each element of `value` into array[indices], in any order. The kind is "sum" or "max"."""
+
+    value = operand(TILE)
+    indices = operand(ANY, "variadic")
+    array = attribute()
+    kind = attribute("sum")
+    by_rows = attribute(False)  # the value's column is one more index

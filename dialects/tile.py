@@ -17,7 +17,8 @@ from .warp import special_register
 dialect = Dialect("tile")
 
 # On an scf.for: its iterations are tiles of `rows` streamed tokens, and one whose masks keep nothing changes
-# nothing. Unless `masked`, its masks hide only the tokens past the end.
+# nothing. Unless `masked`, its masks hide only the tokens past the end. With `repeats`, each tile comes so
+# many times running, once for each head of a group.
 STREAM = "tile.stream"
 SEQUENCE_FIELDS = ("length", "rows", "start", "offset")
 COMBINE: dict[str, Callable[[Val, Val], Val]] = {"sum": Val.__add__, "max": Val.max_or_nan, "min": Val.min}
@@ -230,6 +231,19 @@ class Store(Op):
         )
 
 
+@dialect.op("scatter")
+class Scatter(Op):
+    """Atomically add each element but the zeros to array[indices], or raise that to it if the kind is "max".
+
+    The indices are treated as a lookup's. They broadcast, and elements that share them are combined first.
+    """
+
+    value = operand(TILE)
+    indices = operand(TILE, "variadic")
+    array = attribute()
+    kind = attribute("sum")
+
+
 class Product(Op):
     """a @ b, or a @ b.T. Either operand may be a slot. If a is FP16, b may be e4m3."""
 
@@ -385,6 +399,12 @@ def concat(parts: list[Val]) -> Val:
 def store(array: str, value: Val, valid: Any, indices: list[Any], **options: Any) -> None:
     rows = (value.shape[0], 1)
     Store.build(value, *(broadcast(lift(x), rows) for x in (valid, *indices)), array=array, **options)
+
+
+def scatter(array: str, kind: str, value: Val, indices: list[Val]) -> None:
+    shape = common_shape([value, *indices])
+    spread = (broadcast(each, shape) for each in (value, *indices))
+    Scatter.build(*spread, array=array, kind=kind)
 
 
 def reduce_rows(kind: str, source: Val, partials: int = 1) -> Val:

@@ -85,7 +85,7 @@ module attributes {
     %o = "attn.mix"(%p, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
     "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()
     %lse = "attn.lse"(%p) : (!scores) -> !per_query
-    "attn.output"(%lse) {array = "lse", stored = "f32", heads_first = true} : (!per_query) -> ()
+    "attn.output"(%lse) {array = "lse", stored = "f32", heads_first = true, optional = true} : (!per_query) -> ()
     return
   }
 }

@@ -1,7 +1,7 @@
 """Recognize masks: conditions on position that make a reduction ignore a pair.
 
-Ensures: `select(c, x, -inf)` before a softmax or a maximum, and `select(c, x, 0)` before a mix or a sum, are
-         one attn.mask wherever c does not depend on the data.
+Ensures: `select(c, x, -inf)` before a softmax or a maximum, and `select(c, x, 0)` before a mix, a sum or a
+         scatter, are one attn.mask wherever c does not depend on the data.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from mlir import ir
 from attnc.dialects import attn
 from attnc.dialects.creation import before
 from attnc.dialects.traversal import definer, walk
+from attnc.dialects.types import shape_of
 from attnc.dialects.values import Val, broadcast, constant_of, unbroadcast
 
 from ..registry import Kernel, register_pass
@@ -32,11 +33,13 @@ def extract_masks(kernel: Kernel) -> None:
 def _ignored_by(op: ir.Operation) -> float | None:
     if (reduction := attn.Reduce.match(op)) and reduction.over != "column":
         return 0.0 if reduction.kind == "sum" else -math.inf
+    if scatter := attn.Scatter.match(op):
+        return 0.0 if shape_of(scatter.value.type) == attn.PAIRS else None
     return -math.inf if attn.Softmax.match(op) else 0.0 if attn.Mix.match(op) else None
 
 
 def _depends_on_data(value: ir.Value) -> bool:
-    return any(attn.Operand.match(op) or attn.Row.match(op) for op in producers([value]))
+    return any(kind.match(op) for op in producers([value]) for kind in (attn.Operand, attn.Vector, attn.Row))
 
 
 def _extract(user: ir.Operation, ignored: float) -> ir.Value:

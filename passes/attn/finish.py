@@ -24,7 +24,7 @@ from .frames import Frame, Piece, TileFrame
 from .merging import Statistics, join_statistics, merge_in_registers
 from .online_softmax import statistics_of
 from .outputs import Destination, PartialDestination
-from .program import width_of
+from .program import Program, width_of
 from .states import Mix, Softmax, State, Sum
 from .work_item import Tiling, WorkItem
 
@@ -141,10 +141,13 @@ def finish(
                 final.store_vector(program, output, totals.at(output.value), split.whole if split else True)
 
     for number in range(tiling.column_tiles):
-        step = f"finish.{merged.first * tiling.column_tiles + number}"
-        # Each branch computes the tile for itself, so that neither keeps it in registers for the other.
-        with in_step(step), only_if(split.whole) if split else nullcontext():
-            _store_outputs(_Finished(totals, merged, final, step), outputs, final, tiling, number)
+        for label, own in _by_label(program, outputs).items():
+            step = f"finish.{merged.first * tiling.column_tiles + number}{label}"
+            # Each branch computes the tile for itself, so that neither keeps it in registers for the other.
+            with in_step(step), only_if(split.whole) if split else nullcontext():
+                frame = _Finished(totals, merged, final, step)
+                _store_outputs(frame, own, final, tiling, number)
+                _scatter(frame, [] if label else program.row_scatters, tiling, number)
         for mix in program.mixes if split else ():
             for columns in tiling.column_ranges(mix.width)[number : number + 1]:
                 assert split is not None
@@ -152,6 +155,16 @@ def finish(
                     split.store(
                         mix, _Finished(totals, merged, final, step).at(mix.result, columns), columns.start
                     )
+
+
+def _by_label(program: Program, outputs: list[attn.Output]) -> dict[str, list[attn.Output]]:
+    """An output of one accumulator alone is finished in that one's step, which may have a role of its own."""
+    groups: dict[str, list[attn.Output]] = {"": []}
+    for output in outputs:
+        read = {output.value, *(value for op in program.after([output.value]) for value in op.operands)}
+        labels = [mix.label for mix in program.mixes if mix.op.result in read]
+        groups.setdefault(labels[0] if len(labels) == 1 else "", []).append(output)
+    return groups
 
 
 def _finish_rows(totals: _Finished, merged: _Merged, split: PartialDestination | None) -> None:
@@ -188,3 +201,11 @@ def _store_outputs(
         for columns in tiling.column_ranges(width)[number : number + 1] if width > 1 else ():
             value = broadcast(frame.at(output.value, columns), (tiling.resident_rows, len(columns)))
             final.store(frame.program, output, value, columns.start)
+
+
+def _scatter(frame: _Finished, scatters: list[attn.Scatter], tiling: Tiling, number: int) -> None:
+    for scatter in scatters:
+        width = width_of(scatter.value)
+        for columns in (tiling.column_ranges(width) if width > 1 else [range(1)])[number : number + 1]:
+            value, *indices = (frame.at(each, columns) for each in scatter.op.operands)
+            frame.final.scatter(scatter, value, indices, columns)

@@ -13,8 +13,9 @@ from itertools import accumulate
 from mlir import ir
 
 from attnc.dialects import attn, tile
-from attnc.dialects.types import element_of
-from attnc.dialects.values import Val, broadcast, constant
+from attnc.dialects.axes import QUERIES
+from attnc.dialects.types import element_of, f32, shape_of
+from attnc.dialects.values import Val, broadcast, constant, select
 
 from ..rewrite import clone, is_elementwise, producers, reapply_pointwise
 from .program import Program, width_of
@@ -58,6 +59,8 @@ class Frame:
             return self.indices[index.of]
         if reduction := attn.Reduce.match(op):
             return self._reduce(reduction)
+        if vector := attn.Vector.match(op):
+            return self._vector(vector)
         assert columns is not None
         if piece := tile.Slice.match(op):
             return self.at(piece.source, shifted(columns, piece.start))
@@ -74,6 +77,19 @@ class Frame:
             with self._step_for(op):
                 return self._row(row, indices, columns)
         return self._operand(attn.Operand(op), columns)
+
+    def _vector(self, vector: attn.Vector) -> Val:
+        """Tokens past the end give zeros, whatever the array holds."""
+        is_query = shape_of(vector.value.type)[0] == QUERIES
+        axis, side, head = ("query", "q", "head") if is_query else ("key", "kv", "kv_head")
+        known = self.indices
+        token = known[axis] - known[f"{side}_offset"]
+        place = [known[f"{axis}_start"] + token, known[head]]
+        place = [known[f"{axis}_batch"], *(place[::-1] if vector.heads_first else place)]
+        exists = token < known[f"{side}_len"]
+        if vector.optional:
+            exists &= tile.argument(f"has_{vector.array}").ne(0)
+        return select(exists, tile.lookup(vector.array, "f32", f32(), place), 0.0)
 
     def _operand(self, operand: attn.Operand, columns: range) -> Val:
         raise NotImplementedError
@@ -117,7 +133,7 @@ class TileFrame(Frame):
     def _reduce(self, reduction: attn.Reduce) -> Val:
         totals: list[Val] = []
         for columns in self._pieces_to_reduce(width_of(reduction.source)):
-            source = self.at(reduction.source, columns)
+            source = broadcast(self.at(reduction.source, columns), (self.rows, len(columns)))
             with self._step_for(reduction.op):
                 total = tile.reduce_rows(reduction.kind, source)
                 totals.append(tile.COMBINE[reduction.kind](totals[-1], total) if totals else total)

@@ -59,7 +59,7 @@ class Tiles(TileFrame):
         **options: Any,
     ) -> None:
         super().__init__(outer.program, outer.known, outer.indices, place.rows)
-        self._tiling, self._place, self._part, self._exists, self._shift = tiling, place, part, exists, shift
+        self._tiling, self._place, self._part, self.exists, self._shift = tiling, place, part, exists, shift
         self._hints = [hint for hint in [options.pop("evict_first", None)] if hint is not None]
         self._options, self._step = options, ""
         self._loaded: dict[tuple[str, range], Val] = {}
@@ -116,7 +116,7 @@ class Tiles(TileFrame):
         """Rows and columns past the end are loaded as zeros. They must be zeros still: 0 * NaN is NaN."""
         keeps_zeros, width = _keeps_zeros(ops), width_of(ops[-1].result)
         with in_step(None):
-            is_inside = None if keeps_zeros else self._exists
+            is_inside = None if keeps_zeros else self.exists
             if (
                 piece.stop > width
                 and self._shift is None
@@ -173,7 +173,7 @@ class Tiles(TileFrame):
             outer, token = page_of(self._options["page_table"], self._options["page_size"], outer, token)
         block = tile.iota(1, len(columns), repeat=operand.block) + first // operand.block
         elements = tile.lookup(operand.array, operand.stored, f32(), [outer, token, place.head, block])
-        return select(self._exists, elements, 0.0)
+        return select(self.exists, elements, 0.0)
 
 
 def _keeps_zeros(ops: list[ir.Operation]) -> bool:

@@ -9,7 +9,7 @@ from attnc.dialects.types import scalar
 from attnc.dialects.values import Val, select
 
 from ..analysis.splits import is_whole, partial_tokens
-from .merging import SUM, Statistics
+from .merging import Statistics
 from .program import Program, width_of
 from .states import Softmax, Sum
 from .work_item import Rows, Tokens
@@ -35,22 +35,30 @@ class Destination:
         self.place = [tokens.batch, tokens.start + rows.token, rows.head]
 
     def _stored(self, program: Program, output: attn.Output, value: Val) -> Val:
-        """A sum is already zero in the padding. A factor of it may be NaN there."""
-        is_zero = any(state.op.result == output.value and state.rule is SUM for state in program.sums)
+        """A softmax's sum is already zero in the padding. A factor of it may be NaN there."""
+        is_zero = any(state.op.result == output.value and state.softmax for state in program.sums)
         padded = value if is_zero and not output.padding else select(self.is_inside, value, output.padding)
         return padded.to(scalar(output.stored))
 
     def store_vector(self, program: Program, output: attn.Output, value: Val, wanted: Val | bool) -> None:
         """Store an output that has no columns."""
         valid, (batch, token, head) = self.exists & wanted, self.place
-        if output.heads_first:
+        if output.optional:
             valid &= tile.argument(f"{output.array}_size2").ne(0)
         place = [batch, head, token] if output.heads_first else self.place
         tile.store(output.array, self._stored(program, output, value), valid, place)
 
     def store(self, program: Program, output: attn.Output, value: Val, first_column: int) -> None:
-        columns = {"start": first_column, "depth": width_of(output.value)}
+        columns = {"start": output.start + first_column, "depth": output.start + width_of(output.value)}
         tile.store(output.array, self._stored(program, output, value), self.exists, self.place, **columns)
+
+    def scatter(self, scatter: attn.Scatter, value: Val, indices: list[Val], columns: range) -> None:
+        valid = self.is_inside & self.rows.real_head
+        if len(columns) > 1:
+            column = tile.iota(1, len(columns)) + columns.start
+            valid &= column < width_of(scatter.value)
+            indices = [*indices, column] if scatter.by_rows else indices
+        tile.scatter(scatter.array, scatter.kind, select(valid, value, 0), indices)
 
     def store_elements(self, program: Program, output: attn.Output, value: Val, columns: Val) -> None:
         """Store part of one row, given as a vector."""

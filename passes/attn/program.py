@@ -15,7 +15,7 @@ from attnc.dialects.types import shape_of
 
 from ..registry import find
 from ..rewrite import TERMINATORS, producers
-from .states import Mix, RowMaximum, RowSum, Softmax, State, Sum
+from .states import Mix, RowMaximum, RowSum, Scattered, Softmax, State, Sum
 
 
 def width_of(value: ir.Value) -> int:
@@ -64,8 +64,13 @@ class Program:
         self.before: list[ir.Operation] = []  # the functions of resident positions
         self.per_pair: list[ir.Operation] = []  # what varies along the streamed axis, and has no columns
         self._weights: dict[ir.Value, tuple[Softmax, ir.Value | None]] = {}  # a softmax's, times a factor
+        self.row_scatters: list[attn.Scatter] = []  # those after the loop
         for op in ops_in(blocks_of(function)[0]):
-            if op.name not in TERMINATORS and not (attn.Output.match(op) or attn.Mask.match(op)):
+            if (scatter := attn.Scatter.match(op)) and self.streamed in shape_of(scatter.value.type):
+                self.states.append(Scattered(scatter))
+            elif scatter:
+                self.row_scatters.append(scatter)
+            elif op.name not in TERMINATORS and not (attn.Output.match(op) or attn.Mask.match(op)):
                 self._sort(op)
         self.products = {op: terms for op in self.per_pair if (terms := contractions(op))}
         for inner in {
@@ -167,7 +172,7 @@ class Program:
 
     @property
     def sums(self) -> list[Sum]:
-        """The states that have a value: all but the softmaxes."""
+        """The states that have a value: all but the softmaxes and the scatters."""
         return [state for state in self.states if isinstance(state, Sum)]
 
     @property
@@ -185,6 +190,7 @@ class Program:
         arrays = {
             read.array for op in self.data if (read := attn.Operand.defining(op) or attn.Row.defining(op))
         }
+        arrays.update(vector.array for vector in map(attn.Vector.match, self.per_pair) if vector)
         return arrays | {label[1:] for label in labels if label}
 
     def sides(self, contract: attn.Contract) -> tuple[ir.Value, ir.Value]:

@@ -31,8 +31,15 @@ class Visit(Protocol):
     weighed: dict[Softmax, Weighed]
     narrowed: dict[tuple[ir.Value, ir.Type], Val]
 
-    def masked(self, source: ir.Value, keep: ir.Value | None, fill: float) -> Val:
+    def at(self, value: ir.Value) -> Val: ...
+
+    def masked(
+        self, source: ir.Value, keep: ir.Value | None, fill: float, element: ir.Type | None = None
+    ) -> Val:
         """Return a value's tile, with `fill` where `keep` fails and past the axis's end."""
+
+    def in_resident_rows(self, value: Val) -> Val:
+        """Return a tile with zeros past the resident axis's end."""
 
     def values(self, mix: attn.Mix, columns: range) -> Val: ...
 
@@ -144,7 +151,13 @@ class Mix(Sum):
 
     def _narrowed(self, visit: Visit) -> Val:
         key = self.op.operands[0], self.weights_type(visit.tiling)
-        if key not in visit.narrowed:
+        if key in visit.narrowed:
+            return visit.narrowed[key]
+        if self.softmax is None and self.factor is not None and key[1].width == 16:
+            # Other sums may need the weights as they were, and the rounded ones take half the registers.
+            with self.op.location, in_step(self.step("narrow", visit.part)):
+                visit.narrowed[key] = visit.masked(self.factor, self.keep, 0.0, key[1])
+        else:
             terms = self._terms(visit)
             with (self.softmax or self).op.location, in_step(self.step("narrow", visit.part)):
                 is_rounded = self.softmax and self.softmax.guesses(visit.tiling)
@@ -188,3 +201,24 @@ class RowMaximum(RowSum):
 
     def __init__(self, op: ir.Operation) -> None:
         super().__init__(op, None, op.operands[0])
+
+
+class Scattered(State):
+    """A sum or maximum that is kept in memory, so the loop carries nothing for it."""
+
+    kind, parts = "scatter", ()
+
+    def __init__(self, scatter: attn.Scatter) -> None:
+        super().__init__(scatter.op)
+        self.value, self.keep = _unmasked(scatter.value)
+        self.inputs = [self.value, *scatter.indices]
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return []
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        scatter = attn.Scatter(self.op)
+        with self.op.location, in_step(self.step("weights", visit.part)):
+            value = visit.in_resident_rows(visit.masked(self.value, self.keep, 0.0))
+            tile.scatter(scatter.array, scatter.kind, value, [visit.at(index) for index in scatter.indices])
+        return []

@@ -5,7 +5,7 @@ Requires: reductions over queries or keys are over the streamed axis, and nothin
 Ensures:  no attn op is left. Each reduction is a state that the loop carries, and every other op lies before,
           in or after the loop, by its axes. Tokens past the end are masked. Every op that touches the data
           has a step (dialects/steps.py). If the streamed axis is split, a second function combines the
-          splits.
+          splits. A program with no reduction over that axis has no loop.
 Rejects:  a schedule that names an array or a product that the program lacks.
 """
 
@@ -46,11 +46,11 @@ from .work_item import Tiling, WorkItem
 @register_pass("tile")
 def tile_program(kernel: Kernel) -> None:
     for function in kernel.functions:
-        if find(function, attn.Output):
+        if written := [*find(function, attn.Output), *find(function, attn.Scatter)]:
             *originals, end = ops_in(blocks_of(function)[0])
             program = Program(function, kernel.resident)
             check_step_words(function, kernel.schedule, program.step_words)
-            with ir.InsertionPoint(end), (program.mixes or program.states)[0].op.location:
+            with ir.InsertionPoint(end), (program.mixes or program.states or written)[0].op.location:
                 work = _Tiler(kernel, program).emit()
             if work.is_split:
                 with before(function):
@@ -72,7 +72,7 @@ class _Tiler:
         sizes = {
             x.array: width_of(x.value) * element_bytes(scalar(x.stored)) for x in streamed if not x.block
         }
-        self.streamed_bytes = max(1, sum(sizes.values()))
+        self.streamed_bytes = max(1, sum(sizes.values()) * self.tiling.repeats)
         self._check_tiling()
 
     def _check_tiling(self) -> None:
@@ -92,7 +92,7 @@ class _Tiler:
         kernel, tiling = self.kernel, self.tiling
         work = tile.Work.build(
             resident=kernel.resident,
-            head_blocks=tiling.streamed_heads * tiling.blocks_per_group,
+            head_blocks=tiling.kv_heads * tiling.blocks_per_group,
             tokens=tiling.item_tokens,
             streamed_bytes=self.streamed_bytes,
             ctas=tiling.ctas,
@@ -101,13 +101,13 @@ class _Tiler:
         with inside(body):
             self.item = WorkItem(kernel, list(body.arguments))
             self.frames = [self._before_loop(number) for number in range(tiling.resident_tiles)]
-            self._finish(self._loop())
+            self._finish(self._loop() if self.program.states else [{} for _ in self.parts])
             create("gpu.yield")
         return work
 
     def _before_loop(self, resident_tile: int) -> Frame:
         item = self.item
-        frame = Frame(self.program, {}, item.sequence.indices(item.rows(resident_tile), item.streamed_head))
+        frame = Frame(self.program, {}, item.sequence.indices(item.rows(resident_tile), item.kv_head))
         for op in self.program.before:
             frame.at(op.result)
         return frame
@@ -117,13 +117,15 @@ class _Tiler:
         starts = [[state.start(tiling) for state in program.states] for _ in self.parts]
         self.sizes = [len(values) for values in starts[0]]
         rows = tiling.streamed_rows * tiling.streamed_tiles
-        lower, upper, stride = constant(0), self.item.streamed_end.ceil_div(rows), constant(1)
+        lower, upper = constant(0), self.item.streamed_end.ceil_div(rows) * tiling.repeats
+        stride = constant(1)
         self.evict_first = self._evicts_first()
         self.residents = [self._resident(number) for number in range(tiling.resident_tiles)]
         initial = [value for part in starts for values in part for value in values]
         loop = build_for(lower, upper, initial, self._visit, stride)
+        repeats = tiling.repeats if tiling.repeats > 1 else None
         is_masked = any(state.keep is not None for state in program.states)
-        set_attribute(loop, tile.STREAM, {"rows": rows, "masked": is_masked})
+        set_attribute(loop, tile.STREAM, {"rows": rows, "masked": is_masked, "repeats": repeats})
         return self._by_part(results_of(loop))
 
     def _by_part(self, values: list[Val]) -> list[Carried]:
@@ -133,7 +135,7 @@ class _Tiler:
     def _evicts_first(self) -> Val | None:
         """A small cache should not push all else out of L2. This sequence's length stands for the batch's."""
         size = self.kernel.schedule.get("evict_first_mib", 0) << 20
-        tokens = size // (self.streamed_bytes * self.tiling.streamed_heads)
+        tokens = size // (self.streamed_bytes * self.tiling.kv_heads)
         return (
             self.item.sequence.streamed.length <= tile.argument(f"{tokens} // max(1, batch)")
             if tokens
@@ -160,7 +162,7 @@ class _Tiler:
             frame.known[value, None] = tiles.vector(value)
         return tiles
 
-    def _streamed(self, first: Val, number: int) -> Streamed:
+    def _streamed(self, first: Val, head: Val, number: int) -> Streamed:
         tiling, item, tokens = self.tiling, self.item, self.item.sequence.streamed
         axis, rows, ctas = self.kernel.axis(self.kernel.streamed), tiling.streamed_rows, tiling.mma_ctas
         pages = {field: axis.get(field) for field in ("page_table", "page_size")}
@@ -168,12 +170,12 @@ class _Tiler:
         def tiles_at(place: Place, shift: Val | None = None) -> Tiles:
             row = tile.iota(place.rows, 1)
             position = advance(tokens.offset, advance(place.token - tokens.start, row))
-            frame = self._at_position(self.frames[0], position)
+            frame = self._at_position(self.frames[0], position, head)
             options = {**pages, "multicast": tiling.ctas > ctas, "evict_first": self.evict_first}
             return Tiles(frame, tiling, place, number, row < place.count, shift, **options)
 
         count = (item.streamed_end - first).clamp(0, rows)
-        place = Place(tokens.batch, item.streamed_head, tokens.start + first, count, rows)
+        place = Place(tokens.batch, head, tokens.start + first, count, rows)
         whole = tiles_at(place)
         contracted = whole if ctas == 1 else tiles_at(place.own_rows(rows // ctas, rows // ctas))
 
@@ -186,18 +188,22 @@ class _Tiler:
 
         return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), item.streamed_end)
 
-    def _at_position(self, resident: Frame, position: Val) -> Frame:
-        return Frame(self.program, resident.known, {**resident.indices, self.kernel.streamed: position})
+    def _at_position(self, resident: Frame, position: Val, head: Val) -> Frame:
+        streamed = {"query": position, "head": head} if self.kernel.streamed == "query" else {"key": position}
+        return Frame(self.program, resident.known, {**resident.indices, **streamed})
 
     def _visit(self, index: Val, *values: Val) -> list[Val]:
         tiling, rows, carried = self.tiling, self.tiling.streamed_rows, self._by_part(list(values))
+        head = self.item.kv_head
+        if tiling.repeats > 1:
+            index, head = index // tiling.repeats, head * tiling.repeats + index % tiling.repeats
         for number in range(tiling.streamed_tiles):
             first = advance(advance(index, rows * tiling.streamed_tiles, "arith.muli"), number * rows)
-            streamed = self._streamed(first, number)
+            streamed = self._streamed(first, head, number)
             for resident, (frame, tiles) in enumerate(zip(self.frames, self.residents)):
                 part = self.parts.index((resident, number))
                 outer = self._at_position(
-                    frame, advance(self.item.sequence.streamed.offset, streamed.position)
+                    frame, advance(self.item.sequence.streamed.offset, streamed.position), head
                 )
                 visit = Visit(outer, tiling, part, tiles, streamed, self._online)
                 carried[part] = {state: state.update(visit, own) for state, own in carried[part].items()}

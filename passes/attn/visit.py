@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,7 @@ from attnc.dialects.creation import in_step
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import round_up
 from attnc.dialects.types import f32, shape_of, tile_type
-from attnc.dialects.values import Val, broadcast, constant
+from attnc.dialects.values import Val, broadcast, constant, select
 
 from .frames import Frame
 from .online_softmax import OnlineSoftmax, Weighed
@@ -72,24 +72,31 @@ class Visit(Frame):
         self.weighed: dict[Softmax, Weighed] = {}
         self.narrowed: dict[tuple[ir.Value, ir.Type], Val] = {}
         self._keeps: dict[ir.Value | None, Val] = {}
-        self._masked: dict[tuple[ir.Value, ir.Value | None, float], Val] = {}
+        self._masked: dict[Hashable, Val] = {}
         for op in self.program.per_pair:
             self.at(op.result)
 
     def online(self, softmax: Softmax) -> OnlineSoftmax:
         return self._online(softmax)
 
-    def masked(self, source: ir.Value, keep: ir.Value | None, fill: float) -> Val:
+    def masked(
+        self, source: ir.Value, keep: ir.Value | None, fill: float, element: ir.Type | None = None
+    ) -> Val:
         if keep not in self._keeps:
             with in_step(None):
                 exists = broadcast(self._streamed.position < self._streamed.end, self._shape)
                 self._keeps[keep] = exists if keep is None else exists & self.at(keep)
-        if (source, keep, fill) not in self._masked:
+        key = source, keep, fill, element
+        if key not in self._masked:
             whole = broadcast(self.at(source), self._shape)
-            self._masked[source, keep, fill] = tile.Mask.emit(
-                whole.type, whole, self._keeps[keep], constant(fill)
+            whole = whole.to(element or whole.element)
+            self._masked[key] = tile.Mask.emit(
+                whole.type, whole, self._keeps[keep], constant(fill, whole.element)
             )
-        return self._masked[source, keep, fill]
+        return self._masked[key]
+
+    def in_resident_rows(self, value: Val) -> Val:
+        return select(self._resident.exists, value, 0)
 
     def values(self, mix: attn.Mix, columns: range) -> Val:
         tiles, own = self._streamed.mixed(columns)
@@ -111,6 +118,9 @@ class Visit(Frame):
             return self._add_up(
                 self.program.products[op], f"scores.{self.part}{self.program.product_labels[op]}"
             )
+        if read := attn.Vector.match(op):
+            with in_step(f"load.{read.array}.{self.part}"):
+                return super()._leaf(op, columns)
         if not self._is_reduced_vector(op.result):
             return super()._leaf(op, columns)
         if self.tiling.mma_ctas > 1:

@@ -38,7 +38,8 @@ class Tiling:
     fp8_mma: bool
     guess_maximum: bool
     group: int  # resident heads for each streamed one
-    streamed_heads: int
+    repeats: int  # streamed heads for each resident one. They take turns in the loop
+    kv_heads: int
 
     @staticmethod
     def of(kernel: Kernel) -> Tiling:
@@ -53,8 +54,9 @@ class Tiling:
             load_columns=schedule.get("load_columns"),
             mma=kernel.mma,
             **{field: schedule.get(field, False) for field in ("fp8_mma", "guess_maximum")},
-            group=resident.heads // streamed.heads,
-            streamed_heads=streamed.heads,
+            group=ceil_div(resident.heads, streamed.heads),
+            repeats=ceil_div(streamed.heads, resident.heads),
+            kv_heads=kernel.axis("key").heads,
         )
 
     @property
@@ -119,8 +121,8 @@ class Sequence:
         }
         self.resident, self.streamed = self.axes[kernel.resident], self.axes[kernel.streamed]
 
-    def indices(self, rows: Rows, streamed_head: Val) -> dict[str, Val]:
-        """Return what attn.index gives at resident rows.
+    def indices(self, rows: Rows, kv_head: Val) -> dict[str, Val]:
+        """Return what attn.index gives at resident rows, and where each axis starts in its arrays.
 
         Rows past the end repeat the last token, so they change no tile's class and index no array.
         """
@@ -128,8 +130,13 @@ class Sequence:
         position = advance(own.offset, rows.token.min((own.length - 1).max(0)))
         lengths = {"q_len": queries.length, "kv_len": keys.length}
         offsets = {"q_offset": queries.offset, "kv_offset": keys.offset}
-        heads = {"head": rows.head, "kv_head": streamed_head}
-        return {"batch": self.batch, **lengths, **offsets, **heads, self._resident_axis: position}
+        heads = {"head": rows.head, "kv_head": kv_head}
+        places = {
+            f"{axis}_{field}": getattr(self.axes[axis], field)
+            for axis in EXTENTS
+            for field in ("batch", "start")
+        }
+        return {"batch": self.batch, **places, **lengths, **offsets, **heads, self._resident_axis: position}
 
 
 class WorkItem:
@@ -138,9 +145,9 @@ class WorkItem:
         batch, head_block, number, *self.split = map(Val, arguments[:6])
         with in_step(PLAN):
             sequence = self.sequence = Sequence(kernel, batch)
-        self.streamed_head = head_block // tiling.blocks_per_group
+        self.kv_head = head_block // tiling.blocks_per_group
         self._first_in_group = head_block % tiling.blocks_per_group * tiling.packed_heads
-        self.first_head = self.streamed_head * tiling.group + self._first_in_group
+        self.first_head = self.kv_head * tiling.group + self._first_in_group
         self._first_token = number * tiling.item_tokens
         # A tile that is all padding streams nothing.
         self.streamed_end = select(self._first_token < sequence.resident.length, sequence.streamed.length, 0)
@@ -156,5 +163,5 @@ class WorkItem:
         if tiling.packed_heads == 1:
             return Rows(token, self.first_head, True)
         in_group = advance(self._first_in_group, row % tiling.packed_heads)
-        head = advance(self.streamed_head * tiling.group, in_group.min(tiling.group - 1))
+        head = advance(self.kv_head * tiling.group, in_group.min(tiling.group - 1))
         return Rows(token, head, in_group < tiling.group)

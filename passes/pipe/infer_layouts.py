@@ -90,12 +90,18 @@ def _is_in_whole_blocks(value: ir.Value) -> bool:
     return (columns == 1 or columns % 64 == 0) and not (read and Slot.of(read.slot.type).column % 64)
 
 
+def _shape(value: ir.Value) -> Shape:
+    return shape_of(value.type)
+
+
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
     assert len(anchored) <= 1, "a kernel has one kind of MMA, and the indices of a gather meet no data"
     has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
     if has_rows and has_columns:
         by_shape = layout.blocked if all(map(_is_in_whole_blocks, family)) else layout.mma_fragments
+    elif has_columns and not all(by_shape(x, role.warps).covers(x) for x in map(_shape, family)):
+        by_shape = layout.mma_fragments
     arrange = anchored.pop() if anchored else by_shape
     for value in family:
         shape = shape_of(value.type)

@@ -46,7 +46,7 @@ def _claim(thread: Thread, claim: tile.Claim) -> None:
     thread.values[claim.value] = warp.from_lane(if_else(thread.cta.lane.eq(0), add_one, [0])[0], 0).ssa
 
 
-def _confined(thread: Thread, array: str, place: Sequence[Element]) -> list[Val]:
+def confined(thread: Thread, array: str, place: Sequence[Element]) -> list[Val]:
     def confine(axis: int, element: Element) -> Val:
         index, size = Val(thread.scalar(element)), thread.cta.parameters.number(f"{array}_size{axis}", i32())
         return elementwise("arith.minui", [select(index < 0, index + size, index), size - 1])
@@ -68,7 +68,7 @@ def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) 
     parameters, array, in_memory = thread.cta.parameters, lookup.array, _in_memory(lookup.stored)
     with lookup.op.location:
         indices = (
-            [Val(thread.scalar(x)) for x in place] if lookup.in_range else _confined(thread, array, place)
+            [Val(thread.scalar(x)) for x in place] if lookup.in_range else confined(thread, array, place)
         )
         address = parameters.element_address(array, in_memory, indices, len(place))
         # An earlier launch may still be writing scratch arrays when this one starts.
@@ -83,7 +83,7 @@ def _row(thread: Thread, read: tile.Row) -> None:
     piece = min(fragment.run, VECTOR_BYTES // width, 8)  # a row is cut at multiples of 8 columns
 
     def address(row: int) -> ir.Value:
-        place = _confined(thread, read.array, [thread.element(x, x.register_at[row, 0]) for x in indices])
+        place = confined(thread, read.array, [thread.element(x, x.register_at[row, 0]) for x in indices])
         return thread.cta.parameters.element_address(read.array, in_memory, place, len(place) + 1)
 
     def load(first: int) -> ir.Value:

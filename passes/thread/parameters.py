@@ -80,7 +80,9 @@ class Parameters:
         return Val(self._add({"kind": str(type_), "value": formula}, type_))
 
     def tensor_map(self, description: dict[str, Any]) -> ir.Value:
-        return self._add(description, pointer_type())
+        resolve = self._workspace.resolve
+        lists = {field: list(map(resolve, description[field])) for field in ("dims", "strides")}
+        return self._add({**description, **lists, "address": resolve(description["address"])}, pointer_type())
 
     def element_address(
         self, array: str, element: ir.Type, indices: Sequence[Val], rank: int, contiguous: bool = False

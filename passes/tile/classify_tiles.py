@@ -114,9 +114,8 @@ def _rebuild(loop: ForLoop, backwards: bool) -> None:
     facts = get_attribute(loop.op, tile.STREAM)
     with planning(loop):
         work = enclosing_work(loop.op)
-        places = _Range(
-            loop, tile.sequence(work.body.arguments[0], work.streamed).ceil_div(facts["rows"]), backwards
-        )
+        every = tile.sequence(work.body.arguments[0], work.streamed).ceil_div(facts["rows"])
+        places = _Range(loop, every * facts.get("repeats", 1), backwards)
         tiles = (_VisibleTiles if facts["masked"] else _EveryTile)(loop, places)
         visits = tiles.count.max(1)
     carried = len(loop.carried)

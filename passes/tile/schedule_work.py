@@ -1,7 +1,8 @@
 """Turn parallel work items into a loop that each CTA, or cluster, of a persistent grid runs.
 
 Items are numbered by sequence. Within one, "heavy_first" takes as many KV heads as fit in L2 at a time, and
-their last query tiles first: under a causal mask those are the longest, so short ones fill the last gaps.
+their last query tiles or first key tiles first: under a causal mask those are the longest, so short ones fill
+the last gaps.
 
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
          With a dynamic queue, a function before it clears the counter.
@@ -48,6 +49,8 @@ class _Scheduler:
         self.dynamic = kernel.schedule.get("work_queue") == "dynamic"
         function = work.op.parent
         clusters = f"max(1, min(sm_count // {work.ctas}, {self.numbers.most_items}))"
+        if kernel.schedule.get("work_queue") == "none":
+            clusters = f"max(1, {self.numbers.most_items})"
         set_attribute(function, "grid", [f"{clusters} * {work.ctas}"])
         if work.ctas > 1:
             set_attribute(function, "cluster", work.ctas)
@@ -105,9 +108,13 @@ class _Scheduler:
         work, tiles = self.work, self.numbers.resident_tiles(batch)
         if self.kernel.schedule.get("tile_order") != "heavy_first":
             return [number // tiles, number % tiles]
-        heads = self.kernel.axis(work.streamed).heads
+        heads = self.kernel.axis("key").heads
         cached_tokens = tile.argument(f"l2_bytes // {L2_SHARE * work.streamed_bytes}")
         cached_heads = (cached_tokens // tile.sequence(batch, work.streamed).max(1)).clamp(1, heads)
+        if (
+            work.resident == "key"
+        ):  # its items span a group of heads, so fewer and longer ones must end evenly
+            cached_heads = cached_heads.max(tile.argument("2 * sm_count").ceil_div(tiles)).min(heads)
         section = cached_heads * (work.head_blocks // heads)
         # The one narrower section comes first, so that the last has enough short tiles to end evenly.
         leading = constant(work.head_blocks) % section
@@ -118,4 +125,4 @@ class _Scheduler:
         )
         row = number // width
         head_block = select(is_leading, 0, leading) + row // tiles * width + number % width
-        return [head_block, tiles - 1 - row % tiles]
+        return [head_block, row % tiles if work.resident == "key" else tiles - 1 - row % tiles]

@@ -111,9 +111,9 @@ def _read_summary(kernel: Kernel, loop: ForLoop, vector: ir.Value) -> tuple[Val,
     batch, head_block = work.body.arguments[0], work.body.arguments[1]
     name = f"summary{len(kernel.find(tile.Scratch))}"
     heads = work.head_blocks if depends_on(vector, head_block) else 1
-    tiles = (
-        f"max(1, cdiv({kernel.axis(work.streamed).capacity}, {get_attribute(loop.op, tile.STREAM)['rows']}))"
-    )
+    facts = get_attribute(loop.op, tile.STREAM)
+    tiles = f"max(1, cdiv({kernel.axis(work.streamed).capacity}, {facts['rows']}))"
+    tiles = f"({tiles} * {facts['repeats']})" if facts.get("repeats") else tiles
     with before(ancestor_in(kernel.module.body, loop.op)):
         tile.Scratch.build(array=name, stored="i32", sizes=["batch", str(heads), "2", tiles])
         with new_function(f"fill_{name}", [f"batch * {heads} * {tiles}"], warps=1):

@@ -8,7 +8,7 @@ import pytest
 FORKS = """
 import os, signal, threading, time
 import attnc
-from attnc._entries import compiling
+from attnc.compiler.cache import compiling
 from attnc._spec import trace_spec
 
 inside, forked, finished = threading.Event(), threading.Event(), []

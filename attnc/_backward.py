@@ -1,0 +1,177 @@
+"""A kernel's backward pass: its entries, and the call that runs one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from attnc.compiler import cache
+from attnc.compiler.chain import Chain
+from attnc.compiler.compiled import Compiled
+from attnc.compiler.gradients.sweep import gradient_name
+from attnc.compiler.gradients.tables import Table
+from attnc.compiler.graph import Problem
+from attnc.compiler.lang.sources import Source
+from attnc.compiler.targets import Target
+from attnc.kernels.backward import Wanted, backward_chain, backward_signature
+from attnc.kernels.signatures import output_name
+from attnc.runtime.call import Call
+from attnc.runtime.entry import Entry
+from attnc.runtime.executor import Executor
+from attnc.runtime.signature import Signature
+
+from .errors import ArgumentError, shown
+
+_OPERANDS = ("q", "k", "v")
+_OWN = (*_OPERANDS, "sinks")
+_FLOATS = ("f16", "bf16", "f32", "f64")
+
+
+class Gradients(NamedTuple):
+    """Each has its input's shape and type, but that of `sinks` is FP32. Those not computed are None."""
+
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any
+    tables: dict[str, Any]
+
+
+def check_differentiable(problem: Problem) -> None:
+    if problem.page_size:
+        raise ArgumentError("a paged cache has no gradients; give the keys as a dense or a ragged batch")
+    for node in problem.nodes:
+        if node.op == "operand" and node.attrs["stored"] not in _FLOATS:
+            raise ArgumentError(
+                f"{node.attrs['array']} is quantized ({node.attrs['stored']}), and has no gradients; "
+                "give bf16, f16 or f32"
+            )
+
+
+def gradient_arrays(signature: Signature, sources: Mapping[str, Source]) -> dict[str, str]:
+    """Return each input that can have a gradient, by what users call it, and the array that holds it."""
+    declared = {array.name for array in signature.arrays}
+    arrays = {name: name for name in _OWN if name in declared}
+    for array, source in sources.items():
+        if source.name and source.size_of_axis is None and source.dtype in _FLOATS:
+            if source.name in _OWN:
+                raise ArgumentError(f"a table is named {source.name!r}, as another gradient is; rename it")
+            arrays.setdefault(source.name, array)
+    return arrays
+
+
+def checked_names(wanted: Any, known: Collection[str]) -> frozenset[str]:
+    if wanted is None:
+        return frozenset(known)
+    if isinstance(wanted, str) or not isinstance(wanted, Collection) or not wanted:
+        raise ArgumentError(f"wanted is {shown(wanted)}; give a list of some of {', '.join(known)}")
+    for name in wanted:
+        if not isinstance(name, str) or name not in known:
+            raise ArgumentError(
+                f"wanted has {shown(name)}, and the inputs that have gradients are {', '.join(known)}; "
+                "a table has one if it is floating and declared by name"
+            )
+    return frozenset(wanted)
+
+
+def _wanted(
+    forward: Problem, signature: Signature, sources: Mapping[str, Source], names: Collection[str]
+) -> Wanted:
+    arrays = {name: array for name, array in gradient_arrays(signature, sources).items() if name in names}
+    values = {node.attrs["array"]: node for node in forward.nodes if node.op == "operand"}
+    tables = {
+        array: Table(gradient_name(arrays[source.name]), source.dtype, source.ndim)
+        for array, source in sources.items()
+        if source.size_of_axis is None and source.name in arrays
+    }
+    sinks = {"sinks": Table("d_sinks", "f32", 1)} if "sinks" in arrays else {}
+    return Wanted(
+        {name: values[name] for name in _OPERANDS if name in arrays and name in values}, sinks | tables
+    )
+
+
+class BackwardEntries(Mapping[str, Compiled]):
+    """The entries that compute some of a program's gradients. Looking one up compiles it."""
+
+    def __init__(
+        self,
+        forward: Problem,
+        signature: Signature,
+        sources: Mapping[str, Source],
+        names: Collection[str],
+        target: Target,
+        deterministic: bool,
+    ) -> None:
+        check_differentiable(forward)
+        self._forward, self._target, self._deterministic = forward, target, deterministic
+        self._wanted, self._chains = _wanted(forward, signature, sources, names), dict[bool, Chain]()
+        self._compiled: dict[bool, Compiled] = {}
+        self._runnable: dict[bool, Entry] = {}
+        self._ragged_keys = forward.queries.starts is not None
+        read = {
+            x.attrs.get("array", "")
+            for stage in self.chain(self._ragged_keys).stages
+            for x in stage.problem.nodes
+        }
+        self.signature = backward_signature(signature, forward.outputs, self._wanted, read)
+        self.executor = Executor(self.signature, self._entry_for, target)
+
+    def chain(self, ragged_keys: bool) -> Chain:
+        if ragged_keys not in self._chains:
+            keys = self._forward.keys if ragged_keys else replace(self._forward.keys, starts=None)
+            problem = replace(self._forward, keys=keys)
+            self._chains[ragged_keys] = backward_chain(
+                problem, self._wanted, self._target, self._deterministic
+            )
+        return self._chains[ragged_keys]
+
+    def compiled(self, ragged_keys: bool) -> Compiled:
+        if ragged_keys not in self._compiled:
+            with cache.compiling:
+                self._compiled[ragged_keys] = cache.load_or_compile_chain(
+                    self.chain(ragged_keys), self._target
+                )
+        return self._compiled[ragged_keys]
+
+    def _entry_for(self, call: Call, sm_count: int) -> Entry:
+        ragged_keys = bool(call.names.get("ragged_keys"))
+        if ragged_keys not in self._runnable:
+            compiled = self.compiled(ragged_keys)
+            self._runnable[ragged_keys] = Entry(
+                compiled.ptx, compiled.cubin, compiled.plan, self.signature, self._target
+            )
+        return self._runnable[ragged_keys]
+
+    @property
+    def _variants(self) -> dict[str, bool]:
+        return {
+            "backward" + "+ragged_keys" * flag: flag for flag in (self._ragged_keys, not self._ragged_keys)
+        }
+
+    def __getitem__(self, name: str) -> Compiled:
+        return self.compiled(self._variants[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variants)
+
+    def __len__(self) -> int:
+        return len(self._variants)
+
+
+def given_arrays(d_out: Any, out: Any, lse: Any, d_lse: Any) -> dict[str, Any]:
+    """Return a backward call's own arguments, by the names that its signature has for them."""
+    arrays = {"lse": lse, "d_lse": d_lse}
+    for prefix, results in (("", out), ("d_", d_out)):
+        each = results if isinstance(results, (tuple, list)) else [results]
+        arrays |= {prefix + output_name(number): array for number, array in enumerate(each)}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def as_gradients(
+    signature: Signature, results: Any, arrays: Mapping[str, str], names: Collection[str]
+) -> Gradients:
+    written = dict.fromkeys(array.name for array in signature.arrays if array.access == "write")
+    found = dict(zip(written, results if isinstance(results, tuple) else (results,), strict=True))
+    by_name = {name: found.get(gradient_name(array)) for name, array in arrays.items() if name in names}
+    return Gradients(**{name: by_name.pop(name, None) for name in _OWN}, tables=by_name)

@@ -1,0 +1,51 @@
+"""An entry made of several programs, launched in order, that pass arrays on through the workspace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attnc.runtime.plan import Formula
+
+from .graph import Node, Problem
+from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Scratch:
+    array: str
+    stored: str
+    sizes: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Sets every element of an array: to zero, or to that of `source` times `factor`."""
+
+    array: str
+    stored: str
+    rank: int
+    source: Scratch | None = None
+    factor: Node | None = None  # a scalar
+    outside: str | None = None  # a ragged batch's offsets. Only the tokens of no sequence are set
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # of its function
+    problem: Problem
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Chain:
+    scratch: tuple[Scratch, ...]
+    before: tuple[Fill, ...]
+    stages: tuple[Stage, ...]
+    after: tuple[Fill, ...]
+
+    @property
+    def main(self) -> Stage:
+        """The last of those with the most products."""
+        return max(
+            self.stages[::-1], key=lambda stage: sum("rounded" in x.attrs for x in stage.problem.nodes)
+        )
