@@ -48,6 +48,8 @@ def sort_arguments(
     cache_lens: Any = None,
     k_scale_label: str = "k_scale",
     max_q_len: Any = None,
+    dropout_p: Any = None,
+    dropout_seed: Any = None,
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
@@ -88,6 +90,10 @@ def sort_arguments(
         if not _is_integer(max_q_len):
             raise ArgumentError(f"max_q_len is {shown(max_q_len)}; give a Python integer, or None")
         numbers += (("max_q_len", int(max_q_len)),)
+    if dropout_p is not None and (probability := _finite("dropout_p", dropout_p)):
+        numbers += (("dropout_p", probability),)
+        if dropout_seed is not None:
+            arrays["dropout_seed"] = listed("dropout_seed", dropout_seed)
     if num_splits is not None:
         if not (_is_integer(num_splits) and 0 <= num_splits < 2**16):
             raise ArgumentError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
 from typing import Any
 
 from attnc.runtime.arrays import Layout
@@ -43,6 +44,8 @@ def attention(
     q_offset: Any = None,
     kv_offset: Any = None,
     tables: Mapping[str, Any] | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Any = None,
     max_q_len: int | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
@@ -61,9 +64,10 @@ def attention(
     argument.
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
-    kernel = _recall.kernel_for(
-        _form_of(q, k, v, (*options, out_dtype, target)), tables, mask=mask, score=score, program=program
-    )
+    form = _form_of(q, k, v, (*options, out_dtype, target))
+    if dropout_p is not None:
+        form = _with_dropout(form, dropout_p)
+    kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(
         q,
         k,
@@ -82,6 +86,8 @@ def attention(
         q_offset=q_offset,
         kv_offset=kv_offset,
         tables=tables,
+        dropout_p=dropout_p,
+        dropout_seed=dropout_seed,
         max_q_len=max_q_len,
         num_splits=num_splits,
         return_lse=return_lse,
@@ -113,7 +119,7 @@ def attention_backward(
 ) -> Gradients:
     """`Kernel.backward` for a call of `attention`."""
     given = (arguments.get(name) is not None for name in ("cu_seqlens_q", "page_table", "sinks"))
-    form = _form_of(q, k, v, (*given, False, out_dtype, target))
+    form = _with_dropout(_form_of(q, k, v, (*given, False, out_dtype, target)), arguments.get("dropout_p"))
     fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
     form = _recall.new_form(None, fields, form.target)
     kernel: Kernel[Entries] = _recall.kernel_for(
@@ -134,6 +140,12 @@ def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
     fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
     fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)
     return _recall.new_form(key, fields, target_for(layouts[0].device, target_name))
+
+
+def _with_dropout(form: Form, probability: Any) -> Form:
+    """The kernel's call refuses what is not a number."""
+    drops = isinstance(probability, Real) and probability != 0
+    return _recall.new_form(None, {**form.fields, "dropout": True}, form.target) if drops else form
 
 
 def _read_shapes(q: Layout, k: Layout, v: Layout, ragged: bool, paged: bool) -> dict[str, Any]:

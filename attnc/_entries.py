@@ -286,6 +286,7 @@ def _signature(
         latent.declarations(batch, form) if form else plain_operands(batch, *types, *depths, reads_v),
         [Written(output.stored, output.value.columns) for output in outputs[: len(trace.outputs)]],
         sinks=spec.sinks,
+        dropout=spec.dropout,
         tables=trace.sources,
         no_lse=_why_no_lse(trace),
         no_partials=_why_no_partials(trace),

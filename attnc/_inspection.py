@@ -41,6 +41,7 @@ def _positions(call: Call, sequences: Sequences, b: Any, h: Any, i: Any, j: Any)
         "query": query,
         "key": key,
         "scale": call.names["scale"],
+        "dropout_p": call.names.get("dropout_p", 0.0),
     }
 
 

@@ -124,6 +124,8 @@ class Kernel(_KernelBase[_Entries]):
         q_offset: Any = None,
         kv_offset: Any = None,
         tables: Mapping[str, Any] | None = None,
+        dropout_p: float | None = None,
+        dropout_seed: Any = None,
         max_q_len: int | None = None,
         num_splits: int | None = None,
         return_lse: bool = False,
@@ -136,7 +138,7 @@ class Kernel(_KernelBase[_Entries]):
         arrays, numbers = sort_arguments(
             self._sources, q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table,
             q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
-            out, workspace, cache_lens, max_q_len=max_q_len,
+            out, workspace, cache_lens, max_q_len=max_q_len, dropout_p=dropout_p, dropout_seed=dropout_seed,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from attnc.compiler.dropout import with_dropout
 from attnc.compiler.lang.tracing import Trace, refuse_factory, trace
 from attnc.kernels.programs import softmax_attention
 from attnc.runtime.call import LARGEST_COUNT
@@ -43,6 +44,7 @@ class Attention:
     program: Callable[..., Any] | None = None
     backward: bool = False
     deterministic: bool = False
+    dropout: bool = False
 
     def __post_init__(self) -> None:
         for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
@@ -54,7 +56,7 @@ class Attention:
             )
         self._check_types()
         self._check_depths()
-        for name in ("ragged", "sinks", "batch_invariant", "backward", "deterministic"):
+        for name in ("ragged", "sinks", "batch_invariant", "backward", "deterministic", "dropout"):
             value = getattr(self, name)
             if not (isinstance(value, int) or type(value).__name__ == "bool") or value not in (0, 1):
                 raise ArgumentError(f"{name} is a {type(value).__name__}; give True or False")
@@ -125,7 +127,7 @@ def check_function(name: str, function: Any) -> None:
 
 
 def trace_spec(spec: Attention) -> Trace:
-    return trace(
+    traced = trace(
         spec.program or softmax_attention,
         head_dim=spec.head_dim,
         v_head_dim=spec.v_head_dim,
@@ -135,3 +137,4 @@ def trace_spec(spec: Attention) -> Trace:
         score=spec.score,
         sinks=spec.sinks,
     )
+    return with_dropout(traced) if spec.dropout else traced

@@ -17,6 +17,7 @@ _FIELDS = {
     **{f"{side}_scale_value": (f"{side}_scale", "REAL") for side in "qkv"},
     **{name: (name, "INTEGER") for name in ("q_offset", "kv_offset", "max_q_len")},
     "scale": ("scale", "REAL"),
+    "dropout_p": ("dropout_p", "REAL"),
     "num_splits": ("num_splits", "SPLITS"),
 }
 REAL_NAMES = [name for name, (_, source) in _FIELDS.items() if source == "REAL"]

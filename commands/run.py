@@ -37,8 +37,9 @@ _INTEGERS = (
     "page_table",
     "q_offset",
     "kv_offset",
+    "dropout_seed",
 )
-_ALWAYS_NUMBERS = ("scale", "num_splits")
+_ALWAYS_NUMBERS = ("scale", "num_splits", "dropout_p")
 _FLOATS = ("e4m3", "f16", "bf16", "f32", "f64")
 
 

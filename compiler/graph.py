@@ -5,7 +5,7 @@
 | op | args | attrs | dtype, shape |
 |---|---|---|---|
 | constant | | value | any scalar dtype, (1, 1) |
-| scale | | | f32, (1, 1) |
+| scale, dropout_p | | | f32, (1, 1) |
 | batch, kv_head, q_len, kv_len, q_offset, kv_offset | | | i32, (1, 1) |
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |

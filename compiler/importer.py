@@ -126,6 +126,8 @@ def _import_node(node: Node, args: list[Val], positive_scale: bool) -> Val:
             return constant(attrs["value"], element)
         case "scale":
             return tile.Argument.emit(f32(), formula="scale", positive=positive_scale)
+        case "dropout_p":
+            return tile.Argument.emit(f32(), formula="dropout_p")
         case "operand":
             return attn.Operand.emit(type_, **attrs)
         case "vector":

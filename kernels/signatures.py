@@ -197,6 +197,18 @@ def _sinks(heads: int | str, wanted: bool) -> Iterator[Declaration]:
         yield excluded("sinks", "this kernel has none; compile it with sinks=True")
 
 
+def _dropout(wanted: bool) -> Iterator[Declaration]:
+    if not wanted:
+        yield Refusal(
+            "dropout_p != 0", "dropout_p is set, but this kernel has none; compile it with dropout=True"
+        )
+        return
+    yield Refusal("not 0 <= dropout_p <= 1", "dropout_p is not a probability; give a number from 0 to 1")
+    message = "dropout_p is set; give dropout_seed too, two int64 on q's device: a seed and an offset"
+    yield Refusal("dropout_p != 0 and not has_dropout_seed", message)
+    yield Array("dropout_seed", "dropout_seed", ("i64",), extents(2), otherwise="0")
+
+
 def _table(name: str, source: Source) -> Iterator[Declaration]:
     sizes: list[int | str | None] = [None] * source.ndim
     sizes[-1:] = sizes[-1:] if source.row_length is None else [source.row_length]
@@ -242,6 +254,7 @@ def attention_signature(
     *,
     sinks: bool,
     tables: Mapping[str, Source],
+    dropout: bool = False,
     no_lse: str = "",
     no_partials: str = "",
     labels: Mapping[str, str] | None = None,
@@ -251,6 +264,7 @@ def attention_signature(
         *operands,
         *_positions(),
         *_sinks(batch.q_heads, sinks),
+        *_dropout(dropout),
         *(each for name, source in tables.items() for each in _table(name, source)),
         *_results(batch, outputs, no_lse, no_partials),
     )

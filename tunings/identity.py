@@ -121,6 +121,7 @@ def _probes(problem: Problem) -> Iterator[dict[str, Any]]:
             "q_offset": q_offset,
             "kv_offset": 0,
             "scale": 0.75,
+            "dropout_p": 0.0,
             "product": (n * 29 % 97 - 48) / 128,  # of each column of a query with a key's
         }
 
@@ -139,7 +140,7 @@ def _value(node: Node, args: list[Any], probe: dict[str, Any]) -> Any:
     if node.op == "reduce":
         return args[0] * (3 if node.attrs["kind"] == "sum" else 1.5)
     if node.op in ("lookup", "row"):
-        if not _is_table(node):  # sinks and the scales of FP8, which the key tells apart
+        if not _is_table(node):  # sinks, seeds and the scales of FP8, which the key tells apart
             return 1.0
         place = sum(args) if args else 1000  # a lookup with no index is a size, or a single number
         return math.sin(place) if node.dtype == "f32" else (place // 61 + 1) % 5 if args else place

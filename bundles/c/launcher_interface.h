@@ -77,6 +77,7 @@ typedef struct attnc_call {
     const attnc_table *arrays; /* those with no field above, such as "out1", a program's second output */
     size_t array_count;
     attnc_optional max_q_len; /* the most queries that a sequence has */
+    attnc_optional dropout_p; /* its seed is "dropout_seed" in `arrays` */
 } attnc_call;
 
 #endif

@@ -133,6 +133,7 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
                 "q_offset": kv_len - work.q_len,
                 "kv_offset": 0,
                 "scale": inputs.scale,
+                "dropout_p": inputs.arguments.get("dropout_p", 0.0),
             }
             attention = _Attention(positions, inputs, inputs.operands(b, rows, kv_head, heads))
             baseline[index, :, heads] = attention.run(output, dtype).swapaxes(0, 1)

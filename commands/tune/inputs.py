@@ -34,6 +34,7 @@ def _scenario_of(job: Job, work: Workload) -> Scenario | LatentScenario:
         v_depth=spec.v_head_dim,
         dtype=spec.dtype,
         fp8_scales="head" if (spec.kv_dtype or spec.dtype) == "e4m3" else None,
+        dropout_p=0.1 if spec.dropout else None,
     )
 
 
@@ -49,7 +50,7 @@ class Inputs:
         def on_host(value: Any) -> np.ndarray:
             return np.full(job.problem.q_heads, value) if isinstance(value, float) else arrays.get(value)
 
-        names = ("sinks", "q_scale", "k_scale", "v_scale")
+        names = ("sinks", "q_scale", "k_scale", "v_scale", "dropout_seed")
         self.lookups = {name: on_host(given[name]) for name in names if name in given}
         if isinstance(job.spec, MLADecode) and FORMATS[job.spec.cache].has_one_scale:
             self.lookups["k_scale"] = np.array([float(given["kv_scale"])])

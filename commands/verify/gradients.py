@@ -201,8 +201,9 @@ def _attend(
         inputs.get("sinks", arithmetic.wide([-math.inf] * heads)),
     )
     q, k, v = (inputs[name].swapaxes(0, 1) for name in "qkv")
+    dropout = (arguments["dropout_p"], arguments["dropout_seed"]) if arguments.get("dropout_p") else None
     results = [
-        _Mathematics(arithmetic, scale, mask, score, sinks, None, program, output).attend(
+        _Mathematics(arithmetic, scale, mask, score, sinks, None, program, output, dropout).attend(
             q, k, v, where, dtype
         )
         for output in range(outputs)

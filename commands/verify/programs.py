@@ -24,8 +24,13 @@ def _scores(q: Any, k: Any, at: Any) -> Any:
     return where(at.visible, at.score((q @ k.T) * at.scale), -inf)
 
 
+def _kept(weights: Any, at: Any) -> Any:
+    """The reference must be shown where dropout applies. attnc finds that itself."""
+    return weights * at.dropout_factors if hasattr(at, "dropout_factors") else weights
+
+
 def _weights(q: Any, k: Any, at: Any) -> Any:
-    return softmax(_scores(q, k, at), sink=at.sink)
+    return _kept(softmax(_scores(q, k, at), sink=at.sink), at)
 
 
 def _normalized(x: Any) -> Any:
@@ -53,13 +58,13 @@ def _subtracted(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
 
 def _linear(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
     weights = where(at.visible, at.score((relu(q) + 0.1) @ (relu(k) + 0.1).T) ** 2, 0.0)
-    return (weights / (weights.sum(-1, keepdims=True) + 1.0)) @ v
+    return _kept(weights / (weights.sum(-1, keepdims=True) + 1.0), at) @ v
 
 
 def _cosine(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
     q_norm, k_norm = (rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) for x in (q, k))
     scores = at.score((q @ k.T) * at.scale * q_norm * k_norm.T)
-    return softmax(where(at.visible, scores, -inf), sink=at.sink) @ v
+    return _kept(softmax(where(at.visible, scores, -inf), sink=at.sink), at) @ v
 
 
 def _highest(x: Any, least: float = -inf) -> Any:
@@ -69,7 +74,7 @@ def _highest(x: Any, least: float = -inf) -> Any:
 
 def _largest(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
     scores = _scores(q, k, at)
-    return softmax(scores, sink=at.sink) @ v, _highest(scores)
+    return _kept(softmax(scores, sink=at.sink), at) @ v, _highest(scores)
 
 
 def _statistics(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
@@ -96,7 +101,7 @@ def _dropped(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
 # Each has one softmax and one output, and its results over parts of the keys can be merged.
 MERGEABLE: dict[str, Function] = {
     "scaled": lambda q, k, v, at, t: (
-        softmax(where(at.visible, at.score((q * at.scale) @ k.T), -inf), at.sink) @ v
+        _kept(softmax(where(at.visible, at.score((q * at.scale) @ k.T), -inf), at.sink), at) @ v
     ),
     "rotated": lambda q, k, v, at, t: _weights(_rotated(_normalized(q), at.query, t), k, at) @ v,
     "rotated keys": lambda q, k, v, at, t: _weights(q, _rotated(_normalized(k), at.key, t), at) @ v,

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import E4M3, TF32, Arithmetic, arithmetic_for, dtype_name
+from .dropout import dropout_factors
 
 Function = Callable[..., Any]
 
@@ -48,6 +49,12 @@ class _Mathematics:
     weights: Function | None
     program: Function | None = None
     output: int = 0
+    dropout: tuple[float, Any] | None = None  # the probability and the seed
+
+    def _factors(self, where: tuple[Any, ...]) -> Any:
+        assert self.dropout is not None
+        b, *others = map(self.arithmetic.to_numpy, where)
+        return self.arithmetic.wide(dropout_factors(*self.dropout, b.item(), *others))
 
     def attend(self, q: Any, k: Any, v: Any, where: tuple[Any, ...], dtype: str | None) -> tuple[Any, Any]:
         """Take [heads, tokens, depth] arrays. With a `dtype`, round as that type's baseline does.
@@ -80,6 +87,8 @@ class _Mathematics:
             weights = self.arithmetic.rounded(terms, E4M3) / total
         else:
             weights = operand(terms) / total if dtype == TF32 else operand(terms / total)
+        if self.dropout:
+            weights = stored(weights * self._factors(where))
         out = weights.reshape(kv_heads, heads // kv_heads * rows, keys) @ operand(v)
         return stored(out).reshape(heads, rows, v.shape[2]), lse
 
@@ -100,6 +109,8 @@ class _Mathematics:
             visible = np.broadcast_to(True if self.mask is None else self.mask(*place) != 0, shape)
             at = SimpleNamespace(head=head, kv_head=kv_head, query=place[2], key=place[3], scale=self.scale)
             vars(at).update(visible=visible, score=score, sink=self.sinks[head])
+            if self.dropout:
+                at.dropout_factors = self._factors(where)[head]
             outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
             lses.append(np.where(visible, seen[-1], -math.inf))
         out = np.stack(outs)
@@ -139,6 +150,8 @@ def reference(
     v_scale: Any = None,
     q_offset: Any = None,
     kv_offset: Any = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Any = None,
     rows: Sequence[int] | None = None,
     weights: Function | None = None,
     program: Function | None = None,
@@ -164,6 +177,7 @@ def reference(
         weights,
         program,
         output,
+        (dropout_p, dropout_seed) if dropout_p else None,
     )
     q_spans = _spans(q, cu_seqlens_q, q_lens, None)
     kv_spans = _spans(k, cu_seqlens_k, kv_lens, page_table)

@@ -43,6 +43,7 @@ class Scenario:
     out_dtype: str | None = None
     q_offset: int | Sequence[int] | None = None
     kv_offset: int | Sequence[int] | None = None
+    dropout_p: float | None = None
     spread: str = "normal"  # a key of SPREADS
     traps: bool = True  # NaN and junk page ids wherever a right kernel does not look
     seed: int = 0
@@ -74,6 +75,9 @@ class Scenario:
         if self.sinks:
             # Near the log of the denominator, a sink that is dropped or counted twice shows.
             small["sinks"] = at.normal(self.heads) + np.float32(np.log(at.keys) - 1)
+        if self.dropout_p:
+            seed = np.random.default_rng(self.seed).integers(-(2**63), 2**63, 2)
+            small |= {"dropout_p": self.dropout_p, "dropout_seed": seed}
         arguments |= placed(small, arrays.put)
         if self.out_dtype:
             arguments["out_dtype"] = self.out_dtype

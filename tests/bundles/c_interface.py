@@ -57,6 +57,7 @@ class Call(Structure):
         ("arrays", POINTER(Table)),
         ("array_count", c_size_t),
         ("max_q_len", Number),
+        ("dropout_p", Number),
     )
 
 
@@ -118,6 +119,8 @@ def c_call(arguments):
                 (Table * len(others))(*others),
                 len(others),
             )
+        elif name == "dropout_seed":
+            call.arrays, call.array_count = (Table * 1)(Table(name.encode(), value.for_c())), 1
         elif isinstance(value, Ghost):
             setattr(call, name + "s" * (name in NUMBER_OR_ARRAY), value.for_c())
         elif value is not None:

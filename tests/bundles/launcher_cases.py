@@ -63,6 +63,7 @@ SPECS = {
         q_heads=1, kv_heads=1, ragged=True, max_q_len=100, page_size=1, kv_dtype="e4m3"
     ),
     "invariant": attnc.Attention(**SMALL, batch_invariant=True, max_q_len=4),
+    "dropout": attnc.Attention(**SMALL, dropout=True, batch_invariant=True, max_q_len=4),
     "no_softmax": attnc.Attention(**SMALL, program=keys_as_values),
     "mla_ragged": attnc.MLADecode(heads=16, ragged=True, max_q_len=None, page_size=1, sinks=True, **TABLES),
     **{f"mla_{name}": attnc.MLADecode(heads=16, cache=name, max_q_len=4) for name in FORMATS},

@@ -64,6 +64,7 @@ def _spec_of(kernel):
         kv_dtype=arrays["k"].dtypes[0],
         out_dtype=arrays["out"].dtypes[0],
         sinks="sinks" in arrays,
+        dropout="dropout_seed" in arrays,
         has_lse="lse" in arrays,
         reads_v="v" in kernel._trace.operands,
     )
@@ -85,6 +86,8 @@ def random_call(random, kernel, device=0):
     }
     if draw.maybe():
         call["max_q_len"] = max(q_len, 1) + random.choice([0, 5])
+    if spec.dropout and draw.maybe(0.8):
+        call |= {"dropout_p": random.random(), "dropout_seed": draw.array("i64", 2)}
     if spec.has_lse and draw.maybe():
         call["lse"] = draw.array("f32", *tokens[:-1], spec.q_heads, tokens[-1], dense=True)
     if spec.ragged:

@@ -56,6 +56,11 @@ def fp8_scales(draw: Draw, random: Random) -> str | None:
     return sometimes(random, draw.kv_dtype == "e4m3", "tensor", "head")
 
 
+@call_option
+def dropout_p(draw: Draw, random: Random) -> float | None:
+    return sometimes(random, 0.9 * draw.dropout, 0.1, 0.5, random.random())
+
+
 def _index_by_position(draw: Draw) -> bool:
     return not INDEX_BY_POSITION.isdisjoint((draw.mask, draw.score))
 

@@ -114,6 +114,11 @@ def sinks(draw: Draw, random: Random) -> bool:
 
 
 @spec_option
+def dropout(draw: Draw, random: Random) -> bool:
+    return not draw.cache and random.random() < 0.12
+
+
+@spec_option
 def batch_invariant(draw: Draw, random: Random) -> bool:
     return random.random() < 0.15
 
