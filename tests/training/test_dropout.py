@@ -39,11 +39,14 @@ def test_factors_have_a_mean_of_one_and_no_pattern(p):
     assert abs(factors.mean()) * math.sqrt(factors.size) < 4
     factors /= factors.std()
     assert_normal(at_every_shift(factors, factors)[1:])
-    for lines in (factors, factors.T):
-        length = math.sqrt(lines.shape[1])
-        assert_normal(lines.sum(1) / length)
-        # With one multiplication fewer, the generator's rows are related in pairs.
-        assert_normal((lines @ lines.T)[np.triu_indices(len(lines), 1)] / length)
+    for axis, length in enumerate(factors.shape):
+        assert_normal(factors.sum(axis) / math.sqrt(length))
+
+
+def test_no_two_rows_or_columns_are_related():
+    """With one multiplication fewer, some are. Only with even odds are their products' sums near normal."""
+    for lines in (standardized(0.5), standardized(0.5).T):
+        assert_normal((lines @ lines.T)[np.triu_indices(len(lines), 1)] / math.sqrt(lines.shape[1]))
 
 
 @pytest.mark.parametrize(
