@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from attnc.compiler.schedule import Schedule
 
     from . import lang, masks, scores
+    from ._append import append
     from ._attention import attention
     from ._kernel import compile
     from ._load import load
@@ -26,6 +27,7 @@ __all__ = [
     "Error",
     "MLADecode",
     "Schedule",
+    "append",
     "attention",
     "compile",
     "lang",
@@ -43,6 +45,7 @@ _HOMES = {
     "Attention": "._spec",
     "MLADecode": "._mla_spec",
     "Schedule": ".compiler.schedule",
+    "append": "._append",
     "attention": "._attention",
     "compile": "._kernel",
     "load": "._load",

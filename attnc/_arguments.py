@@ -53,7 +53,7 @@ def sort_arguments(
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
-    numbers: Numbers = () if scale is None else (("scale", _finite("scale", scale)),)
+    numbers: Numbers = () if scale is None else (("scale", finite("scale", scale)),)
     if sinks is not None:
         arrays["sinks"] = listed("sinks", sinks)
     if cu_seqlens_q is not None:
@@ -143,7 +143,7 @@ def _is_integer(value: Any) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
-def _finite(name: str, value: Any) -> float:
+def finite(name: str, value: Any) -> float:
     is_number = type(value) is float or isinstance(value, Real)
     if not (is_number and abs(value) <= _LARGEST_SCALE):
         raise ArgumentError(
@@ -165,6 +165,6 @@ def _offset(name: str, value: Any, arrays: dict[str, Any]) -> Numbers:
 
 def _fp8_scale(name: str, label: str, value: Any, arrays: dict[str, Any]) -> Numbers:
     if isinstance(value, Real):
-        return ((f"{name}_value", _finite(label, value)),)
+        return ((f"{name}_value", finite(label, value)),)
     arrays[name] = listed(label, value)
     return ()

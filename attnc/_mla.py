@@ -97,7 +97,8 @@ def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Fo
     if len(rows.shape) not in (3, 4):
         raise ArgumentError(f"kv_cache is {rows}; give [pages, page_size, 576], or rows of 640 or 656 bytes")
     if cache is None:
-        cache = _read_format(queries, rows, None if scales is None else describe("kv_scale", scales))
+        cache = read_format("kv_cache", rows, None if scales is None else describe("kv_scale", scales))
+        cache = "fp8_native" if (cache, queries.dtype) == ("fp8", "e4m3") else cache
     fields = {
         "heads": queries.shape[-2],
         "cache": cache,
@@ -111,7 +112,7 @@ def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Fo
     return _recall.new_form(key, fields, target_for(queries.device, target_name))
 
 
-def _read_format(q: Layout, rows: Layout, scales: Layout | None) -> str:
+def read_format(name: str, rows: Layout, scales: Layout | None) -> str:
     fitting = [
         form
         for form in FORMATS.values()
@@ -120,13 +121,13 @@ def _read_format(q: Layout, rows: Layout, scales: Layout | None) -> str:
     ]
     if not fitting:
         raise ArgumentError(
-            f"kv_cache is {rows}, which is no format's shape; give rows of 576 bf16, f16 or e4m3 values, "
+            f"{name} is {rows}, which is no format's shape; give rows of 576 bf16, f16 or e4m3 values, "
             "or of 640 or 656 bytes, as attnc.pack_mla_cache writes them"
         )
     if len(fitting) == 1:
         return fitting[0].name
     if scales is None or len(scales.shape) < 2:
-        return "fp8_native" if q.dtype == "e4m3" else "fp8"
+        return "fp8"
     by_count = {form.token_scales: form.name for form in fitting if form.block}
     if scales.shape[-1] not in by_count:
         raise ArgumentError(

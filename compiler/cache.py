@@ -22,6 +22,7 @@ from attnc.runtime.locks import ForkSafeLock
 from .cache_files import cache_folder, read, write
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem, fingerprint
+from .pieces import AppendProblem
 from .startup import numpy_deferred, without_collection
 from .targets import Target
 
@@ -121,3 +122,8 @@ def load_or_compile_chain(chain: Chain, target: Target) -> Compiled:
 def load_or_compile_merge(problem: MergeProblem, target: Target) -> Compiled:
     key = _key("merge", asdict(problem), asdict(target))
     return _load_or_store(key, lambda: import_pipeline().compile_merge(problem, target))
+
+
+def load_or_compile_append(problem: AppendProblem, target: Target) -> Compiled:
+    key = _key("append", asdict(problem), asdict(target))
+    return _load_or_store(key, lambda: import_pipeline().compile_append(problem, target))

@@ -16,6 +16,7 @@ from attnc.passes.registry import PASSES, Kernel
 from attnc.passes.thread.lower_to_threads import PLAN_ATTRIBUTE
 from attnc.runtime.plan import Plan
 
+from .append import APPEND_FUNCTION, import_append
 from .chain import Chain
 from .compiled import Compiled, Report
 from .graph import MergeProblem, Problem
@@ -23,6 +24,7 @@ from .importer import MAIN_FUNCTION, import_problem
 from .linking import import_chain, link
 from .llvm import TO_LLVM, run_upstream, to_ptx
 from .merge import MERGE_FUNCTION, import_merge
+from .pieces import AppendProblem
 from .ptxas import assemble
 from .schedule import Schedule
 from .targets import Target
@@ -115,6 +117,10 @@ def compile_chain(chain: Chain, target: Target) -> Compiled:
 def _lowered(module: ir.Module) -> ir.Module:
     run_passes(module, OWN_PASSES)
     return module
+
+
+def compile_append(problem: AppendProblem, target: Target) -> Compiled:
+    return _compile(lambda: import_append(problem, target), APPEND_FUNCTION, target, None)
 
 
 def _compile(

@@ -29,7 +29,7 @@ def in_terms_of(names: Mapping[str, str], function: Callable[..., Any], *args: A
     try:
         return function(*args, **kwargs)
     except ArgumentError as error:
-        subject = rf"(?<![\w.'])({'|'.join(names)})(?=\[\d|'s | (is|has|holds|was|cannot)\b)"
+        subject = rf"(?<![\w.'])({'|'.join(names)})(?=\[\d|'s | (is|has|holds|makes|was|cannot)\b)"
         error.args = (re.sub(subject, lambda found: names[found[1]], str(error)),)
         raise
 

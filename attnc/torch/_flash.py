@@ -123,19 +123,19 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         _kv_cache.check_integers("cache_leftpad", cache_leftpad, 1, q)
 
-    rotates = rotary_cos is not None or rotary_sin is not None
+    table = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+    counted = "kv_lens"
     if k is not None or v is not None:
-        positions = _kv_cache.new_positions(q, k_cache, v_cache, k, v, lengths, pages)
+        arrays = {"new_k": k, "new_v": v, "k_cache": k_cache, "v_cache": v_cache, "q": q}
+        rotation = (rotary_cos, rotary_sin, flag("rotary_interleaved", rotary_interleaved))
+        # With no mask, every query counts as the first new token.
+        q = _kv_cache.append_after(lengths, pages, arrays, rotation, options["mask"] is None, table)
         assert k is not None and lengths is not None
-        if rotates:
-            rotation = (rotary_cos, rotary_sin, flag("rotary_interleaved", rotary_interleaved))
-            k = _kv_cache.rotated(k, positions, *rotation)
-            # With no mask, every query counts as the first new token.
-            count = 1 if options["mask"] is None else q.shape[1]
-            q = _kv_cache.rotated(q, _kv_cache.counting_from(lengths, count), *rotation)
-        _kv_cache.write(k_cache, v_cache, k, v, positions, pages)
-        lengths = lengths + k.shape[1]
-    elif rotates:
+        if cache_leftpad is None and k.shape[1] == q.shape[1]:
+            counted = "cache_lens"  # the kernel adds the new tokens, which saves a launch
+        else:
+            lengths = lengths + k.shape[1]
+    elif rotary_cos is not None or rotary_sin is not None:
         raise ArgumentError("rotary_cos and rotary_sin apply only with new keys; give k and v, or drop them")
 
     if pages is None and k_cache.shape[0] > batch:
@@ -144,9 +144,8 @@ def flash_attn_with_kvcache(
         k_cache, v_cache, pages, lengths = _kv_cache.past_padding(
             k_cache, v_cache, pages, lengths, cache_leftpad
         )
-    options = {**options, "kv_lens": lengths, "page_table": pages}
-    table = "block_table" if cache_batch_idx is None else "cache_batch_idx"
-    names = {"k": "k_cache", "v": "v_cache", "kv_lens": "cache_seqlens", "page_table": table}
+    options[counted], options["page_table"] = lengths, pages
+    names = {"k": "k_cache", "v": "v_cache", counted: "cache_seqlens", "page_table": table}
     result = _attend(q, k_cache, v_cache, options, returns_lse, **names)
     return result[:2] if returns_lse else result
 

@@ -1,8 +1,7 @@
-"""Addresses and updates FlashAttention's caches, with PyTorch's own kernels and no wait for the host."""
+"""Addresses and updates FlashAttention's caches, with no wait for the host."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import Any
 
@@ -11,7 +10,9 @@ from torch import Tensor
 
 from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
-from ._conventions import check_rank
+from ._append import append
+from ._conventions import check_rank, in_terms_of
+from ._operators import check_tensors
 from ._scalars import integer
 
 _LONGEST = torch.iinfo(torch.int32).max
@@ -63,47 +64,35 @@ def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, pages: Tensor | No
         )
 
 
-def counting_from(starts: Tensor, count: int) -> Tensor:
-    return starts[:, None] if count == 1 else starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def new_positions(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Tensor | None, pages: Tensor | None
+def append_after(
+    lengths: Tensor | None,
+    pages: Tensor | None,
+    arrays: dict[str, Any],
+    rotation: tuple[Any, Any, bool],
+    queries_stay: bool,
+    table: str,
 ) -> Tensor:
-    """Return each new token's place in its sequence, having checked that both caches can take it."""
-    if k is None or v is None or lengths is None:
-        missing = "k" if k is None else "v" if v is None else "cache_seqlens"
-        raise ArgumentError(f"{missing} is None; appending takes k, v and cache_seqlens together")
-    check_rank(4, "[batch, new tokens, heads, depth]", k=k, v=v)
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        shape = (q.shape[0], k.shape[1], *cache.shape[2:])
-        if new.shape != shape or new.dtype != cache.dtype or not new.device == cache.device == q.device:
-            raise ArgumentError(
-                f"{name} is {_shown(new)} and {name}_cache is {_shown(cache)}; "
-                f"give {name} as {cache.dtype}{list(shape)}, with both on {q.device}"
-            )
-    positions = counting_from(lengths, k.shape[1])
-    if _checks_contents(q):
-        _check_range("cache_seqlens", "a new token's position", positions, _capacity(k_cache, pages))
-        if pages is not None:
-            used = pages.gather(1, positions.long() // k_cache.shape[1])
-            _check_range("block_table or cache_batch_idx", "a new token's page", used, k_cache.shape[0])
-    return positions
+    """Write the new keys and values after each sequence's `lengths`, and return q, rotated if they are.
 
-
-def write(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Any, positions: Tensor, pages: Tensor | None
-) -> None:
-    if pages is None:
-        rows, slots = torch.arange(k.shape[0], device=k.device)[:, None], positions
-    else:
-        page_size = k_cache.shape[1]
-        rows, slots = pages.gather(1, positions.long() // page_size), positions % page_size
-    # FlashAttention writes to a cache that was made in inference mode, from outside that mode too.
-    is_frozen = not torch.compiler.is_compiling() and (k_cache.is_inference() or v_cache.is_inference())
-    with torch.inference_mode() if is_frozen else contextlib.nullcontext():
-        k_cache[rows, slots] = k
-        v_cache[rows, slots] = v
+    `arrays` has those five, under the names of `attnc.append`. `table` is the drop-in's name for `pages`.
+    """
+    q, (cos, sin, interleaved) = arrays.pop("q"), rotation
+    for name, value in (("k", arrays["new_k"]), ("v", arrays["new_v"]), ("cache_seqlens", lengths)):
+        if value is None:
+            raise ArgumentError(f"{name} is None; appending takes k, v and cache_seqlens together")
+    for name, new, cache in (("k", "new_k", "k_cache"), ("v", "new_v", "v_cache")):
+        if getattr(arrays[new], "dtype", None) != arrays[cache].dtype:
+            check_tensors(**{name: arrays[new]})
+            raise ArgumentError(f"{name} is {_shown(arrays[new])}; convert it to {arrays[cache].dtype}")
+    arrays["cache_lens"] = lengths
+    if pages is not None:
+        arrays["page_table"] = pages
+    if cos is not None or sin is not None:
+        check_tensors(rotary_cos=cos, rotary_sin=sin)
+        arrays.update(q=q, cos=cos, sin=sin)
+    names = {"cache_lens": "cache_seqlens", "page_table": table}
+    rotated = in_terms_of(names, append, arrays, interleaved, queries_stay)
+    return q if rotated is None else rotated
 
 
 def past_padding(
@@ -150,26 +139,6 @@ def _single_tokens(k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, in
     return keys, values, pitch
 
 
-def rotated(x: Tensor, positions: Tensor, cos: Any, sin: Any, interleaved: bool) -> Tensor:
-    """Apply the rotary embedding to the leading columns of `[batch, tokens, heads, depth]`."""
-    check_rank(2, "[positions, rotary_dim / 2]", rotary_cos=cos, rotary_sin=sin)
-    half = cos.shape[1]
-    if cos.shape != sin.shape or 2 * half > x.shape[-1] or not cos.device == sin.device == x.device:
-        raise ArgumentError(
-            f"rotary_cos is {_shown(cos)} and rotary_sin is {_shown(sin)}; give them one shape, "
-            f"with at most {x.shape[-1] // 2} columns, on {x.device}"
-        )
-    if _checks_contents(x):
-        _check_range("cache_seqlens", "a row of rotary_cos", positions, cos.shape[0])
-    cos, sin = cos[positions].float()[:, :, None], sin[positions].float()[:, :, None]
-    head = x[..., : 2 * half].float()
-    first, second = (
-        (head[..., 0::2], head[..., 1::2]) if interleaved else (head[..., :half], head[..., half:])
-    )
-    pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
-    return torch.cat([pairs.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
-
-
 def _capacity(cache: Tensor, pages: Tensor | None) -> Any:
     return cache.shape[1] * (1 if pages is None else pages.shape[1])
 
@@ -190,7 +159,7 @@ def _check_range(name: str, what: str, indices: Tensor, count: int) -> None:
     if outside.numel():
         raise ArgumentError(
             f"{name} makes {what} {int(outside[0])}, which is not from 0 to {count - 1}; "
-            "correct it or enlarge the array. The cache is unchanged"
+            "correct it or enlarge the array"
         )
 
 

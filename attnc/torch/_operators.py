@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from attnc.compiler.lang.sources import tables_given
 from attnc.compiler.lang.tracing import is_self_contained, trace
 from attnc.kernels.latent import LATENT
 
 from .._attention import attention as plain_attention
+from .._captures import captures
 from .._mla import mla_decode as plain_mla_decode
 from .._spec import checked_out_dtype
 from ..dtypes import LONG_NAMES
@@ -108,17 +110,24 @@ def _refuse_side_effects(function: str, options: Options, names: tuple[str, ...]
             raise ArgumentError(f"the operator takes no {name}; drop it, or call attnc.{function} instead")
 
 
-def _can_call_directly(operands: tuple[Tensor, ...], options: Options) -> bool:
-    """The dispatcher costs more than the launch, so go around it when nothing is watching."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed():
+def is_unwatched(operands: tuple[Tensor, ...]) -> bool:
+    """The dispatcher costs more than the launch, so calls go around it when nothing is watching."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or _is_transformed():
         return False
-    if type(operands[0]) is not Tensor or operands[0].is_meta or torch.overrides.has_torch_function(operands):
+    return type(operands[0]) is Tensor and not (operands[0].is_meta or has_torch_function(operands))
+
+
+def _can_call_directly(operands: tuple[Tensor, ...], options: Options) -> bool:
+    if not is_unwatched(operands):
         return False
     if not torch.is_grad_enabled():
         return True
-    # Only recording a function shows whether a tensor that it captured needs a gradient.
-    known = all(is_self_contained(options.get(role)) for role in _ROLES)
-    return known and not any(tensor.requires_grad for tensor in (*operands, *_tensors_in(options)))
+    functions = [options[role] for role in _ROLES if not is_self_contained(options.get(role))]
+    captured = captures(*functions) if functions else None
+    if functions and captured is None:  # only recording them shows which tensors they read
+        return False
+    arrays = (*operands, *_tensors_in(options), *(captured.arrays if captured else ()))
+    return not any(getattr(array, "requires_grad", False) for array in arrays)
 
 
 def _is_transformed() -> bool:
