@@ -2,6 +2,7 @@
 
 python benchmarks/cycle_model.py check RUN.json       # from `attnc bench --json RUN.json`, of the same commit
 python benchmarks/cycle_model.py blackwell [CASE ...]
+python benchmarks/cycle_model.py roofline [CASE ...] [--target TARGET]
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ FAMILIES = (
     *("D1", "D1-fp8", "D5", "D6"),
     *("M1", "M2", "M1-fp8", "M2-fp8", "M1-656"),
 )
+ROOFLINE = ("P3", "P6", "D1", "D1-fp8", "D1-page1", "M1", "M2", "M2-fp8", "M1-656", "MLA-fp8_flashmla-128")
 POLYNOMIAL_SHARES = (0.0, 0.125, 0.25, 0.375, 0.5)
 
 
@@ -126,16 +128,36 @@ def blackwell(names: list[str]) -> None:
             print_row(name, label or f"default: {tile}, share {default.polynomial_share}", *cells, ratio)
 
 
+def roofline(names: list[str], target: str) -> None:
+    card = next(card for card in CARDS if card.target == target)
+    print(f"Estimates for a {card.name}'s default schedules. No Blackwell card has run attnc.\n")
+    print_heads("Case", "Workload", "Tile", "Limit", "Cycles for 1,000 pairs", "Share of the roofline")
+    for name in names:
+        case = ALL_CASES[name]
+        inputs, _ = entry_of(case, card)
+        found, schedule = estimate(*inputs, q_len=case.q_len, card=card), inputs.schedule
+        rows = schedule.query_rows * schedule.row_tiles * schedule.ctas
+        cache = f", `{case.cache}`" if case.cache else ""
+        figures = f"{1000 * found.per_pair:,.0f}", f"{found.roofline_share:.2f}"
+        title = f"MLA, {case.q_heads} heads{cache}" if cache else case.title
+        print_row(name, title, f"{rows} × {schedule.key_rows}", UNITS[found.limit], *figures)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check").add_argument("run", type=Path)
     commands.add_parser("blackwell").add_argument("cases", nargs="*", default=FAMILIES)
+    shares = commands.add_parser("roofline")
+    shares.add_argument("cases", nargs="*", default=ROOFLINE)
+    shares.add_argument("--target", default="sm_100a", choices=[card.target for card in CARDS])
     arguments = parser.parse_args()
     if arguments.command == "check":
         check(json.loads(arguments.run.read_text()))
     elif unknown := set(arguments.cases) - set(ALL_CASES):
         parser.error(f"there is no case {min(unknown)}; use any of {', '.join(ALL_CASES)}")
+    elif arguments.command == "roofline":
+        roofline(arguments.cases, arguments.target)
     else:
         blackwell(arguments.cases)
 

@@ -10,6 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 PLAN = "plan"
+# Each CTA of a pair has some rows of keys, but some columns of values. Keys that are values too are loaded
+# twice, and the steps of the second time have this word.
+MIXED = "mixed"
 KINDS = (
     PLAN,
     "load",

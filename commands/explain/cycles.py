@@ -1,7 +1,7 @@
 """The cycles that one trip of the key loop needs from each unit of an SM, at published rates.
 
-The units work side by side, so the largest figure is a bound on the trip's time. Nothing here is fitted to a
-measurement, and no Blackwell card has checked its figures. docs/explain.md has the rates' sources.
+The units work side by side, so the largest figure is a bound on the trip's time. Only the rate of copies is
+our own measurement, and no Blackwell card has checked its figures. docs/explain.md has the rates' sources.
 """
 
 from __future__ import annotations
@@ -28,11 +28,13 @@ UNITS = {
     "sfu": "special functions",
     "issue": "instruction issue",
     "smem": "shared memory",
+    "copies": "starting copies",
     "memory": "memory",
 }
 SCHEDULERS = 4  # each takes every fourth warp, and issues one instruction a cycle
 SPECIAL_FUNCTIONS_A_CYCLE = 16
 SMEM_BYTES_A_CYCLE = 128
+CYCLES_A_COPY = 33  # an H100's TMA starts one in 18 ns, however small. No other card's rate is known
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,17 @@ class Estimate:
     card: Card
     cycles: dict[str, float]  # of one trip, for each of UNITS
     pairs: float  # of a query and a key that one trip serves; rows that are padding do not count
+    needed_tensor_cycles: float = 0.0  # for those pairs alone
 
     @property
     def limit(self) -> str:
         """The unit that needs the most."""
         return max(self.cycles, key=self.cycles.__getitem__)
+
+    @property
+    def roofline_share(self) -> float:
+        """The least cycles in which any kernel could serve these pairs, over this one's."""
+        return max(self.needed_tensor_cycles, self.cycles["memory"]) / self.cycles[self.limit]
 
     @property
     def per_pair(self) -> float:
@@ -115,9 +123,11 @@ def estimate_from(
         "sfu": max(on_each_scheduler(lambda mix: special_function_cycles(mix, card))),
         "issue": max(on_each_scheduler(lambda mix: mix.total())),
         "smem": (asynchronous_bytes + sum(on_each_scheduler(smem_bytes))) / SMEM_BYTES_A_CYCLE,
+        "copies": trip.copies * CYCLES_A_COPY,
         "memory": trip.keys * work.key_bytes / readers / memory_bytes_a_cycle,
     }
-    return Estimate(card, cycles, trip.keys * q_len * (problem.q_heads // problem.kv_heads) / readers)
+    pairs = trip.keys * q_len * (problem.q_heads // problem.kv_heads) / readers
+    return Estimate(card, cycles, pairs, cycles["tensor"] * pairs / (trip.rows * trip.keys))
 
 
 def tensor_cycles(product: Product, card: Card) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -75,6 +76,7 @@ class Trip:
     keys: int
     products: tuple[Product, ...]
     loaded_bytes: int  # that arrive in shared memory
+    copies: int  # that TMA starts
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ def structure_of(inputs: Inputs) -> Structure:
         ops = [op for loop in streaming_loops(function) for op in _executed(loop.body)]
         fills = (pipe.ExpectBytes.match(op) or pipe.Gather.match(op) for op in ops)
         loaded = sum(pipe.slot_size(fill.slot.type) for fill in fills if fill)
-        trip = Trip(inputs.schedule.query_rows * inputs.schedule.row_tiles, keys, _products(ops), loaded)
+        rows = inputs.schedule.query_rows * inputs.schedule.row_tiles
+        trip = Trip(rows, keys, _products(ops), loaded, _copies(ops, work.ctas))
         roles = tuple(
             _role(role, channels_of(function), inputs.schedule) for role in find(function, pipe.Role)
         )
@@ -119,6 +122,15 @@ def _executed(block: ir.Block) -> list[ir.Operation]:
     for op in ops_in(block):
         ops += [op, *max(map(_executed, blocks_of(op)), key=_multiplications, default=[])]
     return ops
+
+
+def _copies(ops: list[ir.Operation], ctas: int) -> int:
+    """Several lanes may issue one op, so count the boxes that fill each slot."""
+    total = 0
+    for load in {load.slot: load for load in map(pipe.TmaLoad.match, ops) if load}.values():
+        box_bytes = math.prod(load.tensor_map["box"]) * load.tensor_map["element_bytes"]
+        total += pipe.slot_size(load.slot.type) // box_bytes // (ctas if load.to == "all" else 1)
+    return total
 
 
 def _multiplications(ops: list[ir.Operation]) -> int:

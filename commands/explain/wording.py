@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .cycles import SCHEDULERS, SMEM_BYTES_A_CYCLE, UNITS, Card, Estimate
+from .cycles import CYCLES_A_COPY, SCHEDULERS, SMEM_BYTES_A_CYCLE, UNITS, Card, Estimate
 from .explanation import Explanation
 from .loops import COPIES, MMAS
 from .sass import LOCAL, Mix, count
@@ -65,6 +65,7 @@ def rate(unit: str, card: Card) -> str:
         "sfu": f"{card.exponentials_a_cycle} exponentials a cycle",
         "issue": f"busiest of {SCHEDULERS} schedulers",
         "smem": f"{SMEM_BYTES_A_CYCLE} bytes a cycle",
+        "copies": f"one in {CYCLES_A_COPY} cycles",
         "memory": f"{card.bytes_a_second / 1e12:g} TB/s over {card.sms} SMs",
     }[unit]
 

@@ -9,7 +9,7 @@ from attnc.compiler.graph import Problem
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 
-from .blackwell import blackwell, blackwell_latent, blackwell_pair
+from .blackwell import blackwell_families
 from .entries import whole_group
 from .footprint import fits, shrunk
 from .generic import generic, smallest
@@ -24,20 +24,13 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
         return
     if target.mma == "mma_sync":
         yield from synchronous_families(needs)
-    elif needs.is_latent:
-        yield (
-            blackwell_latent
-            if target.tmem_columns
-            else hopper_latent_fp8
-            if needs.is_plain_fp8
-            else hopper_latent
-        )
     elif target.tmem_columns:
-        moves_columns = needs.joins_operands or needs.joins_outputs or needs.computes_queries
-        yield blackwell_pair if needs.deepest > 192 and needs.is_regular and not moves_columns else blackwell
+        yield from blackwell_families(needs)
+    elif needs.is_latent:
+        yield hopper_latent_fp8 if needs.is_plain_fp8 else hopper_latent
     elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
         is_light = needs.short and needs.deepest <= 256 and not needs.widens
-        yield hopper_gather if needs.has_tiny_pages and is_light else hopper
+        yield hopper_gather if is_light and not needs.has_boxes_of(4) else hopper
 
 
 def _unshared(schedule: Schedule) -> Schedule:
@@ -71,7 +64,9 @@ def default_schedule(
     packed_heads = whole_group(group) if short_queries else min(group & -group, 16) if packs else 1
     shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
     return schedule.replace(
-        packed_heads=min(packed_heads, schedule.query_rows),
+        packed_heads=min(packed_heads, schedule.query_rows)
+        if schedule.packed_heads == 1
+        else schedule.packed_heads,
         share_gap=(3 if needs.is_latent else 1) if shares else None,
         split_keys=split_keys,
         last_keys_first=needs.scores_by_position,

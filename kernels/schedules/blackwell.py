@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from attnc.compiler.schedule import Ring, Role, Schedule
@@ -9,6 +10,36 @@ from attnc.compiler.schedule import Ring, Role, Schedule
 from .needs import Needs, loaders, own_queries, widener
 
 RESCALE_THRESHOLD = 8.0
+BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
+
+
+def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
+    """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
+    moves_columns = needs.joins_operands or needs.joins_outputs or needs.computes_queries
+    gathers = not needs.has_boxes_of(BOX_ROWS)
+    if needs.is_latent:
+        yield from [blackwell_latent_pair] * (needs.group > 64 and not gathers)
+        single = blackwell_latent
+    elif needs.deepest > (256 if gathers else 192) and needs.is_regular and not moves_columns:
+        yield blackwell_pair
+        return
+    else:
+        single = blackwell
+    yield (lambda each: _gathering(each, single(each))) if gathers else single
+
+
+def _gathering(needs: Needs, schedule: Schedule) -> Schedule:
+    """A warpgroup copies rows by cp.async. Where another widens them, only two warps are left to."""
+    math = [role for role in schedule.roles if role.name in ("softmax", "correction", "widen", "mma")]
+    *warpgroups, mma = math
+    if len(warpgroups) > 2:
+        copiers = [Role("load", 2, ("load", "load.v"), mma.registers)]
+    else:
+        warpgroups = [replace(role, registers=budget) for role, budget in zip(warpgroups, (208, 96))]
+        both = [Role("load", 2, ("load",), 128), Role("values", 2, ("load.v",), 128)]
+        copiers = [Role("load", 4, ("load",), 128)] if needs.keys_are_values else both
+    roles = (*warpgroups, *copiers, mma, Role("plan", 1, ("plan",), mma.registers))
+    return schedule.replace(roles=roles, copies="cp_async", rings=(*schedule.rings, Ring(("plan",), 1)))
 
 
 def _cache_rings(needs: Needs) -> tuple[Ring, ...]:
@@ -23,7 +54,7 @@ def _blackwell_roles(needs: Needs, row_tiles: int) -> tuple[Role, ...]:
     softmax = (*own_queries(needs), "weights", "narrow", "sum", "totals")
     if row_tiles == 1:
         return (
-            Role("softmax", 4, softmax, 208),
+            Role("softmax", 4, softmax, 208 if needs.widens or not needs.is_latent else 240),
             Role("correction", 4, ("rescale", "finish"), 112),
             *widener(needs, 112),
             Role("mma", 1, ("scores", "accumulate"), 80),
@@ -48,7 +79,8 @@ def _polynomial_share(needs: Needs) -> float:
 
 def blackwell(needs: Needs) -> Schedule:
     """The tensor cores work on one tile of scores while another's softmax runs. P lies over S."""
-    row_tiles = 1 if needs.short or needs.widens or not needs.is_regular or needs.deepest > 192 else 2
+    is_light = needs.is_regular and not needs.widens and needs.deepest <= 192 and needs.has_boxes_of(BOX_ROWS)
+    row_tiles = 2 if is_light and not needs.short else 1
     # With 64 keys a tile, shared memory is the estimated limit. In a pair, a CTA reads half of K and V.
     # Each half of V is padded to 64 columns, so TMEM holds two outputs only to depth 128.
     pairs = row_tiles == 2 and needs.value_depth <= 128 < needs.depth and not needs.page_size
@@ -100,14 +132,13 @@ def blackwell_pair(needs: Needs) -> Schedule:
 
 
 def blackwell_latent(needs: Needs) -> Schedule:
-    """Weight-stationary MMAs of 64 rows, or of 32 for few heads and for FP8.
+    """Weight-stationary MMAs of 64 rows, or of 32 for few heads and where widening needs the room.
 
-    Widening needs the room, and no foreign kernel confirms FP8 MMAs of 64 rows. The cache tile comes in
-    three pieces, so that the first is refilled while the last is still being read.
+    The cache tile comes in three pieces, so that the first is refilled while the last is still being read.
     """
     widens = needs.widens and not needs.is_plain_fp8
     return Schedule(
-        query_rows=32 if needs.widens or needs.group <= 16 else 64,
+        query_rows=32 if widens or needs.group <= 16 else 64,
         key_rows=64,
         column_tiles=2,
         load_columns=256,
@@ -121,4 +152,40 @@ def blackwell_latent(needs: Needs) -> Schedule:
             Ring(("scores",), 2, space="tmem"),
         ),
         rescale_threshold=0.0 if needs.is_plain_fp8 else RESCALE_THRESHOLD,
+    )
+
+
+def blackwell_latent_pair(needs: Needs) -> Schedule:
+    """Each CTA has 64 heads, half of the keys' rows and half of the values' columns.
+
+    Each tile reads all of Q from shared memory, which is the limit, so tiles are as long as will fit. Keys
+    and values take turns on the tensor cores, so one slot for each piece lets the other's be refilled.
+    """
+    widens = needs.widens and not needs.is_plain_fp8
+    mixed = ("load.k.mixed", "widen.k.mixed")
+    roles = (
+        replace(role, steps=tuple(step.replace(".v", ".k.mixed") for step in role.steps))
+        for role in _blackwell_roles(replace(needs, widens=widens), row_tiles=1)
+    )
+    if widens:
+        rings = (
+            Ring(("load.k",), 4, shared=True),
+            Ring(("widen.k",), 2, shared=True),
+            Ring(("load.k_rope",), 1),
+        )
+    else:
+        rings = (Ring(("narrow",), 2 if needs.is_plain_fp8 else 1),)
+    return Schedule(
+        query_rows=64,
+        key_rows=256 if needs.is_plain_fp8 else 128,
+        column_tiles=2,
+        load_columns=256,
+        ctas=2,
+        packed_heads=128,
+        fp8_mma=needs.is_plain_fp8,
+        roles=tuple(roles),
+        lagging=(*mixed, "accumulate"),
+        rings=(*rings, Ring(("scores",), 2, space="tmem")),
+        rescale_threshold=0.0 if needs.is_plain_fp8 else RESCALE_THRESHOLD,
+        work_queue="static",
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from attnc.compiler.schedule import Ring, Schedule
 from attnc.compiler.targets import Target
+from attnc.dialects.steps import MIXED
 
 from .needs import Needs, own_queries
 
@@ -37,6 +38,10 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
         for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
             for start in range(0, tile.columns, size):
                 yield _Link(f"{tile.step}.{part}", rows, min(size, tile.columns - start), tile.element_bytes)
+        if ctas > 1 and needs.keys_are_values and tile.step.endswith(".k"):
+            share = needs.value_depth // (ctas * schedule.column_tiles)
+            mixed = _Link(f"{tile.step}.{MIXED}", schedule.key_rows, share, tile.element_bytes)
+            yield from [mixed] * schedule.column_tiles
     for part in range(schedule.row_tiles * schedule.key_tiles):
         pair = schedule.query_rows, schedule.key_rows
         yield from [_Link(f"scores.{part}", *pair, 4)] * (needs.products if on_tmem else 0)

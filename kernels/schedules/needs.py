@@ -117,10 +117,9 @@ class Needs:
     def is_f32(self) -> bool:
         return self.mma_bytes == 4
 
-    @property
-    def has_tiny_pages(self) -> bool:
-        """A TMA copy cannot cross a page, and one of under four rows is not worth its start."""
-        return self.page_size is not None and self.page_size % 4 != 0
+    def has_boxes_of(self, rows: int) -> bool:
+        """A TMA copy cannot cross a page, and one of few rows takes less time than TMA needs to start it."""
+        return self.page_size is None or self.page_size % rows == 0
 
     @property
     def value_depth(self) -> int:

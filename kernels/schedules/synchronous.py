@@ -20,7 +20,7 @@ def synchronous_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
         if needs.deepest <= 128 and needs.is_regular and not (needs.widens or needs.computes_queries):
             yield partial(_prefill, warp_rows=32)
         yield partial(_prefill, warp_rows=16)
-    if not needs.has_tiny_pages:
+    if needs.has_boxes_of(4):
         yield _generic_by_tma
 
 

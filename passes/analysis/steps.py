@@ -11,7 +11,7 @@ from mlir import ir
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import step_of
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.steps import best_match, words_of
+from attnc.dialects.steps import MIXED, best_match, words_of
 from attnc.dialects.tile import STREAM
 from attnc.dialects.traversal import walk
 from attnc.dialects.values import constant_of
@@ -19,7 +19,7 @@ from attnc.dialects.values import constant_of
 from ..registry import Settings
 
 # Schedules that were written for any program name these, whether or not it has them.
-_ALWAYS_ALLOWED = {"q", "k", "v", "k_rope"}
+_ALWAYS_ALLOWED = {"q", "k", "v", "k_rope", MIXED}
 
 
 def check_step_words(function: ir.Operation, schedule: Settings, words: set[str]) -> None:

@@ -53,7 +53,7 @@ class Tiles(TileFrame):
         outer: Frame,
         tiling: Tiling,
         place: Place,
-        part: int,
+        part: int | str,
         exists: Val,
         shift: Val | None = None,
         **options: Any,

@@ -171,6 +171,12 @@ class Program:
         return [state for state in self.states if isinstance(state, Mix)]
 
     @property
+    def mixes_keys(self) -> bool:
+        """Whether one array is both contracted with the resident rows, and mixed."""
+        keys = {array_of(self.sides(term)[1]) for terms in self.products.values() for term in terms}
+        return any(array_of(mix.values) in keys for mix in self.mixes)
+
+    @property
     def sums(self) -> list[Sum]:
         """The states that have a value: all but the softmaxes and the scatters."""
         return [state for state in self.states if isinstance(state, Sum)]

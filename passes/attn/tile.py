@@ -23,6 +23,7 @@ from attnc.dialects.control import build_for, results_of
 from attnc.dialects.creation import after, before, create, inside
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES
+from attnc.dialects.steps import MIXED
 from attnc.dialects.traversal import blocks_of, ops_in
 from attnc.dialects.types import element_bytes, i32, scalar, shape_of
 from attnc.dialects.values import Val, advance, constant
@@ -167,12 +168,12 @@ class _Tiler:
         axis, rows, ctas = self.kernel.axis(self.kernel.streamed), tiling.streamed_rows, tiling.mma_ctas
         pages = {field: axis.get(field) for field in ("page_table", "page_size")}
 
-        def tiles_at(place: Place, shift: Val | None = None) -> Tiles:
+        def tiles_at(place: Place, shift: Val | None = None, word: str = "") -> Tiles:
             row = tile.iota(place.rows, 1)
             position = advance(tokens.offset, advance(place.token - tokens.start, row))
             frame = self._at_position(self.frames[0], position, head)
             options = {**pages, "multicast": tiling.ctas > ctas, "evict_first": self.evict_first}
-            return Tiles(frame, tiling, place, number, row < place.count, shift, **options)
+            return Tiles(frame, tiling, place, f"{number}{word}", row < place.count, shift, **options)
 
         count = (item.streamed_end - first).clamp(0, rows)
         place = Place(tokens.batch, head, tokens.start + first, count, rows)
@@ -184,7 +185,7 @@ class _Tiler:
             if ctas == 1:
                 return whole, columns
             own = range(columns.start, columns.start + len(columns) // ctas)
-            return tiles_at(place, tile.cta_rank() * len(own)), own
+            return tiles_at(place, tile.cta_rank() * len(own), f".{MIXED}" * self.program.mixes_keys), own
 
         return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), item.streamed_end)
 

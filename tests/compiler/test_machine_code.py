@@ -97,8 +97,12 @@ def test_softmax_loop_on_blackwell(name, split):
 @pytest.mark.parametrize(("name", "split"), entries(script.LATENT, splits=[False]))
 def test_mla_on_blackwell_overlaps_its_softmax_with_loads_and_mmas(name, split):
     case = script.LATENT[name]
-    arguments = latent([700], heads=case.q_heads, cache=case.cache)
-    trace = OwnCase("sm_100a", arguments).run(seed=4, policy="late", trace=True).trace
+    arguments = latent([700 if case.q_heads <= 64 else 2800], heads=case.q_heads, cache=case.cache)
+    trace = (
+        OwnCase("sm_100a", arguments, ctas=1 + (case.q_heads > 64))
+        .run(seed=4, policy="late", trace=True)
+        .trace
+    )
     # The first and last key tiles have nothing to overlap with.
     assert trace.overlap("ex2", "tma_load", "mma") >= 0.5
 

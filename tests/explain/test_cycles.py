@@ -5,8 +5,11 @@ from collections import Counter
 import pytest
 
 import attnc
+from attnc._entries import Entries
+from attnc._spec import trace_spec
 from attnc.commands.explain import cycles, dispatch, sass
 from attnc.commands.explain.mixes import mixes_of
+from attnc.commands.explain.stages import Inputs
 from attnc.commands.explain.structure import Product, Role, structure_of
 from attnc.compiler.targets import TARGETS
 
@@ -88,6 +91,27 @@ def test_a_pair_shares_its_right_operands():
 def test_loads_and_stores_of_shared_memory_cost_their_width():
     mix = Counter({"LDS": 1, "LDS.U8": 1, "STS.64": 1, "LDS.128": 2, "LDSM.16.MT88.4": 1, "LDG.E.128": 9})
     assert cycles.smem_bytes(mix) == 128 + 128 + 256 + 2 * 512 + 512
+
+
+@pytest.mark.parametrize(("page_size", "copies"), [(None, 2), (16, 8), (1, 128)])
+def test_a_copy_stops_at_a_page(page_size, copies):
+    spec = attnc.Attention(q_heads=1, kv_heads=1, head_dim=64, page_size=page_size)
+    entries = Entries(spec, trace_spec(spec), TARGETS["sm_100a"], causal("sm_100a").report.schedule)
+    assert structure_of(Inputs(*entries.inputs(entries.main))).trip.copies == copies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "least"),
+    [
+        (attnc.MLADecode(), 0.8),
+        (attnc.MLADecode(cache="fp8_native"), 0.85),
+        (attnc.Attention(page_size=1, max_q_len=1), 0.9),
+    ],
+)
+def test_blackwell_defaults_are_estimated_near_the_roofline(spec, least):
+    found = cycles.estimate(*inputs_of(attnc.compile(spec, "sm_100a")), q_len=1)
+    assert least <= found.roofline_share <= 1
 
 
 def test_sm_80_has_no_model():

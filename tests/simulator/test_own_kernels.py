@@ -27,6 +27,9 @@ FAMILIES = {
     "mla, 16 heads": lambda: latent([1500]),
     "mla, 128 heads": lambda: latent([1000], heads=128) | {"num_splits": 1},
     "mla, fp8 mmas": lambda: latent([1500], heads=64, cache="fp8_native") | {"num_splits": 1},
+    "mla, fp8 mmas on a pair": lambda: latent([2000], heads=128, cache="fp8_native") | {"num_splits": 1},
+    "mla, widened on a pair": lambda: latent([1000], heads=100, cache="fp8_flashmla") | {"num_splits": 1},
+    "decode, pages of 1": lambda: paged(page_size=1),
     "mla, widened cache": lambda: latent([1000], cache="fp8_flashmla") | {"num_splits": 1},
 }
 CENTRAL = {"prefill", "prefill, depth 256", "prefill, depth 512", "decode, split keys", "decode, fp8 cache"}
@@ -34,7 +37,7 @@ CENTRAL = {"prefill", "prefill, depth 256", "prefill, depth 512", "decode, split
 ONE_SLOT = {("sm_90a", "prefill, depth 512")}
 # Here other warpgroups accumulate. Finishing work as late as it can, the simulator finishes their MMAs before
 # the scores that were issued after them, so it takes another order to show them under the softmax.
-TWO_ORDERS = {("sm_90a", "mla, fp8 mmas")}
+TWO_ORDERS = {("sm_90a", "mla, fp8 mmas"), ("sm_90a", "mla, fp8 mmas on a pair")}
 ORDERS = [{"seed": 1, "policy": "random"}, {"seed": 2, "policy": "random"}, {"seed": 3, "policy": "early"}]
 
 
@@ -44,7 +47,7 @@ def check(case):
         case.run(**order)
     result, table = case.run(seed=4, policy="late", trace=True), listed_forms()
     assert result.forms and not result.forms - set(table), "add these to docs/verification.md"
-    assert not [form for form in result.forms if table[form] is None and "M=32" not in form]
+    assert not [form for form in result.forms if table[form] is None and ".ws" not in form]
     return result
 
 
@@ -59,7 +62,8 @@ def assert_overlaps(trace):
 @pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
 def test_family(target, family):
     arguments = FAMILIES[family]()
-    paired = target == "sm_100a" and arguments["q"].shape[-1] in (192, 256, 512)
+    *_, heads, depth = arguments["q"].shape
+    paired = target == "sm_100a" and (depth in (192, 256, 512) or heads > 64)
     case = OwnCase(target, arguments, ctas=1 + paired)
     result = check(case)
     assert any("mma, cta_group::2" in form for form in result.forms) == paired

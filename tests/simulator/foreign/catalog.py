@@ -50,6 +50,7 @@ BUILDERS |= {
     "sm100-pair-m256": partial(pair_matmul, 256, "K"),
     "sm100-pair-m256-tmem": partial(pair_matmul, 256, "N", a_in_tmem=True),
     "sm100-pair-m128": partial(pair_matmul, 128, "N"),
+    "sm100-pair-m128-e4m3": partial(pair_matmul, 128, "N", in_fp8=True),
     "sm100-tmem-copy": tmem_copy,
     "sm103-load-maximum": load_maximum,
     "sm100-copy-rank2": partial(tile_copy, 100, 2, 16),

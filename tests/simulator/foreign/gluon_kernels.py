@@ -1,7 +1,7 @@
 """Gluon kernels, for the forms that Triton does not choose by itself."""
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell, hopper
@@ -15,7 +15,7 @@ BY_ROWS, BY_COLUMNS, REPLICATED = [1, 0], [0, 1], [0, 0]
 
 
 def tiled(array, block, split=None):
-    element = {2: gl.bfloat16, 4: gl.float32}[array.itemsize]
+    element = {1: gl.float8e4nv, 2: gl.bfloat16, 4: gl.float32}[array.itemsize]
     layout = gl.NVMMASharedLayout.get_default_for(list(block), element, cga_layout=[split] if split else None)
     return Tiled(array, block, layout)
 
@@ -83,12 +83,13 @@ def pair_kernel(a, b, c, B_K_MAJOR: gl.constexpr, A_IN_TMEM: gl.constexpr):
     store_tile(c, total.load())
 
 
-def pair_matmul(m, b_major, a_in_tmem=False):
+def pair_matmul(m, b_major, a_in_tmem=False, in_fp8=False):
+    dtype, depth, n = (float8_e4m3fn, 128, 256) if in_fp8 else (bfloat16, 64, 128)
     a, b = (
-        random_array((m, 64), bfloat16, 1),
-        random_array((128, 64) if b_major == "K" else (64, 128), bfloat16, 2),
+        random_array((m, depth), dtype, 1),
+        random_array((n, depth) if b_major == "K" else (depth, n), dtype, 2),
     )
-    c = output_array((m, 128), np.float32)
+    c = output_array((m, n), np.float32)
     b_split = BY_ROWS if b_major == "K" else BY_COLUMNS
     tiles = [tiled(a, a.shape, BY_ROWS), tiled(b, b.shape, b_split), tiled(c, c.shape, BY_ROWS)]
     case = build(pair_kernel, 100, tiles, {"B_K_MAJOR": b_major == "K", "A_IN_TMEM": a_in_tmem}, num_ctas=2)
