@@ -90,7 +90,7 @@ def sort_arguments(
         if not _is_integer(max_q_len):
             raise ArgumentError(f"max_q_len is {shown(max_q_len)}; give a Python integer, or None")
         numbers += (("max_q_len", int(max_q_len)),)
-    if dropout_p is not None and (probability := _finite("dropout_p", dropout_p)):
+    if dropout_p is not None and (probability := finite("dropout_p", dropout_p)):
         numbers += (("dropout_p", probability),)
         if dropout_seed is not None:
             arrays["dropout_seed"] = listed("dropout_seed", dropout_seed)
