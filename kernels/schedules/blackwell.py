@@ -167,6 +167,7 @@ def blackwell_latent_pair(needs: Needs) -> Schedule:
         replace(role, steps=tuple(step.replace(".v", ".k.mixed") for step in role.steps))
         for role in _blackwell_roles(replace(needs, widens=widens), row_tiles=1)
     )
+    rings: tuple[Ring, ...]
     if widens:
         rings = (
             Ring(("load.k",), 4, shared=True),
