@@ -107,6 +107,10 @@ def compile_merge(problem: MergeProblem, target: Target) -> Compiled:
     return _compile(lambda: _lowered(import_merge(problem, target)), MERGE_FUNCTION, target, None)
 
 
+def compile_append(problem: AppendProblem, target: Target) -> Compiled:
+    return _compile(lambda: _lowered(import_append(problem, target)), APPEND_FUNCTION, target, None)
+
+
 def compile_chain(chain: Chain, target: Target) -> Compiled:
     def lowered() -> ir.Module:
         return link([(name, _lowered(module), work) for name, module, work in import_chain(chain, target)])
@@ -117,10 +121,6 @@ def compile_chain(chain: Chain, target: Target) -> Compiled:
 def _lowered(module: ir.Module) -> ir.Module:
     run_passes(module, OWN_PASSES)
     return module
-
-
-def compile_append(problem: AppendProblem, target: Target) -> Compiled:
-    return _compile(lambda: import_append(problem, target), APPEND_FUNCTION, target, None)
 
 
 def _compile(
