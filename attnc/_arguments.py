@@ -7,12 +7,14 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from attnc.compiler.lang.sources import Source
+from attnc.kernels.lists import BLOCK_LISTS, COUNTS
 from attnc.kernels.signatures import output_name
 from attnc.runtime.call import Numbers
 
 from .errors import ArgumentError, shown
 
 _LARGEST_SCALE = 1e38  # so that it is still finite in FP32 when multiplied by log2(e)
+_BLOCK_ARRAYS = [name for entries in BLOCK_LISTS for name in (entries, COUNTS[entries])]
 
 
 class Captured(NamedTuple):
@@ -50,6 +52,7 @@ def sort_arguments(
     max_q_len: Any = None,
     dropout_p: Any = None,
     dropout_seed: Any = None,
+    key_blocks: Any = None,
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
@@ -68,6 +71,8 @@ def sort_arguments(
         arrays["cache_lens"] = listed("cache_lens", cache_lens)
     if page_table is not None:
         arrays["page_table"] = listed("page_table", page_table)
+    if key_blocks is not None:
+        arrays |= block_arrays(key_blocks)
     if q_offset is not None:
         numbers += _offset("q_offset", q_offset, arrays)
     if kv_offset is not None:
@@ -123,6 +128,18 @@ def _tables(sources: Mapping[str, Source | Captured], tables: Any) -> dict[str, 
                 f"a function reads table {source.name!r}; give tables={{{source.name!r}: array}}"
             )
     return {key: tables[each.name] if each.array is None else each.array for key, each in sources.items()}
+
+
+def block_arrays(key_blocks: Any) -> dict[str, Any]:
+    """It is an array, or a tuple of one or two lists, each followed by its counts."""
+    if not (isinstance(key_blocks, tuple) and key_blocks and hasattr(key_blocks[0], "shape")):
+        return {"key_blocks": listed("key_blocks", key_blocks)}
+    if len(key_blocks) not in (2, 4):
+        raise ArgumentError(
+            f"key_blocks is a tuple of {len(key_blocks)}; give an array, (lists, counts), "
+            "or (lists, counts, full lists, full counts)"
+        )
+    return {name: array for name, array in zip(_BLOCK_ARRAYS, key_blocks) if array is not None}
 
 
 def listed(name: str, array: Any) -> Any:

@@ -9,11 +9,12 @@ from typing import Any
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
+from ._arguments import block_arrays
 from ._backward import Gradients
 from ._entries import Entries
 from ._kernel import Kernel
 from ._recall import Form, Recall
-from ._spec import Attention, checked_out_dtype, trace_spec
+from ._spec import Attention, checked_block_size, checked_out_dtype, trace_spec
 from ._targets import target_for
 from ._untraced import untraced
 from .errors import ArgumentError
@@ -38,6 +39,8 @@ def attention(
     kv_lens: Any = None,
     cache_lens: Any = None,
     page_table: Any = None,
+    key_blocks: Any = None,
+    block_size: tuple[int, int] | None = None,
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
@@ -64,7 +67,8 @@ def attention(
     argument.
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
-    form = _form_of(q, k, v, (*options, out_dtype, target))
+    lists = None if key_blocks is None and block_size is None else _outline_of_lists(key_blocks, block_size)
+    form = _form_of(q, k, v, (*options, out_dtype, target, lists))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
@@ -80,6 +84,7 @@ def attention(
         kv_lens=kv_lens,
         cache_lens=cache_lens,
         page_table=page_table,
+        key_blocks=key_blocks,
         q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
@@ -113,19 +118,31 @@ def attention_backward(
     program: Callable[..., Any] | None = None,
     batch_invariant: bool = False,
     deterministic: bool = False,
+    block_size: tuple[int, int] | None = None,
     out_dtype: Any = None,
     target: str | None = None,
     **arguments: Any,
 ) -> Gradients:
     """`Kernel.backward` for a call of `attention`."""
     given = (arguments.get(name) is not None for name in ("cu_seqlens_q", "page_table", "sinks"))
-    form = _with_dropout(_form_of(q, k, v, (*given, False, out_dtype, target)), arguments.get("dropout_p"))
+    lists = block_size and _outline_of_lists(arguments.get("key_blocks"), block_size)
+    form = _form_of(q, k, v, (*given, False, out_dtype, target, lists))
+    form = _with_dropout(form, arguments.get("dropout_p"))
     fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
     form = _recall.new_form(None, fields, form.target)
     kernel: Kernel[Entries] = _recall.kernel_for(
         form, arguments.get("tables"), mask=mask, score=score, program=program
     )
     return kernel.backward(d_out, q, k, v, out, lse, d_lse, **arguments)
+
+
+def _outline_of_lists(key_blocks: Any, block_size: Any) -> tuple[tuple[int, int], int, bool]:
+    """Return the block size, the lists' heads, and whether full blocks have lists of their own."""
+    if key_blocks is None or block_size is None:
+        raise ArgumentError("key_blocks and block_size=(queries, keys) go together; give both, or neither")
+    arrays = block_arrays(key_blocks)
+    shape = getattr(arrays["key_blocks"], "shape", None) or describe("key_blocks", arrays["key_blocks"]).shape
+    return checked_block_size(block_size), shape[-3] if len(shape) > 2 else 1, "full_blocks" in arrays
 
 
 def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
@@ -135,10 +152,14 @@ def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
-    ragged, paged, sinks, batch_invariant, out_dtype, target_name = options
+    ragged, paged, sinks, batch_invariant, out_dtype, target_name, lists = options
     layouts = describe("q", q), describe("k", k), describe("v", v)
     fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
     fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)
+    if lists:
+        size, heads, has_full_blocks = lists
+        shared = heads != fields["q_heads"]
+        fields |= {"block_size": size, "shared_blocks": shared, "full_blocks": has_full_blocks}
     return _recall.new_form(key, fields, target_for(layouts[0].device, target_name))
 
 

@@ -38,7 +38,7 @@ from attnc.runtime.signature import Signature
 from attnc.tunings import store as tuned
 
 from ._backward import BackwardEntries, check_differentiable
-from ._spec import Attention, output_dtype
+from ._spec import Attention, lists_of, output_dtype
 from .errors import ArgumentError
 
 Inputs = tuple[Problem, Target, Schedule]  # what the pipeline takes to compile an entry
@@ -100,16 +100,17 @@ class Entries(EntrySet):
         target: Target,
         schedule: Schedule | None,
         cache_format: CacheFormat | None = None,
+        batch: Batch | None = None,
     ) -> None:
+        self._batch = batch or batch_of(spec)
         self._outputs = _outputs(spec, trace)
         super().__init__(
-            _signature(spec, trace, self._outputs, cache_format),
+            _signature(spec, self._batch, trace, self._outputs, cache_format),
             cache_format.name if cache_format else None,
             target,
         )
         self._views = cache_format.views() if cache_format else {}
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
-        self._batch = Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size)
         self._batch_invariant = spec.batch_invariant
         self._target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
@@ -240,6 +241,10 @@ class Entries(EntrySet):
         return len(self._variants)
 
 
+def batch_of(spec: Attention) -> Batch:
+    return Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size, lists_of(spec))
+
+
 def _why_no_lse(trace: Trace) -> str:
     if len(trace.softmaxes) > 1:
         return "the program has several softmaxes; return scores.logsumexp(-1, keepdims=True) from it instead"
@@ -273,9 +278,8 @@ def _outputs(spec: Attention, trace: Trace) -> tuple[Output, ...]:
 
 
 def _signature(
-    spec: Attention, trace: Trace, outputs: tuple[Output, ...], form: CacheFormat | None
+    spec: Attention, batch: Batch, trace: Trace, outputs: tuple[Output, ...], form: CacheFormat | None
 ) -> Signature:
-    batch = Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size)
     types, depths = (
         (spec.dtype, spec.kv_dtype or spec.dtype),
         (spec.head_dim, spec.v_head_dim or spec.head_dim),

@@ -13,6 +13,7 @@ from attnc.compiler.lang.lines import diagnostic
 from attnc.compiler.lang.tracing import Trace
 from attnc.runtime.arrays import HOST
 from attnc.runtime.call import Call
+from attnc.runtime.lists import are_listed, check_lists, listed_tokens
 from attnc.runtime.sequences import Read, Sequences, read_sequences
 from attnc.runtime.simulation import check_work
 
@@ -25,6 +26,7 @@ _TILE = 128  # about the rows and keys that a kernel computes at once, visible o
 
 def inspect(trace: Trace, call: Call, read: Read) -> None:
     sequences = read_sequences(call, read)
+    check_lists(call, sequences)
     if call.device == HOST:
         check_work(count_pairs(trace, call, sequences, read))
     check_lookups(trace, call, sequences, read)
@@ -40,6 +42,7 @@ def _positions(call: Call, sequences: Sequences, b: Any, h: Any, i: Any, j: Any)
         "kv_head": h // group,
         "query": query,
         "key": key,
+        "in_second_list": False,
         "scale": call.names["scale"],
         "dropout_p": call.names.get("dropout_p", 0.0),
     }
@@ -52,6 +55,8 @@ def count_pairs(trace: Trace, call: Call, sequences: Sequences, read: Read) -> i
     pairs = rows.astype(np.float64) * sequences.kv_len
     if not pairs.any():
         return 0
+    if call.signature.axes["key"].lists:
+        return int(rows.sum() * (listed_tokens(call, read) + _TILE))
     random = np.random.default_rng(0)
     b = random.choice(call.names["batch"], _SAMPLES, p=pairs / pairs.sum())
     h, i, j = (
@@ -99,9 +104,13 @@ def _refuse_if_used(
     step = max(_POSITIONS_AT_ONCE // (block["head"].size * block["key"].size), 1)
     for start in range(0, queries.shape[1], step):
         part = block | {"query": queries[:, start : start + step]}
-        evaluation = Evaluation(part, read)
+        lists = [np.True_]
+        if call.signature.axes["key"].lists:
+            tokens = part["query"].ravel() - part["q_offset"]
+            lists = are_listed(call, read, part["batch"], tokens, part["key"].size)
+        evaluation = Evaluation(part | {"in_second_list": ~lists[0]}, read)
         index = evaluation[lookup.args[axis]]
-        wrong = (index < -size) | (index >= size)
+        wrong = ((index < -size) | (index >= size)) & (lists[0] | lists[-1])
         if wrong.any() and (wrong := wrong & evaluation.where_needed(trace.outputs, lookup)).any():
             wrong, *columns = np.broadcast_arrays(wrong, index, part["head"], part["query"], part["key"])
             value, h, q_idx, kv_idx = (column.flat[int(wrong.argmax())] for column in columns)

@@ -118,6 +118,7 @@ class Kernel(_KernelBase[_Entries]):
         kv_lens: Any = None,
         cache_lens: Any = None,
         page_table: Any = None,
+        key_blocks: Any = None,
         q_scale: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
@@ -139,6 +140,7 @@ class Kernel(_KernelBase[_Entries]):
             self._sources, q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table,
             q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
             out, workspace, cache_lens, max_q_len=max_q_len, dropout_p=dropout_p, dropout_seed=dropout_seed,
+            key_blocks=key_blocks,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results

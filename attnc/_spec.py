@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
 from attnc.compiler.dropout import with_dropout
-from attnc.compiler.lang.tracing import Trace, refuse_factory, trace
+from attnc.compiler.graph import KEYS, QUERIES
+from attnc.compiler.lang.tracing import Position, Trace, refuse_factory, trace
+from attnc.compiler.lang.value import make
+from attnc.kernels.lists import MOST_LISTED, block_lists
 from attnc.kernels.programs import softmax_attention
 from attnc.runtime.call import LARGEST_COUNT
+from attnc.runtime.signature import Lists
 
 from .dtypes import OUTPUT_DTYPES, dtype_name
 from .errors import ArgumentError, shown
@@ -45,6 +49,9 @@ class Attention:
     backward: bool = False
     deterministic: bool = False
     dropout: bool = False
+    block_size: tuple[int, int] | None = None
+    shared_blocks: bool = False
+    full_blocks: bool = False
 
     def __post_init__(self) -> None:
         for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
@@ -56,13 +63,17 @@ class Attention:
             )
         self._check_types()
         self._check_depths()
-        for name in ("ragged", "sinks", "batch_invariant", "backward", "deterministic", "dropout"):
+        for name in (field.name for field in fields(self) if field.type == "bool"):
             value = getattr(self, name)
             if not (isinstance(value, int) or type(value).__name__ == "bool") or value not in (0, 1):
                 raise ArgumentError(f"{name} is a {type(value).__name__}; give True or False")
             object.__setattr__(self, name, bool(value))
         for name in ("mask", "score", "program"):
             check_function(name, getattr(self, name))
+        if self.block_size is not None:
+            object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+        elif self.shared_blocks or self.full_blocks:
+            raise ArgumentError("shared_blocks and full_blocks describe lists of blocks; give block_size too")
 
     def _check_types(self) -> None:
         dtype = dtype_name(self.dtype)
@@ -104,6 +115,23 @@ def check_count(spec: object, name: str, optional: bool) -> None:
     object.__setattr__(spec, name, int(value))
 
 
+def checked_block_size(size: Any) -> tuple[int, int]:
+    pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    are_counts = all(
+        isinstance(x, Integral) and not isinstance(x, bool) and 0 < int(x) <= MOST_LISTED for x in pair
+    )
+    if len(pair) != 2 or not are_counts:
+        raise ArgumentError(
+            f"block_size is {shown(size)}; give (queries, keys), two integers from 1 to {MOST_LISTED}"
+        )
+    return int(pair[0]), int(pair[1])
+
+
+def lists_of(spec: Attention) -> Lists | None:
+    by_head = spec.q_heads > spec.kv_heads and not spec.shared_blocks
+    return spec.block_size and block_lists(spec.block_size, by_head, spec.full_blocks)
+
+
 def checked_out_dtype(dtype: Any) -> str:
     name = dtype_name(dtype)
     if name not in OUTPUT_DTYPES:
@@ -126,6 +154,13 @@ def check_function(name: str, function: Any) -> None:
     refuse_factory(f"{name} is", function)
 
 
+def _in_partial_blocks(mask: Callable[..., Any]) -> Callable[..., Any]:
+    def keeps(*_: Any) -> Any:
+        return Position(mask, None, False).visible | make("in_second_list", (), "bool", (QUERIES, KEYS))
+
+    return keeps
+
+
 def trace_spec(spec: Attention) -> Trace:
     traced = trace(
         spec.program or softmax_attention,
@@ -133,7 +168,7 @@ def trace_spec(spec: Attention) -> Trace:
         v_head_dim=spec.v_head_dim,
         dtype=spec.dtype,
         kv_dtype=spec.kv_dtype,
-        mask=spec.mask,
+        mask=_in_partial_blocks(spec.mask) if spec.mask and spec.full_blocks else spec.mask,
         score=spec.score,
         sinks=spec.sinks,
     )

@@ -9,6 +9,7 @@
 | batch, kv_head, q_len, kv_len, q_offset, kv_offset | | | i32, (1, 1) |
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |
+| in_second_list | | | bool, (QUERIES, KEYS): the pair is met through the second of two lists |
 | operand | | array, stored, block | f32, (QUERIES or KEYS, n): an array with a row for each token |
 | vector | | array, heads_first, optional | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
 | lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |

@@ -14,7 +14,7 @@ from attnc.dialects.attributes import set_attribute
 from attnc.dialects.axes import EXTENTS, shape_over
 from attnc.dialects.creation import create, inside
 from attnc.dialects.types import f32, i32, is_float, scalar, tile_type
-from attnc.dialects.values import Val, broadcast, compare, constant, elementwise, select
+from attnc.dialects.values import Val, broadcast, compare, constant, constant_of, elementwise, select
 
 from . import graph
 from .graph import Node, Problem, Scatter, in_order, without_repeats
@@ -24,9 +24,22 @@ from .targets import Target
 MAIN_FUNCTION = "attention"
 
 
+def _exponent_of(divisor: Val) -> int | None:
+    """If it is a constant power of two. LLVM does not see that rounding down is then just a shift."""
+    number = None if is_float(divisor.type) else constant_of(divisor.ssa)
+    return number.bit_length() - 1 if number and number > 0 and number & (number - 1) == 0 else None
+
+
+def _remainder(a: Val, b: Val) -> Val:
+    bits = _exponent_of(b)
+    return a - _floor_divide(a, b) * b if bits is None else a & (1 << bits) - 1
+
+
 def _floor_divide(a: Val, b: Val) -> Val:
     if is_float(a.type):
         return (a / b).apply("math.floor")
+    if (bits := _exponent_of(b)) is not None:
+        return elementwise("arith.shrsi", [a, bits])
     return elementwise("arith.floordivsi", [a, select(b.eq(0), 1, b)])  # LLVM may assume that no divisor is 0
 
 
@@ -53,7 +66,7 @@ _POINTWISE: dict[str, Callable[..., Val]] = {
     "not": Val.__invert__,
     "where": select,
     "floordiv": _floor_divide,
-    "mod": lambda a, b: a - _floor_divide(a, b) * b,
+    "mod": _remainder,
     "min": _extreme("arith.minimumf", Val.min),
     "max": _extreme("arith.maximumf", Val.max),
     "abs": lambda a: a.apply("math.absf" if is_float(a.type) else "math.absi"),

@@ -16,6 +16,7 @@ INDEX_SHAPES = {
     **dict.fromkeys(("batch", "kv_head", "q_len", "kv_len", "q_offset", "kv_offset"), (1, 1)),
     **dict.fromkeys(("head", "query"), (QUERIES, 1)),
     "key": (1, KEYS),
+    "in_second_list": PAIRS,
 }
 
 

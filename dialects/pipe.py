@@ -152,6 +152,7 @@ class Gather(SlotOp):
     valid = operand(TILE)
     indices = operand(TILE, "variadic")
     array = attribute()
+    second = attribute(None)  # as in tile.gather
     depth = attribute()
 
 

@@ -17,8 +17,9 @@ from .warp import special_register
 dialect = Dialect("tile")
 
 # On an scf.for: its iterations are tiles of `rows` streamed tokens, and one whose masks keep nothing changes
-# nothing. Unless `masked`, its masks hide only the tokens past the end. With `repeats`, each tile comes so
-# many times running, once for each head of a group.
+# nothing. Unless `masked`, no tile is worth testing for that. With `repeats`, each tile comes so many times
+# running, once for each head of a group. If it is `listed`, its index is a place in some lists, and place -1
+# has no tokens.
 STREAM = "tile.stream"
 SEQUENCE_FIELDS = ("length", "rows", "start", "offset")
 COMBINE: dict[str, Callable[[Val, Val], Val]] = {"sum": Val.__add__, "max": Val.max_or_nan, "min": Val.min}
@@ -56,6 +57,7 @@ class Work(Op):
     resident = attribute("query")
     head_blocks = attribute()
     tokens = attribute()  # in a resident tile
+    block = attribute(None)  # if set, a new tile starts at each multiple of so many tokens
     streamed_bytes = attribute()  # read for each streamed token by the blocks of one of its heads
     ctas = attribute(1)  # that run each item together
     body = region()
@@ -212,6 +214,22 @@ class Load(TileSource):
     value = result(TILE)
 
 
+@dialect.op("gather", pure=True)
+class Gather(Op):
+    """array[indices] from column `start` for each valid row, and zeros for the others.
+
+    With a `second` array, the first index says whether a row is in that one.
+    """
+
+    valid = operand(TILE)
+    indices = operand(TILE, "variadic")
+    array = attribute()
+    second = attribute(None)
+    start = attribute(0)
+    depth = attribute()
+    value = result(TILE)
+
+
 @dialect.op("store")
 class Store(Op):
     """Write each valid row to array[indices]; a row of several columns goes to the array's last axis."""
@@ -281,6 +299,7 @@ class Mask(Op):
     source = operand(TILE)
     keep = operand(TILE)
     fill = operand()
+    needed = operand(INTEGER, "optional")  # if it is given and false, `keep` holds everywhere
     value = result(TILE)
 
     def verify(self) -> None:

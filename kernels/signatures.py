@@ -15,10 +15,13 @@ from attnc.runtime.signature import (
     Axis,
     Declaration,
     Extent,
+    Lists,
     Number,
     Refusal,
     Signature,
 )
+
+from . import lists
 
 PARTIALS = ("partial_out", "partial_max", "partial_sum")
 IMPLIED = Extent(1, given="never")
@@ -44,6 +47,8 @@ class Batch:
     ragged: bool = False
     max_q_len: int | None = None
     page_size: int | None = None
+    lists: Lists | None = None
+    has_page_table: bool = True  # if it has pages
 
     @property
     def query_rows(self) -> tuple[Extent, Extent]:
@@ -72,8 +77,9 @@ class Batch:
             "kv_offset",
             adds_other="adds_new_keys",
             starts=None if self.page_size else "cu_seqlens_k",
-            page_table="page_table" if self.page_size else None,
+            page_table="page_table" if self.page_size and self.has_page_table else None,
             page_size=self.page_size,
+            lists=self.lists,
         )
         return {"query": queries, "key": keys}
 
@@ -262,6 +268,11 @@ def attention_signature(
     """`operands` declares the queries, keys and scales. `no_lse` and `no_partials` are reasons."""
     declarations = (
         *operands,
+        *(
+            lists.declarations(batch.lists, batch.q_heads, batch.kv_heads, batch.ragged)
+            if batch.lists
+            else ()
+        ),
         *_positions(),
         *_sinks(batch.q_heads, sinks),
         *_dropout(dropout),
@@ -275,6 +286,10 @@ def attention_signature(
 def plain_operands(
     batch: Batch, dtype: str, kv_dtype: str, head_dim: int, v_head_dim: int, reads_v: bool
 ) -> Iterator[Declaration]:
+    if batch.lists is None:
+        yield excluded("key_blocks", "this kernel walks no lists; compile it with block_size=")
+    elif len(batch.lists.entries) == 1:
+        yield excluded("full_blocks", "this kernel takes one list; compile it with full_blocks=True")
     yield from queries(batch, dtype, head_dim)
     yield from keys(batch, kv_dtype, {"k": head_dim, "v": v_head_dim}, () if reads_v else ("v",))
     yield Number("scale", f"scale if has_scale else {head_dim**-0.5!r}")

@@ -72,6 +72,23 @@ _KINDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Array, Number
 
 
 @dataclass(frozen=True)
+class Lists:
+    """Each block of the other axis's tokens meets only those blocks of this axis's that its lists name.
+
+    A block that is named again counts again. An entry that is negative, or past the last block, names none.
+    """
+
+    entries: tuple[str, ...]  # one or two arrays, [batch, heads, the other axis's blocks, n]
+    counts: tuple[str, ...]  # for each, an optional array of how many entries count
+    block: int = 1
+    other_block: int = 1
+    by_head: bool = False  # the heads of a group may have different lists
+    follow_rows: bool = False  # the first and third indices are those of the other axis's holder
+    second_pool: str | None = None  # the second list names slots of the arrays whose names start with this
+    second_page_size: int | None = None
+
+
+@dataclass(frozen=True)
 class Axis:
     """How a sequence's queries, or its keys, are found. The strings are arrays' names, or formulas."""
 
@@ -86,7 +103,8 @@ class Axis:
     adds_other: Formula | None = None  # 1 if `lengths` leaves out a token for each of the other axis's
     starts: str | None = None  # [batch + 1], if the sequences lie end to end
     page_table: str | None = None  # [batch, pages], if they lie in pages
-    page_size: int | None = None
+    page_size: int | None = None  # without a table, every sequence has the whole pool
+    lists: Lists | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +140,7 @@ class Signature:
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Signature:
-        axes = {name: Axis(**axis) for name, axis in data["axes"].items()}
+        axes = {name: _axis(axis) for name, axis in data["axes"].items()}
         return Signature(tuple(map(_declaration, data["declarations"])), dict(data["labels"]), axes)
 
 
@@ -135,10 +153,17 @@ def formulas_of(declaration: Declaration) -> tuple[Formula, ...]:
     return (declaration.when,) if declaration.otherwise is None else (declaration.when, declaration.otherwise)
 
 
+def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+
+
+def _axis(data: Mapping[str, Any]) -> Axis:
+    lists = data.get("lists") and Lists(**_with_tuples(data["lists"]))
+    return Axis(**{**data, "lists": lists})
+
+
 def _declaration(data: Mapping[str, Any]) -> Declaration:
-    fields: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
-    }
+    fields = _with_tuples(data)
     if "extents" in fields:
         fields["extents"] = tuple(Extent(**extent) for extent in fields["extents"])
     declaration: Declaration = _KINDS[fields.pop("kind")](**fields)

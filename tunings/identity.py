@@ -55,6 +55,7 @@ def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
         node.args[0].attrs.get("array"): node.args[1].attrs.get("block") for node in nodes if node.op == "mul"
     }
     lookups = {node.attrs["array"]: node for node in nodes if node.op in ("lookup", "row") and node.args}
+    lists = problem.keys.lists
     tables = {f"{node.attrs['stored']}[{len(node.args)}]" for node in lookups.values() if _is_table(node)}
     return {
         "target": target.name,
@@ -70,6 +71,7 @@ def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
         "page_size": problem.page_size,
         "ragged_queries": problem.queries.starts is not None,
         "batch_invariant": problem.batch_invariant,
+        **({"lists": [lists.other_block, lists.block, lists.by_head, *lists.entries]} if lists else {}),
     }
 
 
@@ -120,6 +122,7 @@ def _probes(problem: Problem) -> Iterator[dict[str, Any]]:
             "kv_len": kv_len,
             "q_offset": q_offset,
             "kv_offset": 0,
+            "in_second_list": False,
             "scale": 0.75,
             "dropout_p": 0.0,
             "product": (n * 29 % 97 - 48) / 128,  # of each column of a query with a key's

@@ -47,14 +47,14 @@ def options_for(tensor: Tensor, heads: int, queries: int, keys: int) -> Options:
     return {"mask": _by_pair, "tables": {"visible_pairs": pairs}, "q_offset": 0}
 
 
-def extents(visible: Tensor, width: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+def extents(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return where each row's visible keys start, where their last unbroken run starts, and where they end.
 
-    Each entry of `visible` stands for `width` keys. From these numbers the kernel can tell empty and full
+    From these numbers the kernel can tell empty and full
     tiles apart, which it cannot from a read that depends on both the query and the key.
     """
-    ends = torch.arange(1, visible.shape[-1] + 1, dtype=torch.int32, device=visible.device) * width
-    start = torch.where(visible, ends, (visible.shape[-1] + 1) * width).amin(-1) - width
+    ends = torch.arange(1, visible.shape[-1] + 1, dtype=torch.int32, device=visible.device)
+    start = torch.where(visible, ends, visible.shape[-1] + 1).amin(-1) - 1
     end = (visible * ends).amax(-1)
     return start, ((~visible & (ends <= end[..., None])) * ends).amax(-1), end
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from .arithmetic import E4M3, TF32, Arithmetic, arithmetic_for, dtype_name
 from .dropout import dropout_factors
+from .lists import Listed, Meeting
 
 Function = Callable[..., Any]
 
@@ -131,6 +133,68 @@ class _Mathematics:
         return terms[..., :-1], xp.where(total == 0, 1.0, total), (top + xp.log(total))[..., 0]
 
 
+@dataclass(frozen=True)
+class _Sequence:
+    mathematics: _Mathematics
+    number: int
+    queries: Any  # as they are stored
+    q_scale: Any
+    keys: Any  # [heads, tokens, depth]
+    values: Any
+    first_query: int
+    first_key: int
+    dtype: str
+    lse_of_rounded: bool
+
+    def solve(self, chunk: np.ndarray, tokens: np.ndarray | None = None) -> list[np.ndarray]:
+        """Return the output, its baseline and the LSE. `tokens` has each key's place, if they are in none."""
+        attend, arithmetic = self.mathematics.attend, self.mathematics.arithmetic
+        tokens = np.arange(self.keys.shape[1]) if tokens is None else tokens
+        where = (
+            arithmetic.indices([[[self.number]]]),
+            arithmetic.indices(np.arange(self.queries.shape[1]))[:, None, None],
+            arithmetic.indices(self.first_query + chunk)[None, :, None],
+            arithmetic.indices(self.first_key + tokens)[None, None, :],
+        )
+        some = _dequantized(
+            arithmetic, arithmetic.take(self.queries, arithmetic.indices(chunk)), self.q_scale
+        )
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            out, lse = attend(some, self.keys, self.values, where, None)
+            baseline, _ = attend(some, self.keys, self.values, where, self.dtype)
+            if self.lse_of_rounded:
+                rounded_q, rounded_k = (arithmetic.rounded(each, self.dtype) for each in (some, self.keys))
+                _, lse = attend(rounded_q, rounded_k, self.values, where, None)
+        return [arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse)]
+
+    def _solve_meeting(self, meeting: Meeting, extra_keys: Any) -> list[np.ndarray]:
+        mathematics, arithmetic, mask = self.mathematics, self.mathematics.arithmetic, self.mathematics.mask
+        first, second = (
+            arithmetic.indices(meeting.keys[part]) for part in (~meeting.in_second, meeting.in_second)
+        )
+        others = [self.keys, self.values]
+        if extra_keys is not None:
+            others = [extra_keys[None], extra_keys[None, :, : self.values.shape[2]]]
+        elif mask is not None:
+            is_full = arithmetic.indices(meeting.in_second) != 0
+            mathematics = replace(mathematics, mask=lambda *at: (mask(*at) != 0) | is_full)
+        keys, values = (
+            arithmetic.module.concatenate([own[:, first], other[:, second]], 1)
+            for own, other in zip((self.keys, self.values), others, strict=True)
+        )
+        met = replace(self, mathematics=mathematics, keys=keys, values=values)
+        return [each[:, meeting.heads] for each in met.solve(meeting.queries, meeting.keys)]
+
+    def solve_listed(self, chunk: np.ndarray, listed: Listed, extra_keys: Any) -> list[np.ndarray]:
+        lengths = self.keys.shape[1], self.keys.shape[1] if extra_keys is None else len(extra_keys)
+        meetings = listed.meetings(self.number, chunk, self.queries.shape[1], lengths)
+        blocks = (
+            [np.concatenate(x, 1) for x in zip(*(self._solve_meeting(each, extra_keys) for each in heads))]
+            for _, heads in groupby(meetings, lambda meeting: meeting.queries[0])
+        )
+        return [np.concatenate(each) for each in zip(*blocks)]
+
+
 def reference(
     q: Any,
     k: Any,
@@ -145,6 +209,9 @@ def reference(
     q_lens: Any = None,
     kv_lens: Any = None,
     page_table: Any = None,
+    key_blocks: Any = None,
+    block_size: tuple[int, int] = (1, 1),
+    extra_keys: Any = None,
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
@@ -163,7 +230,8 @@ def reference(
 
     `rows` limits the work to those queries of each sequence. `weights` replaces the softmax. A `program` is
     one of `programs.py`, and `output` picks one of its results. With
-    `lse_of_rounded`, the LSE is that of Q and K once they are rounded to the MMAs' type.
+    `lse_of_rounded`, the LSE is that of Q and K once they are rounded to the MMAs' type. A second list
+    in `key_blocks` is of full blocks, or of the `extra_keys`, which are their own values.
     """
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
     dtype = E4M3 if fp8_mmas else dtype
@@ -183,7 +251,7 @@ def reference(
     kv_spans = _spans(k, cu_seqlens_k, kv_lens, page_table)
     q_offsets, kv_offsets = _per_sequence(q_offset, len(q_spans)), _per_sequence(kv_offset, len(q_spans))
 
-    pieces = []
+    pieces, listed = [], None if key_blocks is None else Listed.of(key_blocks, block_size)
     for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
         pages = None if page_table is None else page_table[b]
         keys = _dequantized(arithmetic, tokens_of(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
@@ -191,22 +259,13 @@ def reference(
         queries = tokens_of(arithmetic, q, b, q_start, q_len, None)
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
         first_key = 0 if kv_offsets is None else kv_offsets[b]
+        sequence = _Sequence(
+            mathematics, b, queries, q_scale, keys, values, first_query, first_key, dtype, lse_of_rounded
+        )
         for chunk in _chunks(rows, q_len, arithmetic.scores_at_once // (heads * max(kv_len, 1))):
-            where = (
-                arithmetic.indices([[[b]]]),
-                arithmetic.indices(np.arange(heads))[:, None, None],
-                arithmetic.indices(first_query + chunk)[None, :, None],
-                arithmetic.indices(first_key + np.arange(kv_len))[None, None, :],
-            )
-            some = _dequantized(arithmetic, arithmetic.take(queries, arithmetic.indices(chunk)), q_scale)
-            with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-                out, lse = mathematics.attend(some, keys, values, where, None)
-                baseline, _ = mathematics.attend(some, keys, values, where, dtype)
-                if lse_of_rounded:
-                    rounded_q, rounded_k = (arithmetic.rounded(each, dtype) for each in (some, keys))
-                    _, lse = mathematics.attend(rounded_q, rounded_k, values, where, None)
-            out, baseline, lse = (arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse))
-            pieces.append((np.full(len(chunk), b), q_start + chunk, out, baseline, lse))
+            chunk = np.sort(chunk) if listed else chunk
+            solved = sequence.solve_listed(chunk, listed, extra_keys) if listed else sequence.solve(chunk)
+            pieces.append((np.full(len(chunk), b), q_start + chunk, *solved))
     no_index, no_out = np.zeros(0, np.int64), np.zeros((0, heads, v.shape[-1]))
     pieces = pieces or [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
     sequences, tokens, out, baseline, lse = (np.concatenate(column) for column in zip(*pieces, strict=True))

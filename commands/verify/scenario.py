@@ -11,6 +11,7 @@ import numpy as np
 from . import storage
 from .arrays import NUMPY, Arrays
 from .latent import has_fp8_mmas, mla_reference
+from .lists import is_listed, random_lists
 from .programs import ProgramTwins
 from .reference import Expected, reference
 from .variants import MASKS, SCORES, Extents, Twins
@@ -44,6 +45,9 @@ class Scenario:
     q_offset: int | Sequence[int] | None = None
     kv_offset: int | Sequence[int] | None = None
     dropout_p: float | None = None
+    block_size: tuple[int, int] | None = None  # of `key_blocks`
+    listed: int = 4  # entries in each list
+    list_heads: int = 1
     spread: str = "normal"  # a key of SPREADS
     traps: bool = True  # NaN and junk page ids wherever a right kernel does not look
     seed: int = 0
@@ -61,11 +65,16 @@ class Scenario:
 
         k = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.depth)
         self._spread(q, k, kv_lens, arrays)
+        unlisted = self._list_blocks(q_lens, kv_lens, small, random)
         is_fp8_cache = bool(self.fp8_scales) or self.dtype == "e4m3"
-        arguments = self._typed("k", keys.holding(k, arrays, stale), is_fp8_cache, random, arrays)
+        arguments = self._typed(
+            "k", keys.holding(_without(k, unlisted, arrays), arrays, stale), is_fp8_cache, random, arrays
+        )
         del k  # it may be gigabytes
         v = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.v_depth or self.depth)
-        arguments |= self._typed("v", keys.holding(v, arrays, stale), is_fp8_cache, random, arrays)
+        arguments |= self._typed(
+            "v", keys.holding(_without(v, unlisted, arrays), arrays, stale), is_fp8_cache, random, arrays
+        )
         arguments |= self._typed("q", queries.holding(q, arrays, stale), self.dtype == "e4m3", random, arrays)
 
         for name in ("q_offset", "kv_offset"):
@@ -105,6 +114,19 @@ class Scenario:
             return storage.ragged(lengths), {"cu_seqlens_k": storage.offsets(lengths)}
         return storage.dense(lengths, self.traps), {"kv_lens": lengths} if np.ptp(lengths) else {}
 
+    def _list_blocks(
+        self, q_lens: np.ndarray, kv_lens: np.ndarray, small: Arguments, random: np.random.Generator
+    ) -> np.ndarray | None:
+        """Add any lists to `small`. With traps, return which of the batch's keys none names."""
+        if self.block_size is None:
+            return None
+        (queries, keys), tokens = self.block_size, q_lens.max() + storage.PADDING_TOKENS * self.traps
+        shape = len(q_lens), self.list_heads, -(-int(tokens) // queries), self.listed
+        lists = random_lists(random, shape, -(-kv_lens // keys), self.traps)
+        small |= {"key_blocks": lists, "block_size": self.block_size}
+        listed = [is_listed(own, keys, length) for own, length in zip(lists, kv_lens, strict=True)]
+        return ~np.concatenate(listed) if self.traps else None
+
     def _spread(self, q: Any, k: Any, kv_lens: np.ndarray, arrays: Arrays) -> None:
         """The last column makes the drift, in values that BF16 holds, so that no wider type rounds them."""
         gain, rise = SPREADS[self.spread]
@@ -132,12 +154,20 @@ class Scenario:
         }
 
 
+def _without(tokens: Any, unlisted: np.ndarray | None, arrays: Arrays) -> Any:
+    if unlisted is not None:
+        tokens[arrays.put(unlisted)] = np.nan
+    return tokens
+
+
 def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
     """Return the arguments for attnc, with `put` applied to each array."""
 
     def place(value: Any) -> Any:
         if isinstance(value, Twins | ProgramTwins):
             return value.build(put)
+        if isinstance(value, tuple):
+            return tuple(map(place, value))
         return put(value) if isinstance(value, np.ndarray) else value
 
     return {name: place(value) for name, value in arguments.items()}
@@ -145,7 +175,7 @@ def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
 
 def first_sequence(arguments: Arguments) -> Arguments:
     """Return the arguments of a batch that has only sequence 0."""
-    kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "q_offset", "kv_offset", "q"), 1)
+    kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "key_blocks", "q_offset", "kv_offset", "q"), 1)
     if "page_table" not in arguments:
         kept["k"] = kept["v"] = 1
     for offsets, names in (("cu_seqlens_q", "q"), ("cu_seqlens_k", "kv")):

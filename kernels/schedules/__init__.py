@@ -14,6 +14,7 @@ from .entries import whole_group
 from .footprint import fits, shrunk
 from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
+from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
 from .synchronous import synchronous_families
 
@@ -46,29 +47,37 @@ def _first_that_fits(needs: Needs, target: Target) -> Schedule:
     ]
     for family, each in (*families, (generic, with_widener), (smallest, with_widener)):
         preferred = family(each) if each.is_regular else _unshared(family(each))
-        for schedule in shrunk(each, preferred):
-            if fits(each, schedule, target):
+        for smaller in shrunk(each, preferred):
+            schedule = walking(needs.lists, smaller) if needs.lists else smaller
+            if schedule and fits(each, schedule, target):
                 return schedule
-    return schedule  # the passes say what it lacks
+    return schedule or smaller  # the passes say what it lacks
 
 
 def default_schedule(
     problem: Problem, target: Target, *, short_queries: bool = False, split_keys: bool = False
 ) -> Schedule:
     needs = Needs.of(problem, short_queries)
-    schedule = _first_that_fits(needs, target)
+    schedule, lists = _first_that_fits(needs, target), needs.lists
+    if lists and not short_queries:
+        narrow = _first_that_fits(replace(needs, short=True), target).replace(
+            evict_first_mib=0, box_rows=None
+        )
+        is_half_empty = 2 * shared_rows(lists, needs.group) <= schedule.query_rows * schedule.row_tiles
+        schedule = narrow if is_half_empty or (schedule.mma and not narrow.mma) else schedule
     # Where some sequences may have few queries, heads share a tile so that the cache is read once.
     # With fewer tokens in each, fewer tiles are partial too, which pays when masking one reads arrays.
     group = needs.group
     packs = split_keys or problem.queries.starts or problem.page_size or needs.reads_arrays
     packed_heads = whole_group(group) if short_queries else min(group & -group, 16) if packs else 1
     shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
-    return schedule.replace(
+    schedule = schedule.replace(
         packed_heads=min(packed_heads, schedule.query_rows)
         if schedule.packed_heads == 1
         else schedule.packed_heads,
-        share_gap=(3 if needs.is_latent else 1) if shares else None,
+        share_gap=(3 if needs.is_latent else 1) if shares and not lists else None,
         split_keys=split_keys,
         last_keys_first=needs.scores_by_position,
         polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )
+    return schedule.replace(packed_heads=packed_heads_for(lists, schedule, group)) if lists else schedule

@@ -44,7 +44,7 @@ def _gathering(needs: Needs, schedule: Schedule) -> Schedule:
 
 def _cache_rings(needs: Needs) -> tuple[Ring, ...]:
     """K and V share a ring, unless two roles load them."""
-    if needs.page_size:
+    if needs.page_size or not needs.has_boxes_of(BOX_ROWS):
         return Ring(("load.k",), 2, shared=True), Ring(("load.v",), 2, shared=True)
     return (Ring(("load.k", "load.v"), 4, shared=True),)
 

@@ -10,7 +10,9 @@ from attnc.compiler.graph import KEYS, QUERIES, Node, Problem, fingerprint, in_o
 from attnc.compiler.lang.streaming import is_carried, late_nodes
 from attnc.compiler.schedule import Role
 from attnc.dtypes import ELEMENT_BYTES
+from attnc.runtime.signature import Lists
 
+from .lists import SMALLEST_TILE
 from .mask_reach import sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
@@ -49,6 +51,7 @@ class Needs:
     sees_old_keys: bool  # no mask hides keys long before the query, so a sequence costs as its length
     scores_by_position: bool  # as under ALiBi, which makes the last keys' scores the highest
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
+    lists: Lists | None = None
 
     @staticmethod
     def of(problem: Problem, short_queries: bool) -> Needs:
@@ -101,7 +104,9 @@ class Needs:
             is_plain_fp8=bool(wholes)
             and all(node.attrs.get("stored") == "e4m3" and node.op == "operand" for node in wholes),
             keys_are_values=bool(keys & values),
-            reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes),
+            reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes)
+            or problem.keys.lists is not None,
+            lists=problem.keys.lists,
             sees_old_keys=sees_old_keys(nodes),
             scores_by_function=any(
                 node.op in _SPECIAL_FUNCTIONS and node.shape == (QUERIES, KEYS) for node in nodes
@@ -119,6 +124,8 @@ class Needs:
 
     def has_boxes_of(self, rows: int) -> bool:
         """A TMA copy cannot cross a page, and one of few rows takes less time than TMA needs to start it."""
+        if self.lists and self.lists.block % SMALLEST_TILE:
+            return False
         return self.page_size is None or self.page_size % rows == 0
 
     @property

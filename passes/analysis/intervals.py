@@ -121,7 +121,12 @@ def _bitwise(op: ir.Operation, a: Interval, b: Interval) -> Interval | None:
     if element != integer(1):
         if op.name != "arith.andi":
             return None
-        return _choose(b.low >= 0, Interval(constant(0, element), b.high), anything(element))
+        below = _choose(b.low >= 0, Interval(constant(0, element), b.high), anything(element))
+        bits = constant_of(b.low.ssa) if b.is_point else None
+        if not bits or bits < 0 or bits & (bits + 1):
+            return below
+        # A remainder by a power of two rises with its operand, until that passes a multiple.
+        return _choose((a.low | bits).eq(a.high | bits), _monotonic(op, a, b), below)
     if op.name == "arith.xori":
         return _hull([x ^ y for x in a for y in b])
     return _monotonic(op, a, b)

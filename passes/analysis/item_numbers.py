@@ -6,6 +6,7 @@ Where a call's keys go in equal shares (shares.py), an item's number is a place 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from attnc.dialects import tile, warp
@@ -17,7 +18,7 @@ from attnc.dialects.values import Val, constant, select
 from ..registry import Kernel
 from .shares import SharePolicy, Shares
 from .splits import Division, Piece, SplitPolicy, is_whole, partial_tokens
-from .work import own_cluster
+from .work import own_cluster, resident_tiles, resident_tiles_formula, streamed_tokens
 
 LENGTHS_PER_SECTOR = 8
 
@@ -45,11 +46,13 @@ class ItemNumbers:
 
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
         self._work, self._ragged = work, bool(kernel.axis(work.resident).get("starts"))
+        self._streamed = partial(streamed_tokens, kernel, work)
         tokens = kernel.axis(work.resident).capacity
-        self._per_sequence = f"cdiv({tokens}, {work.tokens}) * {work.head_blocks}"
+        self._per_sequence = f"{resident_tiles_formula(work, tokens)} * {work.head_blocks}"
         self.most_items = f"batch * {self._per_sequence}"
         if self._ragged:
-            self.most_items = f"min({tokens}, {tokens} // {work.tokens} + batch) * {work.head_blocks}"
+            whole = resident_tiles_formula(work, tokens) if work.block else f"{tokens} // {work.tokens}"
+            self.most_items = f"min({tokens}, {whole} + batch) * {work.head_blocks}"
         self.needs_queue = f"({self.most_items} > sm_count // {work.ctas})"
         self._shares: Shares | None = None
         if work.is_split:
@@ -85,7 +88,7 @@ class ItemNumbers:
     def _add_up(self, sharing: SharePolicy | None) -> _Totals:
         def add(first: Val, keys: Val, longest: Val, line: Val, has_equal_queries: Val) -> list[Val]:
             batch, exists = one_a_lane(first)
-            length = tile.sequence(batch, self._work.streamed).to(f32())
+            length = self._streamed(batch).to(f32())
             keys += select(exists, self.resident_tiles(batch).to(f32()) * length, 0.0)
             if sharing:
                 line += select(exists, sharing.length(batch), 0)
@@ -94,7 +97,7 @@ class ItemNumbers:
 
         # One length from each sector brings many into the cache at once. The loop would miss on each trip.
         sampled = (warp.lane_id() * LENGTHS_PER_SECTOR).min(tile.argument("batch") - 1)
-        initial = [0.0, tile.sequence(sampled, self._work.streamed).to(f32()), 0, True]
+        initial = [0.0, self._streamed(sampled).to(f32()), 0, True]
         keys, longest, line, equal = for_loop(0, tile.argument("batch"), initial, add, step=WARP_LANES)
         keys, longest = warp.across_lanes(Val.__add__, keys), warp.across_lanes(Val.max, longest)
         # Through a shuffle from one lane, ptxas knows that these are uniform.
@@ -112,10 +115,10 @@ class ItemNumbers:
     def _lengths(self, batch: Val) -> tuple[Val, Val, Val]:
         """A sequence's resident rows and tokens, and its streamed tokens."""
         work = self._work
-        return self._rows(batch), tile.sequence(batch, work.resident), tile.sequence(batch, work.streamed)
+        return self._rows(batch), tile.sequence(batch, work.resident), self._streamed(batch)
 
     def resident_tiles(self, batch: Val) -> Val:
-        return self._rows(batch).ceil_div(self._work.tokens)
+        return resident_tiles(self._work, self._rows(batch))
 
     def first_item(self) -> Val:
         return self._in_shares(lambda shares: [shares.start], [own_cluster(self._work)])[0]

@@ -14,7 +14,7 @@ from attnc.dialects.values import Val, select
 
 from ..registry import Kernel
 from .splits import EVEN_PERCENT, KEYS_PER_EXTRA_WAVE, SMALLEST_SPLIT, Division, Piece, SplitPolicy
-from .work import own_cluster
+from .work import own_cluster, resident_tiles_formula
 
 LONGEST_LINE = 2**30  # places on it are 32-bit
 # Under a limit of power or of DRAM, an idle SM is not all loss. So shares must promise to be this quick.
@@ -28,7 +28,7 @@ class SharePolicy:
         resident, rows = kernel.axis(work.resident), getattr(schedule, f"{work.streamed}_rows")
         self._tile_keys = rows * schedule.get("key_tiles", 1) * schedule.get("split_tiles", 1)
         self.tokens = f"({resident.capacity} // batch)" if resident.get("starts") else resident.capacity
-        self.team_size = f"max(1, cdiv({self.tokens}, {work.tokens}) * {work.head_blocks})"
+        self.team_size = f"max(1, {resident_tiles_formula(work, self.tokens)} * {work.head_blocks})"
         self.rows = f"{self.tokens} * {splits.heads}"
         self._teams = f"({splits.clusters} // {self.team_size})"
         self._items = f"batch * {self.team_size}"
@@ -38,6 +38,7 @@ class SharePolicy:
     def of(kernel: Kernel, work: tile.Work, splits: SplitPolicy) -> SharePolicy | None:
         """With batch invariance, where a sequence is split may not depend on the others."""
         is_wanted = kernel.schedule.get("share_gap") is not None and not splits.invariant
+        is_wanted &= not kernel.axis(work.streamed).get("lists")  # whose cost is no sequence's length
         return SharePolicy(kernel, work, splits) if is_wanted else None
 
     @property

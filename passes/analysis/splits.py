@@ -12,6 +12,7 @@ from attnc.dialects.types import f32, i32
 from attnc.dialects.values import Val, constant, select
 
 from ..registry import Kernel
+from .work import streamed_capacity
 
 SMALLEST_SPLIT = 128
 # More items than CTAs even out skewed lengths, but only long items are worth their start and their partials.
@@ -67,17 +68,21 @@ class SplitPolicy:
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
         self.invariant = kernel.problem.get("batch_invariant", False)
         resident, self._all_rows = kernel.axis(work.resident), all_rows(kernel)
-        self.heads, self.capacity = resident.heads, kernel.axis(work.streamed).capacity
+        self.heads, self.capacity = resident.heads, streamed_capacity(kernel, work)
         self.clusters = f"max(1, sm_count // {work.ctas})"
         packed_heads = kernel.schedule.get("packed_heads", 1)
-        self._item_rows = f"min({work.tokens}, {resident.capacity}) * {packed_heads}"
+        self._item_rows = (
+            f"min({min(work.tokens, work.block or work.tokens)}, {resident.capacity}) * {packed_heads}"
+        )
         self._ragged = bool(resident.get("starts"))
+        # The length of a list's array depends on the other sequences.
+        self._invariant_splits = 1 if kernel.axis(work.streamed).get("lists") else INVARIANT_MOST_SPLITS
 
     @property
     def most_splits(self) -> str:
         chosen = f"{self.capacity} // {SMALLEST_SPLIT}"
         if self.invariant:
-            chosen = f"min({INVARIANT_MOST_SPLITS}, {self.capacity} // {INVARIANT_SPLIT_KEYS})"
+            chosen = f"min({self._invariant_splits}, {self.capacity} // {INVARIANT_SPLIT_KEYS})"
         return f"(num_splits or max(1, {chosen}))"
 
     @property
@@ -138,7 +143,7 @@ class SplitPolicy:
         """`queries` and `keys` are the sequence's resident and streamed tokens."""
         given = tile.argument("num_splits")
         if self.invariant:
-            by_length = (keys // INVARIANT_SPLIT_KEYS).min(INVARIANT_MOST_SPLITS)
+            by_length = (keys // INVARIANT_SPLIT_KEYS).min(self._invariant_splits)
             chosen = select(queries <= INVARIANT_MOST_QUERIES, by_length, 1)
         else:
             if_even = select(batch < division.unsplit_sequences, 1, division.even_splits)

@@ -11,10 +11,13 @@ from attnc.dialects import tile, warp
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import before, in_step
 from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import ceil_div
 from attnc.dialects.steps import PLAN
 from attnc.dialects.traversal import ancestors, ops_in, users
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val
+
+from ..registry import Kernel
 
 
 def enclosing_work(op: ir.Operation) -> tile.Work:
@@ -41,6 +44,37 @@ def _belongs_to_load(op: ir.Operation) -> bool:
     return bool(feeds_loads or tile.Load.match(op) or any(map(tile.Load.defining, op.operands)))
 
 
+def resident_tiles(work: tile.Work, tokens: Val) -> Val:
+    if work.block is None:
+        return tokens.ceil_div(work.tokens)
+    return tokens // work.block * ceil_div(work.block, work.tokens) + (tokens % work.block).ceil_div(
+        work.tokens
+    )
+
+
+def resident_tiles_formula(work: tile.Work, tokens: str) -> str:
+    if work.block is None:
+        return f"cdiv({tokens}, {work.tokens})"
+    whole_blocks = f"{tokens} // {work.block} * {ceil_div(work.block, work.tokens)}"
+    return f"({whole_blocks} + cdiv({tokens} % {work.block}, {work.tokens}))"
+
+
+def streamed_capacity(kernel: Kernel, work: tile.Work) -> str:
+    """A formula: the most tokens that an item streams."""
+    axis = kernel.axis(work.streamed)
+    if not axis.get("lists"):
+        return str(axis.capacity)
+    entries = " + ".join(f"{array}_size3" for array in axis.lists["entries"])
+    return f"(({entries}) * {axis.lists['block']})"
+
+
+def streamed_tokens(kernel: Kernel, work: tile.Work, batch: Val) -> Val:
+    """What each of a sequence's items is taken to stream, when the work is divided."""
+    if kernel.axis(work.streamed).get("lists"):
+        return tile.argument(streamed_capacity(kernel, work))
+    return tile.sequence(batch, work.streamed)
+
+
 def own_cluster(work: tile.Work) -> Val:
     return warp.special_register("ctaid.x") // work.ctas
 
@@ -50,6 +84,6 @@ def page_of(page_table: str, page_size: int, batch: Val, position: Val) -> tuple
     return tile.lookup(page_table, "i32", i32(), [batch, position // page_size]), position % page_size
 
 
-def is_in_pool(source: tile.TileSource, page: Val) -> Val:
+def is_in_pool(array: str, page: Val) -> Val:
     """A page id outside the pool reads as zeros."""
-    return (page >= 0) & (page < tile.argument(f"{source.array}_size0"))
+    return (page >= 0) & (page < tile.argument(f"{array}_size0"))

@@ -26,7 +26,7 @@ from attnc.dialects.layout import TMEM_LANES
 from attnc.dialects.steps import MIXED
 from attnc.dialects.traversal import blocks_of, ops_in
 from attnc.dialects.types import element_bytes, i32, scalar, shape_of
-from attnc.dialects.values import Val, advance, constant
+from attnc.dialects.values import Val, advance, constant, select
 
 from ..analysis.splits import SplitPolicy
 from ..analysis.steps import check_step_words
@@ -35,6 +35,8 @@ from ..rewrite import erase_dead_code
 from .combine import emit_combine
 from .finish import Carried, finish
 from .frames import Frame
+from .gathered import GatheredTiles
+from .lists import ItemLists
 from .online_softmax import OnlineSoftmax
 from .operands import Place, Tiles
 from .outputs import declare_partials
@@ -95,12 +97,14 @@ class _Tiler:
             resident=kernel.resident,
             head_blocks=tiling.kv_heads * tiling.blocks_per_group,
             tokens=tiling.item_tokens,
+            block=tiling.block,
             streamed_bytes=self.streamed_bytes,
             ctas=tiling.ctas,
         )
         body = work.op.regions[0].blocks.append(*[i32()] * (9 if kernel.schedule.get("split_keys") else 3))
         with inside(body):
             self.item = WorkItem(kernel, list(body.arguments))
+            self.lists = ItemLists(kernel, self.item) if kernel.axis(kernel.streamed).get("lists") else None
             self.frames = [self._before_loop(number) for number in range(tiling.resident_tiles)]
             self._finish(self._loop() if self.program.states else [{} for _ in self.parts])
             create("gpu.yield")
@@ -119,6 +123,8 @@ class _Tiler:
         self.sizes = [len(values) for values in starts[0]]
         rows = tiling.streamed_rows * tiling.streamed_tiles
         lower, upper = constant(0), self.item.streamed_end.ceil_div(rows) * tiling.repeats
+        if self.lists:
+            upper = self.lists.tiles.ceil_div(tiling.streamed_tiles) * tiling.repeats
         stride = constant(1)
         self.evict_first = self._evicts_first()
         self.residents = [self._resident(number) for number in range(tiling.resident_tiles)]
@@ -126,7 +132,8 @@ class _Tiler:
         loop = build_for(lower, upper, initial, self._visit, stride)
         repeats = tiling.repeats if tiling.repeats > 1 else None
         is_masked = any(state.keep is not None for state in program.states)
-        set_attribute(loop, tile.STREAM, {"rows": rows, "masked": is_masked, "repeats": repeats})
+        listed = {"masked": self.lists.are_tiles, "listed": True} if self.lists else {}
+        set_attribute(loop, tile.STREAM, {"rows": rows, "masked": is_masked, "repeats": repeats, **listed})
         return self._by_part(results_of(loop))
 
     def _by_part(self, values: list[Val]) -> list[Carried]:
@@ -163,8 +170,8 @@ class _Tiler:
             frame.known[value, None] = tiles.vector(value)
         return tiles
 
-    def _streamed(self, first: Val, head: Val, number: int) -> Streamed:
-        tiling, item, tokens = self.tiling, self.item, self.item.sequence.streamed
+    def _streamed(self, first: Val, end: Val, head: Val, number: int) -> Streamed:
+        tiling, tokens = self.tiling, self.item.sequence.streamed
         axis, rows, ctas = self.kernel.axis(self.kernel.streamed), tiling.streamed_rows, tiling.mma_ctas
         pages = {field: axis.get(field) for field in ("page_table", "page_size")}
 
@@ -175,7 +182,7 @@ class _Tiler:
             options = {**pages, "multicast": tiling.ctas > ctas, "evict_first": self.evict_first}
             return Tiles(frame, tiling, place, f"{number}{word}", row < place.count, shift, **options)
 
-        count = (item.streamed_end - first).clamp(0, rows)
+        count = (end - first).clamp(0, rows)
         place = Place(tokens.batch, head, tokens.start + first, count, rows)
         whole = tiles_at(place)
         contracted = whole if ctas == 1 else tiles_at(place.own_rows(rows // ctas, rows // ctas))
@@ -187,7 +194,19 @@ class _Tiler:
             own = range(columns.start, columns.start + len(columns) // ctas)
             return tiles_at(place, tile.cta_rank() * len(own), f".{MIXED}" * self.program.mixes_keys), own
 
-        return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), item.streamed_end)
+        return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), end)
+
+    def _listed(self, lists: ItemLists, place: Val, head: Val, number: int) -> Streamed:
+        item = self.item
+        if lists.are_tiles:
+            first, exists = lists.tokens(place, 0)
+            return self._streamed(first, select(exists, item.streamed_end, 0), head, number)
+        position = advance(item.sequence.streamed.offset, lists.tokens(place, tile.iota(lists.rows, 1)).token)
+        frame = self._at_position(self.frames[0], position, head)
+        tiles = GatheredTiles(frame, self.tiling, lists, place, head, number)
+        token, exists = lists.tokens(place, tile.iota(1, lists.rows))
+        gathered = exists, lists.has_holes(place)
+        return Streamed(tiles, tiles, lambda columns: (tiles, columns), token, item.streamed_end, gathered)
 
     def _at_position(self, resident: Frame, position: Val, head: Val) -> Frame:
         streamed = {"query": position, "head": head} if self.kernel.streamed == "query" else {"key": position}
@@ -199,13 +218,19 @@ class _Tiler:
         if tiling.repeats > 1:
             index, head = index // tiling.repeats, head * tiling.repeats + index % tiling.repeats
         for number in range(tiling.streamed_tiles):
-            first = advance(advance(index, rows * tiling.streamed_tiles, "arith.muli"), number * rows)
-            streamed = self._streamed(first, head, number)
+            if self.lists:
+                place = index * tiling.streamed_tiles + number
+                streamed = self._listed(self.lists, place, head, number)
+            else:
+                first = advance(advance(index, rows * tiling.streamed_tiles, "arith.muli"), number * rows)
+                streamed = self._streamed(first, self.item.streamed_end, head, number)
             for resident, (frame, tiles) in enumerate(zip(self.frames, self.residents)):
                 part = self.parts.index((resident, number))
                 outer = self._at_position(
                     frame, advance(self.item.sequence.streamed.offset, streamed.position), head
                 )
+                if self.lists:
+                    outer.indices["in_second_list"] = self.lists.is_in_second(place)
                 visit = Visit(outer, tiling, part, tiles, streamed, self._online)
                 carried[part] = {state: state.update(visit, own) for state, own in carried[part].items()}
         return [value for part in carried for own in part.values() for value in own]

@@ -35,6 +35,7 @@ class Streamed:
     mixed: Callable[[range], tuple[Tiles, range]]  # for a column tile, its source and the columns there
     position: Val  # along a row, from the sequence's first token
     end: Val
+    gathered: tuple[Val, Val] | None = None  # in place of `end`: which tokens exist, and whether one does not
 
 
 def contracted_columns(tiling: Tiling, contract: attn.Contract) -> int:
@@ -82,16 +83,18 @@ class Visit(Frame):
     def masked(
         self, source: ir.Value, keep: ir.Value | None, fill: float, element: ir.Type | None = None
     ) -> Val:
+        exists, has_holes = self._streamed.gathered or (None, None)
         if keep not in self._keeps:
             with in_step(None):
-                exists = broadcast(self._streamed.position < self._streamed.end, self._shape)
+                exists = broadcast(exists or self._streamed.position < self._streamed.end, self._shape)
                 self._keeps[keep] = exists if keep is None else exists & self.at(keep)
         key = source, keep, fill, element
         if key not in self._masked:
             whole = broadcast(self.at(source), self._shape)
             whole = whole.to(element or whole.element)
+            needed = has_holes and (has_holes if keep is None else constant(True))
             self._masked[key] = tile.Mask.emit(
-                whole.type, whole, self._keeps[keep], constant(fill, whole.element)
+                whole.type, whole, self._keeps[keep], constant(fill, whole.element), needed
             )
         return self._masked[key]
 

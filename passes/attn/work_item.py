@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
@@ -40,12 +40,13 @@ class Tiling:
     group: int  # resident heads for each streamed one
     repeats: int  # streamed heads for each resident one. They take turns in the loop
     kv_heads: int
+    block: int | None = None  # resident tokens that share their lists, if they are not whole items
 
     @staticmethod
     def of(kernel: Kernel) -> Tiling:
         schedule = kernel.schedule
         resident, streamed = kernel.axis(kernel.resident), kernel.axis(kernel.streamed)
-        return Tiling(
+        tiling = Tiling(
             resident_rows=getattr(schedule, f"{kernel.resident}_rows"),
             streamed_rows=getattr(schedule, f"{kernel.streamed}_rows"),
             resident_tiles=schedule.get("row_tiles", 1),
@@ -58,6 +59,8 @@ class Tiling:
             repeats=ceil_div(streamed.heads, resident.heads),
             kv_heads=kernel.axis("key").heads,
         )
+        block = streamed.get("lists", {}).get("other_block", 0)
+        return replace(tiling, block=block) if block % tiling.item_tokens else tiling
 
     @property
     def mma_ctas(self) -> int:
@@ -106,7 +109,7 @@ class Tokens:
 class Rows:
     token: Val
     head: Val
-    real_head: Val | bool  # false where the last block of a group has rows to spare
+    real_head: Val | bool  # false for the spare rows of a group's last block, or of a list's last tile
 
 
 class Sequence:
@@ -148,7 +151,12 @@ class WorkItem:
         self.kv_head = head_block // tiling.blocks_per_group
         self._first_in_group = head_block % tiling.blocks_per_group * tiling.packed_heads
         self.first_head = self.kv_head * tiling.group + self._first_in_group
-        self._first_token = number * tiling.item_tokens
+        self._first_token, self._block_end = number * tiling.item_tokens, None
+        if tiling.block:
+            items = ceil_div(tiling.block, tiling.item_tokens)
+            start = number // items * tiling.block
+            self._first_token = start + number % items * tiling.item_tokens
+            self._block_end = start + tiling.block
         # A tile that is all padding streams nothing.
         self.streamed_end = select(self._first_token < sequence.resident.length, sequence.streamed.length, 0)
 
@@ -160,8 +168,10 @@ class WorkItem:
         tiling = self.tiling
         row = tile.iota(tiling.resident_rows, 1, tiling.ctas)
         token = advance(self.first_token(resident_tile), row // tiling.packed_heads)
+        is_own = True if self._block_end is None else token < self._block_end
         if tiling.packed_heads == 1:
-            return Rows(token, self.first_head, True)
+            return Rows(token, self.first_head, is_own)
         in_group = advance(self._first_in_group, row % tiling.packed_heads)
         head = advance(self.kv_head * tiling.group, in_group.min(tiling.group - 1))
-        return Rows(token, head, in_group < tiling.group)
+        is_real = in_group < tiling.group
+        return Rows(token, head, is_real if is_own is True else is_real & is_own)

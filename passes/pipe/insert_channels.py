@@ -43,7 +43,8 @@ def insert_channels(kernel: Kernel) -> None:
             raise error_at(
                 transpose.op, f"{step} must hand its vector to another role", "help: give it its own"
             )
-        for load in find(function, tile.Load):
+        loads: list[tile.Load | tile.Gather] = [*find(function, tile.Load), *find(function, tile.Gather)]
+        for load in loads:
             raise error_at(
                 load.op, f"{load.array} is loaded and used in one role", "help: give loads their own"
             )
@@ -81,6 +82,9 @@ def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
         if load := tile.Load.defining(value):
             options = {name: getattr(load, name) for name in own_attributes(load.op)}
             pipe.Fill.build(slot, *load.op.operands, **options)
+        elif gather := tile.Gather.defining(value):
+            source = {"array": gather.array, "second": gather.second, "depth": gather.depth}
+            pipe.Gather.build(slot, constant(gather.start), *gather.op.operands, **source)
         elif tile.Dot.defining(value) and Slot.of(slot_type).space == "tmem":
             _multiply_into(value, slot.ssa)
         else:

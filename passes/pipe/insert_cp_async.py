@@ -36,7 +36,7 @@ def _lower(fill: pipe.Fill) -> None:
             valid &= head < tile.argument(f"{fill.array}_size2")
         if fill.page_size:
             outer, token = page_of(fill.page_table, fill.page_size, outer, token)
-            valid &= is_in_pool(fill, outer)
+            valid &= is_in_pool(fill.array, outer)
         indices = [broadcast(select(valid, index, 0), (rows, 1)) for index in (outer, token, head)]
     with before(fill.op):
         pipe.Gather.build(fill.slot, fill.column, valid, *indices, array=fill.array, depth=fill.depth)

@@ -105,7 +105,7 @@ def _coordinates(fill: pipe.Fill, row: Val, tokens: int) -> list[Any]:
     outer, token, count = Val(fill.batch), row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
     if fill.page_size:
         outer, token = page_of(fill.page_table, fill.page_size, outer, token)
-        count = select(is_in_pool(fill, outer), count, 0)
+        count = select(is_in_pool(fill.array, outer), count, 0)
     wide, skipped = integer(64), tokens - count
     strides = (tile.argument(_stride(fill, axis), wide) for axis in (0, 1))
     offset = outer.to(wide) * next(strides) + (token - skipped).to(wide) * next(strides)

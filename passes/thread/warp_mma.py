@@ -13,7 +13,7 @@ from attnc.dialects.control import only_if
 from attnc.dialects.creation import create
 from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
 from attnc.dialects.types import element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
-from attnc.dialects.values import Val, constant, select
+from attnc.dialects.values import Val, constant, constant_of, select
 
 from .inline_ptx import struct_of, unpack
 from .parameters import offset_pointer
@@ -45,21 +45,39 @@ def _gather(thread: Thread, gather: pipe.Gather) -> None:
     own_column = thread.cta.lane % (SWIZZLE_BYTES // VECTOR_BYTES) * piece
     addresses = SharedAddresses(thread, gather.slot, thread.origin(valid.layout)[0], own_column)
     sources = [
-        thread.cta.parameters.element_address(gather.array, element, [Val(x) for x in place], len(place) + 1)
+        _row_address(thread, gather, element, [Val(x) for x in place])
         for place in zip(*(thread.scalars(thread.tile(index)) for index in gather.indices), strict=True)
     ]
     lines = list(zip(valid.places, sources, thread.scalars(valid), strict=True))
+    start, block = constant_of(gather.column), SWIZZLE_BYTES // width
     with only_if(thread.is_first_copy(blocked((rows, columns), thread.warps))):
-        for ((row, _), source, wanted), first in product(lines, range(0, columns, SWIZZLE_BYTES // width)):
-            column = own_column + first + thread[gather.column]
-            count = select(wanted, (gather.depth - column).clamp(0, piece), 0)
+        for ((row, _), source, wanted), first in product(lines, range(0, columns, block)):
+            if (
+                start is not None and start + first + block <= gather.depth
+            ):  # its address is an immediate away
+                count, own = select(wanted, piece, 0), offset_pointer(source, own_column, element)
+                address = offset_pointer(own, constant(start + first), element)
+            else:
+                column = own_column + first + thread[gather.column]
+                count = select(wanted, (gather.depth - column).clamp(0, piece), 0)
+                address = offset_pointer(source, select(count > 0, column, 0), element)
             nvgpu.device_async_copy(
                 *_as_memref(addresses.at(row, first), element),
-                *_as_memref(offset_pointer(source, select(count > 0, column, 0), element), element),
+                *_as_memref(address, element),
                 piece,
                 src_elements=_index(count),
                 bypass_l1=True,
             )
+
+
+def _row_address(thread: Thread, gather: pipe.Gather, element: ir.Type, place: list[Val]) -> ir.Value:
+    def in_array(array: str, indices: list[Val]) -> ir.Value:
+        return thread.cta.parameters.element_address(array, element, indices, len(indices) + 1)
+
+    if gather.second is None:
+        return in_array(gather.array, place)
+    first, second = (in_array(array, place[1:]) for array in (gather.array, gather.second))
+    return llvm.select(place[0].ne(0).ssa, second, first)
 
 
 def load_matrices(address: ir.Value, element: ir.Type, transposed: bool = False) -> list[ir.Value]:

@@ -26,7 +26,8 @@ from ..rewrite import erase_dead_code
 @register_pass("bound-loops")
 def bound_loops(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
-        if get_attribute(loop.op, tile.STREAM)["masked"]:
+        facts = get_attribute(loop.op, tile.STREAM)
+        if facts["masked"] and not facts.get("listed"):  # lists have no order
             _bound(loop)
     erase_dead_code(kernel.module.operation)
 

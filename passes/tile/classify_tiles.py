@@ -19,7 +19,7 @@ from attnc.dialects.creation import before, in_step
 from attnc.dialects.layout import WARP_LANES
 from attnc.dialects.traversal import is_inside
 from attnc.dialects.types import i32
-from attnc.dialects.values import Val, select
+from attnc.dialects.values import Val, constant, select
 
 from ..analysis.intervals import Bounds, point
 from ..analysis.steps import streaming_loops
@@ -44,9 +44,9 @@ def _conditions(loop: ForLoop) -> list[ir.Value]:
 class _Range:
     """The places from `lower` to `upper`, in the order of the visits, and the tile at each."""
 
-    def __init__(self, loop: ForLoop, tiles: Val, backwards: bool) -> None:
+    def __init__(self, loop: ForLoop, no_tile: Val, backwards: bool) -> None:
         self.lower, self.upper, self._backwards = Val(loop.lower), Val(loop.upper), backwards
-        self.past_end = self.tile_at(tiles)  # a mirror is its own inverse
+        self.past_end = self.tile_at(no_tile)  # a mirror is its own inverse
 
     def tile_at(self, place: Val) -> Val:
         return self.lower + self.upper - 1 - place if self._backwards else place
@@ -115,7 +115,8 @@ def _rebuild(loop: ForLoop, backwards: bool) -> None:
     with planning(loop):
         work = enclosing_work(loop.op)
         every = tile.sequence(work.body.arguments[0], work.streamed).ceil_div(facts["rows"])
-        places = _Range(loop, every * facts.get("repeats", 1), backwards)
+        no_tile = constant(-1) if facts.get("listed") else every * facts.get("repeats", 1)
+        places = _Range(loop, no_tile, backwards)
         tiles = (_VisibleTiles if facts["masked"] else _EveryTile)(loop, places)
         visits = tiles.count.max(1)
     carried = len(loop.carried)
@@ -128,7 +129,8 @@ def _rebuild(loop: ForLoop, backwards: bool) -> None:
         needed = dict(zip(tiles.keeps, partial, strict=True))
         for op in loop.ops:
             if mask := tile.Mask.match(op):
-                mapping[op.result] = _guarded(mask, needed[mask.keep], loop, mapping).ssa
+                own = needed[mask.keep] if mask.needed is None else Val(mapping.get(mask.needed, mask.needed))
+                mapping[op.result] = _guarded(mask, own, loop, mapping).ssa
             else:
                 clone(op, mapping)
         return [*(mapping.get(value, value) for value in loop.yielded), *next_state]

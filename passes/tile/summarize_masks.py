@@ -36,7 +36,8 @@ MOST_OVER_KEYS, MOST_OVER_QUERIES = 16, 64
 @register_pass("summarize-masks")
 def summarize_masks(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
-        for vector in _worth_bounding(loop):
+        is_listed = get_attribute(loop.op, tile.STREAM).get("listed")
+        for vector in [] if is_listed else _worth_bounding(loop):
             with after(vector.owner.operation):
                 if is_inside(vector, loop.op):
                     low, high = _read_summary(kernel, loop, vector)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Offset = int | list[int] | None
 GUARD_VALUE, GUARD_BYTES = 77.0, 4096
-INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "cache_lens", "page_table")
+INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "cache_lens", "page_table", "key_blocks")
 
 # The scenario.
 
@@ -44,6 +44,13 @@ def large(draw: Draw, random: Random) -> bool:
 @call_option
 def lengths(draw: Draw, random: Random) -> Lengths:
     return draw_lengths(draw, random)
+
+
+@call_option
+def listed(draw: Draw, random: Random) -> int | None:
+    """Entries in each list."""
+    most = draw.block_size and max(3, (3000 if draw.large else 300) // draw.block_size[1])
+    return most and random.choice((most, random.randint(1, most)))  # type: ignore[no-any-return]
 
 
 @call_option
@@ -120,7 +127,7 @@ def _change_sinks(call: Call, value: tuple[int, str]) -> None:
 
 @call_option
 def shared_prefix(draw: Draw, random: Random) -> bool:
-    return bool(draw.page_size) and random.random() < 0.15
+    return bool(draw.page_size) and not draw.listed and random.random() < 0.15
 
 
 @shared_prefix.alters
@@ -133,7 +140,9 @@ def _share_pages(call: Call, value: bool) -> None:
 @call_option
 def broadcast(draw: Draw, random: Random) -> str | None:
     has_batch_axis = not (draw.page_size or draw.ragged_keys) and len(set(draw.lengths[1])) == 1
-    return sometimes(random, 0.12 * (not draw.cache), "heads", "batch" if has_batch_axis else "heads")
+    return sometimes(
+        random, 0.12 * (not draw.cache and not draw.listed), "heads", "batch" if has_batch_axis else "heads"
+    )
 
 
 @broadcast.alters

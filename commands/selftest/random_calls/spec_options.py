@@ -103,6 +103,22 @@ def program(draw: Draw, random: Random) -> str | None:
 
 
 @spec_option
+def block_size(draw: Draw, random: Random) -> tuple[int, int] | None:
+    queries, keys = (random.choice((1, 16, 64, 128, 128, 256, random.randint(2, 300))) for _ in range(2))
+    return sometimes(random, 0.2 * (not draw.cache), (queries, keys))
+
+
+@spec_option
+def list_heads(draw: Draw, random: Random) -> int | None:
+    return draw.block_size and random.choice((1, draw.kv_heads, draw.heads))  # type: ignore[no-any-return]
+
+
+@spec_option
+def shared_blocks(draw: Draw, random: Random) -> bool:
+    return draw.list_heads not in (None, draw.heads) and random.random() < 0.7
+
+
+@spec_option
 def named_tables(draw: Draw, random: Random) -> bool:
     """The functions' arrays come in `tables=`, and are not captured."""
     return random.random() < 0.5
