@@ -151,9 +151,9 @@ def folded_rows(rows: int) -> Callable[[Shape, int], Layout]:
     folds = TMEM_LANES // rows
 
     def arrange(shape: Shape, warps: int) -> Layout:
-        share = max(1, shape[1] // folds)
-        by_warp = (Digit(warps // folds, WARP_LANES, 0), Digit(folds, 0, share))
-        return Layout((Digit(share, 0, 1),), (Digit(WARP_LANES, 1, 0),), by_warp).fitted(shape)
+        per_fold = max(1, shape[1] // folds)
+        by_warp = (Digit(warps // folds, WARP_LANES, 0), Digit(folds, 0, per_fold))
+        return Layout((Digit(per_fold, 0, 1),), (Digit(WARP_LANES, 1, 0),), by_warp).fitted(shape)
 
     return arrange
 

@@ -50,8 +50,8 @@ class Work(Op):
     """Run the body once for each (batch, head block, resident tile), in any order and in parallel.
 
     With six more arguments, it runs once for each split of the streamed axis: (split, splits, first partial
-    row, start, end, parts). If that axis is cut into `parts`, the split has those from `start` to before
-    `end`.
+    row, start, end, sections). If that axis is cut into `sections`, the split has those from `start` to
+    before `end`.
     """
 
     resident = attribute("query")
@@ -266,7 +266,7 @@ class Product(Op):
     """a @ b, or a @ b.T. Either operand may be a slot. If a is FP16, b may be e4m3."""
 
     transposed = attribute(False)
-    ctas = attribute(1)  # that share the product: each has its own rows of a, and its share of b's columns
+    ctas = attribute(1)  # that share the product: each has its own rows of a, and half of b's columns
 
     def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value) -> None:
         (rows, inner), (b_inner, columns) = (
@@ -342,7 +342,7 @@ class AnyRow(Op):
 
 @dialect.op("exp2", pure=True)
 class Exp2(Op):
-    """2^x for x below 127, with a share of the elements by polynomial to spare the special-function unit.
+    """2^x for x below 127, with a fraction of them by polynomial to spare the special-function unit.
 
     The polynomial makes 0 of NaN.
     """

@@ -15,12 +15,11 @@ BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
 
 def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
     """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
-    moves_columns = needs.joins_operands or needs.joins_outputs or needs.computes_queries
     gathers = not needs.has_boxes_of(BOX_ROWS)
     if needs.is_latent:
         yield from [blackwell_latent_pair] * (needs.group > 64 and not gathers)
         single = blackwell_latent
-    elif needs.deepest > (256 if gathers else 192) and needs.is_regular and not moves_columns:
+    elif needs.deepest > (256 if gathers else 192) and needs.suits_pairs:
         yield blackwell_pair
         return
     else:
@@ -84,7 +83,7 @@ def blackwell(needs: Needs) -> Schedule:
     # With 64 keys a tile, shared memory is the estimated limit. In a pair, a CTA reads half of K and V.
     # Each half of V is padded to 64 columns, so TMEM holds two outputs only to depth 128.
     pairs = row_tiles == 2 and needs.value_depth <= 128 < needs.depth and not needs.page_size
-    ctas = 2 if pairs and not (needs.joins_operands or needs.joins_outputs or needs.computes_queries) else 1
+    ctas = 2 if pairs and needs.suits_pairs else 1
     return Schedule(
         query_rows=128,
         key_rows=64 if needs.deepest > 128 else 128,

@@ -17,6 +17,7 @@ from .needs import Needs, own_queries
 
 OTHER_BYTES = 1024  # barriers and the plan's messages
 OTHER_REGISTERS = 32  # addresses, row statistics and temporaries
+SPARE_REGISTERS = 16  # of a role that only converts
 MOST_REGISTERS = 248
 
 
@@ -69,6 +70,9 @@ def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
     vectors = len(needs.widths) * 4 * schedule.query_rows * 4 * (on_tmem or schedule.column_tiles > 1)
     columns = sum(width + -width % 64 for width in needs.widths) * schedule.query_rows // 128
     used = {"smem": OTHER_BYTES + vectors, "tmem": columns * schedule.row_tiles * on_tmem}
+    used["smem"] += (
+        needs.row_values * 2 * 4 * max(schedule.query_rows * schedule.row_tiles, schedule.key_rows)
+    )
     for ring, size in slots.values():
         used[ring.space] += ring.depth * size
     return used
@@ -87,11 +91,23 @@ def _has_registers(needs: Needs, schedule: Schedule, on_tmem: bool) -> bool:
     )
 
 
+def _widener_has_registers(needs: Needs, schedule: Schedule) -> bool:
+    """It reads a tile whole. Its warps repeat the rows of one that has too few for them."""
+    role = next((role for role in schedule.roles if role.name == "widen"), None)
+    if role is None:
+        return True
+    rows = max(schedule.key_rows // schedule.ctas, role.warps * (16 if needs.joins_operands else 8))
+    loaded = (tile for tile in needs.tiles if tile.step.startswith("load") and not tile.is_resident)
+    row_bytes = (min(x.columns, schedule.load_columns or x.columns) * x.element_bytes for x in loaded)
+    words = rows * max(row_bytes, default=0) // (128 * role.warps)
+    return words + SPARE_REGISTERS <= (role.registers or MOST_REGISTERS)
+
+
 def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
     on_tmem = (schedule.mma or target.mma) == "tcgen05"
     used = _memory(needs, schedule, on_tmem)
     has_memory = used["smem"] <= target.sure_smem_bytes and used["tmem"] <= target.tmem_columns
-    return has_memory and _has_registers(needs, schedule, on_tmem)
+    return has_memory and _has_registers(needs, schedule, on_tmem) and _widener_has_registers(needs, schedule)
 
 
 def shrunk(needs: Needs, schedule: Schedule) -> Iterator[Schedule]:

@@ -39,6 +39,7 @@ class Needs:
     # Each streamed array is loaded and widened once, for one product, and all or none of them are widened.
     is_regular: bool
     has_vectors: bool  # a value for each key is reduced from its columns
+    row_values: int  # those, the same for each query, and reductions over the keys, which may cross roles
     joins_operands: bool  # an operand's columns are reduced, joined, or read from a table
     joins_outputs: bool  # the columns of an accumulator meet each other, or move
     group: int
@@ -95,6 +96,7 @@ class Needs:
                 and (not widens or all(node in widened for node in streamed) or "k_rope" in keys)
             ),
             has_vectors=has_vectors,
+            row_values=len(_distinct(vectors + [node for node in looped if node.attrs.get("over") == "key"])),
             joins_operands=any(_joins(node) or node.op == "row" for node in looped if node.op != "slice"),
             joins_outputs=any(map(_joins, late)),
             group=problem.q_heads // problem.kv_heads,
@@ -136,6 +138,12 @@ class Needs:
     @property
     def deepest(self) -> int:
         return max(self.depth, self.value_depth)
+
+    @property
+    def suits_pairs(self) -> bool:
+        """In a pair each CTA has half of K's rows and half of V's columns, so one tile cannot be both."""
+        moves_columns = self.joins_operands or self.joins_outputs or self.computes_queries
+        return self.is_regular and not (moves_columns or self.keys_are_values)
 
     @property
     def is_latent(self) -> bool:

@@ -111,7 +111,7 @@ module attributes {attn.query = {heads = 4, holder = "q", capacity = "tokens"}, 
   func.func @splits(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
-         %start: i32, %end: i32, %parts: i32):
+         %start: i32, %end: i32, %sections: i32):
       "tile.store"(%splits, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
       gpu.yield
     }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()
@@ -134,7 +134,7 @@ module attributes {
   func.func @shares(%valid: i1) {
     "tile.work"() ({
     ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
-         %start: i32, %end: i32, %parts: i32):
+         %start: i32, %end: i32, %sections: i32):
       "tile.store"(%start, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
       gpu.yield
     }) {head_blocks = 4, tokens = 64, streamed_bytes = 256} : () -> ()

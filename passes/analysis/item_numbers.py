@@ -17,7 +17,7 @@ from attnc.dialects.values import Val, constant, select
 
 from ..registry import Kernel
 from .shares import SharePolicy, Shares
-from .splits import Division, Piece, SplitPolicy, is_whole, partial_tokens
+from .splits import Division, Split, SplitPolicy, is_whole, partial_tokens
 from .work import own_cluster, resident_tiles, resident_tiles_formula, streamed_tokens
 
 LENGTHS_PER_SECTOR = 8
@@ -132,17 +132,17 @@ class ItemNumbers:
         """`in_turn` is the one that the work queue gives."""
         return self._in_shares(lambda shares: [cursor.first_item + shares.length(cursor.batch)], [in_turn])[0]
 
-    def piece(self, item: Val, cursor: Cursor) -> tuple[Val, Piece]:
+    def split_of(self, item: Val, cursor: Cursor) -> tuple[Val, Split]:
         """Return which of its sequence's items, unsplit, `item` is part of, and which part."""
         number, splits = item - cursor.first_item, self._splits(cursor.batch)
         # Heads vary faster than splits, so CTAs that run together read the same pages.
         unsplit = self.resident_tiles(cursor.batch) * self._work.head_blocks
         split = number // unsplit
-        member, *piece = self._in_shares(
-            lambda shares: [shares.member, *shares.piece(cursor.batch, cursor.first_item)],
-            [number % unsplit, *Piece(split, splits, cursor.first_partial, split, split + 1, splits)],
+        member, *fields = self._in_shares(
+            lambda shares: [shares.member, *shares.split_of(cursor.batch, cursor.first_item)],
+            [number % unsplit, *Split(split, splits, cursor.first_partial, split, split + 1, splits)],
         )
-        return member, Piece(*piece)
+        return member, Split(*fields)
 
     def partials(self, cursor: Cursor) -> Sequence[Val]:
         """Return a sequence's splits, and the first row of their results."""

@@ -13,7 +13,7 @@ from attnc.dialects.types import f32
 from attnc.dialects.values import Val, select
 
 from ..registry import Kernel
-from .splits import EVEN_PERCENT, KEYS_PER_EXTRA_WAVE, SMALLEST_SPLIT, Division, Piece, SplitPolicy
+from .splits import EVEN_PERCENT, KEYS_PER_EXTRA_WAVE, SMALLEST_SPLIT, Division, Split, SplitPolicy
 from .work import own_cluster, resident_tiles_formula
 
 LONGEST_LINE = 2**30  # places on it are 32-bit
@@ -114,7 +114,7 @@ class Shares:
         first, last = (place // self._share for place in (start, start + self._policy.tiles(batch) - 1))
         return last - first + 1, first * tile.argument(f"2 * {self._policy.rows}")
 
-    def piece(self, batch: Val, start: Val) -> Piece:
+    def split_of(self, batch: Val, start: Val) -> Split:
         tiles = self._policy.tiles(batch)
         lower, upper = ((edge - start).clamp(0, tiles) for edge in (self.end - self._share, self.end))
-        return Piece(self._team - start // self._share, *self.partials(batch, start), lower, upper, tiles)
+        return Split(self._team - start // self._share, *self.partials(batch, start), lower, upper, tiles)

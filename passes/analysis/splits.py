@@ -18,7 +18,7 @@ SMALLEST_SPLIT = 128
 # More items than CTAs even out skewed lengths, but only long items are worth their start and their partials.
 KEYS_PER_EXTRA_WAVE = 2048
 MOST_WAVES = 4
-# Items count as equal, and waves as full, from this share on.
+# Items count as equal, and waves as full, from this percentage on.
 EVEN_PERCENT = 90
 # With batch invariance, only a sequence's own lengths may count.
 INVARIANT_SPLIT_KEYS, INVARIANT_MOST_SPLITS, INVARIANT_MOST_QUERIES = 512, 32, 16
@@ -53,15 +53,15 @@ class Division(NamedTuple):
     even_splits: Val
 
 
-class Piece(NamedTuple):
-    """One split of an item, as tile.work takes it. It has the parts `start` to `end` of so many `parts`."""
+class Split(NamedTuple):
+    """One split of an item, as tile.work takes it. Of so many `sections`, it has `start` to `end`."""
 
     split: Val
     splits: Val
     first_partial: Val
     start: Val
     end: Val
-    parts: Val
+    sections: Val
 
 
 class SplitPolicy:

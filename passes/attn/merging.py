@@ -47,16 +47,16 @@ class Statistics:
         """Of a part of a reduction that has no softmax."""
         return Statistics(constant(0.0), constant(1.0))
 
-    def share_of(self, top: Val) -> Val:
+    def relative_to(self, top: Val) -> Val:
         return (self.peak - finite_or_zero(top)).apply("math.exp")
 
     def finish(self, sink: Val | None) -> tuple[Val, Val]:
         """Return what sums relative to `peak` must be multiplied by, and the LSE."""
-        joint, share = self, constant(1.0)
+        joint, kept = self, constant(1.0)
         if sink is not None:
             joint = join_statistics([self, Statistics(sink, constant(1.0))])[0]
-            share = self.share_of(joint.peak)
-        return select(joint.total.eq(0.0), 0.0, share / joint.total), joint.peak + joint.total.apply(
+            kept = self.relative_to(joint.peak)
+        return select(joint.total.eq(0.0), 0.0, kept / joint.total), joint.peak + joint.total.apply(
             "math.log"
         )
 
@@ -64,7 +64,7 @@ class Statistics:
 def join_statistics(parts: list[Statistics]) -> tuple[Statistics, list[Val]]:
     """Return the statistics of all the parts together, and each part's weight: what it adds to that total."""
     peak = reduce(Val.max, (part.peak for part in parts))
-    weights = [part.total * part.share_of(peak) for part in parts]
+    weights = [part.total * part.relative_to(peak) for part in parts]
     return Statistics(peak, reduce(Val.__add__, weights)), weights
 
 
@@ -97,7 +97,7 @@ def merge_from_memory(
         rows = [[read(part) for read in reads] for part in parts]
         own = Statistics(select(lane < (count - first).min(at_once), own.peak, -math.inf), own.total)
         top = peak.max(warp.across_lanes(Val.max, own.peak))
-        weight, kept = own.total * own.share_of(top), Statistics(peak, total).share_of(top)
+        weight, kept = own.total * own.relative_to(top), Statistics(peak, total).relative_to(top)
         parts_with_keys = warp.ballot(own.peak.ne(-math.inf))  # an empty part's row may hold anything
         sums = [rule.scaled(each, kept) for each in earlier]
         for ahead, row in enumerate(rows):

@@ -35,7 +35,7 @@ class Place:
     rows: int
 
     def own_rows(self, rows: int, tokens: int) -> Place:
-        """This CTA's share, where each of a cluster takes `tokens` tokens."""
+        """This CTA's rows, where each of a cluster takes `tokens` tokens."""
         skipped = tile.cta_rank() * tokens
         return replace(
             self, token=self.token + skipped, count=(self.count - skipped).clamp(0, tokens), rows=rows

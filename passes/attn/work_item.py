@@ -64,7 +64,7 @@ class Tiling:
 
     @property
     def mma_ctas(self) -> int:
-        """If CTAs share each MMA, each holds only its share of the streamed operands."""
+        """If CTAs share each MMA, each holds only half of the streamed operands."""
         return self.ctas if self.mma == "tcgen05" else 1
 
     @property

@@ -8,7 +8,7 @@ The map's own address cannot be moved back instead: TMA reads there for every ro
 
 Requires: each pipe.fill stands between the acquire and the commit of its slot.
 Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Each lane looks up a page.
-          Of a tile that a whole cluster wants, each CTA copies its share of the rows to all.
+          Of a tile that a whole cluster wants, each CTA copies half of the rows to all.
 """
 
 from __future__ import annotations

@@ -220,13 +220,13 @@ def _rearrange(thread: Thread, op: ir.Operation, starts: list[int]) -> None:
 
 @lowers(tile.Exp2)
 def _exp2(thread: Thread, exp2: tile.Exp2) -> None:
-    source, share, location = thread.tile(exp2.source), exp2.polynomial_share, exp2.op.location
+    source, fraction, location = thread.tile(exp2.source), exp2.polynomial_share, exp2.op.location
 
     def compute(register: int) -> Element:
         pair = register // 2
         with location:
             # Spread the polynomials evenly, so that both kinds of unit are busy throughout.
-            if int((pair + 1) * share) == int(pair * share):
+            if int((pair + 1) * fraction) == int(pair * fraction):
                 return functions.exp2(Val(thread.scalar(thread.element(source, register)))).ssa
             values = [thread.scalar(thread.element(source, 2 * pair + lane)) for lane in (0, 1)]
             return Half(

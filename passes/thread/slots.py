@@ -215,7 +215,7 @@ def _read(thread: Thread, read: pipe.Read) -> None:
 
 
 def store_matrices(address: ir.Value, words: Sequence[ir.Value]) -> None:
-    """Each word is a lane's share of 8 rows of 16 bytes. Each lane gives the address of one row."""
+    """Each word is what a lane holds of 8 rows of 16 bytes. Each lane gives the address of one row."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
     nvvm.stmatrix(address, words, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
 

@@ -65,7 +65,7 @@ def register_type(type_: ir.Type) -> ir.Type:
 
 @dataclass(eq=False)
 class Fragment:
-    """One thread's share of a tile. A register's code is emitted when it is first asked for.
+    """What one thread holds of a tile. A register's code is emitted when it is first asked for.
 
     So a chain of elementwise ops comes out one element at a time, and few temporaries are live at once.
     """

@@ -36,15 +36,15 @@ def _bound(loop: ForLoop) -> None:
     masks = find(loop.op, tile.Mask)
 
     def narrow(lower: Val, upper: Val, _: Val) -> list[Val]:
-        share = (upper - lower).ceil_div(WARP_LANES)
-        first = lower + warp.lane_id() * share
-        bounds = Bounds(loop, Interval(first.min(upper - 1), (first + share).min(upper) - 1))
+        per_lane = (upper - lower).ceil_div(WARP_LANES)
+        first = lower + warp.lane_id() * per_lane
+        bounds = Bounds(loop, Interval(first.min(upper - 1), (first + per_lane).min(upper) - 1))
         may_keep = reduce(Val.__or__, (bounds.of_mask(mask.keep).high for mask in masks))
         found = warp.ballot(may_keep & (first < upper))
-        new_upper = upper.min(lower + warp.lanes_through_last(found) * share)
-        new_lower = new_upper.min(lower + warp.first_lane(found) * share)
+        new_upper = upper.min(lower + warp.lanes_through_last(found) * per_lane)
+        new_lower = new_upper.min(lower + warp.first_lane(found) * per_lane)
         width = new_upper - new_lower
-        return [new_lower, new_upper, (share > 1) & (width > 0) & (width * 2 <= upper - lower)]
+        return [new_lower, new_upper, (per_lane > 1) & (width > 0) & (width * 2 <= upper - lower)]
 
     with planning(loop):
         start = [loop.lower, loop.upper, Val(loop.lower) < Val(loop.upper)]

@@ -86,10 +86,10 @@ class _Scheduler:
         batch = cursor.batch.max(0)
         if not self.work.is_split:
             return [batch, *self._order(batch, item - cursor.first_item)]
-        number, piece = self.numbers.piece(
+        number, split = self.numbers.split_of(
             item, Cursor(batch, cursor.first_item, cursor.first_partial.max(0))
         )
-        return [batch, *self._order(batch, number), *piece]
+        return [batch, *self._order(batch, number), *split]
 
     def _following(self, item: Val, clusters: Val) -> Val:
         # Dealt back and forth, a CTA that had the longest item of one wave has the shortest of the next.

@@ -1,15 +1,15 @@
-"""Give each split of a work item its share of the tiles that its key loop would visit.
+"""Give each split of a work item some of the tiles that its key loop would visit.
 
 Requires: bounds that are already narrowed, so that a window is split and the keys outside it are not.
-Ensures:  the loop of a tile.work that has splits runs over its split's share, which may be empty.
-          Shares are multiples of the schedule's `split_tiles`.
+Ensures:  the loop of a tile.work that has splits runs over its split's tiles, which may be none.
+          Splits are multiples of the schedule's `split_tiles`.
 """
 
 from __future__ import annotations
 
 from attnc.dialects.values import Val
 
-from ..analysis.splits import Piece
+from ..analysis.splits import Split
 from ..analysis.steps import streaming_loops
 from ..analysis.work import enclosing_work, planning
 from ..registry import Kernel, register_pass
@@ -21,12 +21,12 @@ def split_keys(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
         work = enclosing_work(loop.op)
         if work.is_split:
-            piece = Piece(*map(Val, list(work.body.arguments)[3:]))
+            split = Split(*map(Val, list(work.body.arguments)[3:]))
             with planning(loop):
                 units = (Val(loop.upper) - Val(loop.lower)).ceil_div(unit)
-                each, longer = units // piece.parts, units % piece.parts
+                each, longer = units // split.sections, units % split.sections
                 lower, upper = (
-                    (edge * each + edge.min(longer)) * unit + loop.lower for edge in (piece.start, piece.end)
+                    (edge * each + edge.min(longer)) * unit + loop.lower for edge in (split.start, split.end)
                 )
                 if unit > 1:
                     lower, upper = lower.min(loop.upper), upper.min(loop.upper)
