@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
 from typing import Any
@@ -20,6 +21,7 @@ from ._untraced import untraced
 from .errors import ArgumentError
 
 _recall = Recall(Attention, trace_spec, Entries, Kernel)
+latest = threading.local()  # its `kernel` is that of the thread's last call
 
 
 @untraced
@@ -71,7 +73,7 @@ def attention(
     form = _form_of(q, k, v, (*options, out_dtype, target, lists))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
-    kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
+    latest.kernel = kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(
         q,
         k,

@@ -103,19 +103,25 @@ class Executor:
 
     def run(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspect: Inspect | None) -> Any:
         """`arrays` must start with the signature's first."""
-        last = self._last
-        if (results := last(arrays, numbers, stream)) is not None:
+        if (results := self._last(arrays, numbers, stream)) is not None:
             return results
-        try:
-            kind = (numbers, len(arrays), next(iter(arrays.values())).shape)
-            repeats = self._repeats.get(kind, ())
-        except Exception:  # the array has no shape, or none that can be hashed
-            kind, repeats = None, ()
-        for repeat in repeats + self._resizing.get(tuple(arrays), ()):
-            if repeat is not last and (results := repeat(arrays, numbers, stream)) is not None:
+        kind = _kind_of(arrays, numbers)
+        if (results := self._run_another(arrays, numbers, stream, kind)) is not None:
+            return results
+        return self._run_in_full(arrays, numbers, stream, inspect, kind)
+
+    def run_again(self, arrays: dict[str, Any], numbers: Numbers, stream: Any) -> Any:
+        """Like `run`, but it returns None, and launches nothing, if no short path takes the call."""
+        if (results := self._last(arrays, numbers, stream)) is not None:
+            return results
+        return self._run_another(arrays, numbers, stream, _kind_of(arrays, numbers))
+
+    def _run_another(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, kind: Hashable) -> Any:
+        for repeat in self._repeats.get(kind, ()) + self._resizing.get(tuple(arrays), ()):
+            if repeat is not self._last and (results := repeat(arrays, numbers, stream)) is not None:
                 self._last = repeat
                 return results
-        return self._run_in_full(arrays, numbers, stream, inspect, kind)
+        return None
 
     def _run_in_full(
         self, arrays: dict[str, Any], numbers: Numbers, stream: Any, inspect: Inspect | None, kind: Hashable
@@ -319,6 +325,14 @@ class Executor:
         launches = entry.packer.pack(prepared.names | addresses, simulation.encode_tensor_map)
         simulation.run(entry.ptx, launches, regions, entry.omissions)
         return _results(call, arrays, held)
+
+
+def _kind_of(arrays: dict[str, Any], numbers: Numbers) -> Hashable:
+    """None if the first array has no shape."""
+    try:
+        return numbers, len(arrays), *next(iter(arrays.values())).shape
+    except Exception:
+        return None
 
 
 def _check_is_apart(call: Call, result: str, given: dict[str, int]) -> None:

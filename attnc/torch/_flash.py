@@ -15,7 +15,7 @@ from attnc.compiler.lang.tracing import self_contained
 from .. import masks, scores
 from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
-from . import _kv_cache
+from . import _direct, _kv_cache
 from ._conventions import (
     attend_any_depth,
     check_rank,
@@ -112,6 +112,13 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Write `k` and `v` into the caches in place, then attend, as FlashAttention's function does."""
+    is_usual = cache_batch_idx is cache_leftpad is alibi_slopes is None and return_softmax_lse is False
+    if is_usual and type(num_splits) is int and not num_splits:
+        arrays = {"new_k": k, "new_v": v, "k_cache": k_cache, "v_cache": v_cache, "cos": rotary_cos}
+        arrays.update(sin=rotary_sin, cache_lens=cache_seqlens, page_table=block_table)
+        out = _direct.flash_step(q, arrays, causal, window_size, softcap, rotary_interleaved, softmax_scale)
+        if out is not None:
+            return out
     check_rank(4, _DENSE, q=q, k_cache=k_cache, v_cache=v_cache)
     batch = q.shape[0]
     options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .. import masks
 from ..errors import ArgumentError
+from . import _direct
 from ._conventions import attend_heads_first, autocast, memory_order, refuse_dropout
 from ._materialized import check_broadcasts, options_for
 from ._operators import Options, check_tensors
@@ -29,6 +30,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Attention over `[..., heads, tokens, depth]`, as `torch.nn.functional`'s function computes it."""
+    if attn_mask is None and type(dropout_p) is float and not dropout_p:
+        out = _direct.sdpa(query, key, value, is_causal, scale, enable_gqa)
+        if out is not None:
+            return out
     refuse_dropout("dropout_p", dropout_p)
     check_tensors(query=query, key=key, value=value)
     is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)

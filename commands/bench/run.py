@@ -43,7 +43,8 @@ def bench(
     if missing := _missing_gpu():
         if names != [HOST]:
             raise DeviceError(f"attnc bench needs {missing}; without it, only `--cases host` can run")
-        costs = [*host.start_costs(DEFAULT_TARGET, rounds), replace(host.CALL, refusal=f"needs {missing}")]
+        refused = (replace(cost, refusal=f"needs {missing}") for cost in host.CALLS)
+        costs = [*host.start_costs(DEFAULT_TARGET, rounds), *refused]
         return Run(f"No GPU; compiled for {DEFAULT_TARGET}.", rounds, host=costs)
 
     chosen, start = [CASES[name] for name in names if name != HOST], time.monotonic()

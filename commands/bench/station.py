@@ -62,7 +62,7 @@ class Station:
         return timing.measure_ceilings(rounds)
 
     def host_costs(self, rounds: int) -> list[HostCost]:
-        return [*host.start_costs(device_target(), rounds), host.call_cost(device_target())]
+        return [*host.start_costs(device_target(), rounds), *host.call_costs(device_target())]
 
     def rehearse(self, case: Case, name: str) -> None:
         """Make one call, which leaves a contender's kernel in its disk cache."""

@@ -494,3 +494,39 @@ def test_a_call_of_new_sizes_keeps_its_checks(build, driver):
     kernel(q, k, v, kv_offset=8, max_q_len=8)
     bound = unpack(driver.launches[-1].params)
     assert (bound.q_offset, bound.kv_offset, len(driver.launches)) == (0, 8, 7)
+
+
+@pytest.mark.slow  # for the time that importing PyTorch takes
+def test_the_short_routes_of_drop_ins_launch_what_their_long_ones_do(driver, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from attnc.torch import _direct, flash_attn_with_kvcache, scaled_dot_product_attention
+
+    class Elsewhere(frameworks.PyTorch):
+        def describe(self, array):
+            address, layout = super().describe(array)
+            return address, layout._replace(device=0)
+
+    monkeypatch.setitem(frameworks.FRAMEWORKS, torch.Tensor, Elsewhere())
+    monkeypatch.setattr(frameworks.FRAMEWORKS[torch.Tensor], "current_stream", lambda device: 7)
+    monkeypatch.setattr(cache, "load_or_compile", lambda *inputs: probe_plan.compiled())
+    monkeypatch.setattr(cache, "load_or_compile_append", lambda *inputs: probe_plan.compiled(earlier=["1"]))
+
+    def launched(heads, keys):
+        q, k, v = (torch.empty(2, n, h, 64).half() for n, h in ((1, heads), (keys, 2), (keys, 2)))
+        driver.reset()
+        scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True, scale=0.5)
+        cos, new = torch.empty(keys, 8), torch.empty(2, 2, 1, 2, 64).half()
+        flash_attn_with_kvcache(q, k, v, *new, cos, cos.clone(), torch.zeros(2).int(), causal=True)
+        bounds = [vars(unpack(launch.params)) for launch in driver.launches]
+        addresses = {*probe_plan.RANKS, "k_map"}
+        return [{name: bool(x) if name in addresses else x for name, x in each.items()} for each in bounds]
+
+    shapes = [(4, 9)] * 3 + [(4, keys) for keys in range(10, 16)] + [(8, 15), (4, 15), (4, 16)]
+    short = [launched(*shape) for shape in shapes]
+    assert all(kernel._executor._resizing for kernel in _direct._kernels.values()) and _direct._appends
+    monkeypatch.setattr(_direct, "is_plain", lambda *tensors: False)
+    for ours, shape in zip(short, shapes):
+        for found, wanted in zip(ours, launched(*shape), strict=True):
+            # An axis of one entry may have any stride.
+            differing = {name for name in wanted if found[name] != wanted[name]}
+            assert differing <= {"out_stride1", "out_strides"}
