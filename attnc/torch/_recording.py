@@ -148,7 +148,7 @@ def _symbols_of(
         if node not in known:
             args = tuple(symbols[arg] for arg in node.args)
             symbols[node] = (
-                Symbol("normalize", args) if node in softmaxes else _from_node(node, args, sources)
+                Symbol("own_softmax", args) if node in softmaxes else _from_node(node, args, sources)
             )
     return tuple(symbols[root] for root in roots)
 

@@ -36,7 +36,7 @@ _OWN_STEPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lang, name) for name in SEQUENCE},
     "T": matrices.transpose,
     "row": lambda table, index: rows.as_columns(table[index]),
-    "normalize": matrices.softmax,
+    "own_softmax": matrices.softmax,
     "weights": streaming.softmax,  # one that the program did not write
     "lse": streaming.lse,
     "mix": matrices.mix,

@@ -182,7 +182,7 @@ def _operation(name: str) -> Callable[..., torch.Tensor]:
         tensors = [value for value in given if isinstance(value, (torch.Tensor, Table))]
         if tensors and all(isinstance(value, torch.Tensor) and not value.is_meta for value in tensors):
             return getattr(eager, name)(*args, **kwargs)
-        return _apply("normalize" if name == "softmax" else name, args, kwargs)
+        return _apply("own_softmax" if name == "softmax" else name, args, kwargs)
 
     return operation
 

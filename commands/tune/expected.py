@@ -24,11 +24,13 @@ SAMPLED_SCORES = 1 << 23  # about a second's work
 FEWEST_ROWS = 4
 
 
-class _Attention(Evaluation):
+class GraphAttention(Evaluation):
     """One KV head of one sequence. With a `dtype`, it rounds as that type's baseline does."""
 
-    def __init__(self, positions: Mapping[str, Any], inputs: Inputs, operands: dict[str, np.ndarray]) -> None:
-        super().__init__(positions, inputs.lookups.__getitem__)
+    def __init__(
+        self, positions: Mapping[str, Any], lookups: Mapping[str, Any], operands: dict[str, np.ndarray]
+    ) -> None:
+        super().__init__(positions, lookups.__getitem__)
         self._operands = operands
         self._lses: dict[Node, Any] = {}
         self.lse: Any = 0.0  # stays so in a program with no softmax
@@ -135,7 +137,7 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
                 "scale": inputs.scale,
                 "dropout_p": inputs.arguments.get("dropout_p", 0.0),
             }
-            attention = _Attention(positions, inputs, inputs.operands(b, rows, kv_head, heads))
+            attention = GraphAttention(positions, inputs.lookups, inputs.operands(b, rows, kv_head, heads))
             baseline[index, :, heads] = attention.run(output, dtype).swapaxes(0, 1)
             out[index, :, heads] = attention.run(output, None).swapaxes(0, 1)
             lse[index, :, heads] = np.transpose(attention.lse)

@@ -10,7 +10,7 @@ from typing import Any
 from attnc.dtypes import dtype_name
 
 from . import functions as f
-from . import matrices, rows
+from . import layers, matrices, rows
 from .lines import trace_error
 from .protocols import ATTRIBUTES, FUNCTIONS
 from .sources import SCALAR_OF_STORED, has_matrices
@@ -123,6 +123,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "float_power": lambda a, b: f.power(cast(a, "f32"), b),
     "sigmoid expit": f.sigmoid,
     "relu": lambda x, inplace=False: f.relu(x),
+    "elu": lambda x, alpha=1.0, inplace=False: where(x > 0, x, alpha * f.expm1(x)),
     "silu": lambda x, inplace=False: f.sigmoid(x) * x,
     "logsigmoid log_sigmoid": lambda x: -f.softplus(-as_value(x)),
     "square": lambda x: f.power(x, 2),
@@ -161,7 +162,10 @@ _ON_WHOLE_ROWS: dict[str, Callable[..., Any]] = {
     **{f"a{op}": reduced for op, reduced in _EXTREMES.items()},
     **{op: _extreme(op, reduced) for op, reduced in _EXTREMES.items()},
     "concat concatenate cat": matrices.concat,
-    "softmax": lambda x, dim=-1: matrices.reduction(lambda x, over: matrices.softmax(x), x, dim),
+    **{name: getattr(layers, name) for name in ("softmax", "log_softmax", "einsum")},
+    **{name: getattr(layers, name) for name in ("normalize", "rms_norm", "layer_norm")},
+    "norm vector_norm": layers.norm,
+    "t transpose swapaxes": layers.transpose,
     "dot vdot inner vecdot": rows.dot,
     "matmul": _product,
     "isin": rows.isin,
@@ -178,6 +182,7 @@ ATTRIBUTES.update(
     T=matrices.transpose,
     mT=matrices.transpose,
     shape=matrices.shape,
+    size=layers.size,
     depth=lambda x: matrices.shape(x)[-1],
     values=as_value,  # of PyTorch's max and min
 )

@@ -156,6 +156,11 @@ def _scaled(product: Value, factors: list[tuple[str, Value]]) -> Value:
 
 
 def product(left: Any, right: Any) -> Value:
+    if any(type(each) is not Value and getattr(each, "ndim", 0) > 1 for each in (left, right)):
+        raise trace_error(
+            "a program cannot multiply by a whole table",
+            "project the arrays before the call, or the output after it",
+        )
     a, b = (cast(_matrix(each), "f32") for each in (left, right))
     if b.node.shape[0] == KEYS and not (a.transposed or b.transposed) and a.node.shape[1] == KEYS:
         return mix(a, b)

@@ -19,6 +19,18 @@ from .sources import current_recording, has_matrices
 # By their NumPy and PyTorch names. They are written with the operators below, and frameworks.py adds them.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}  # of a program's matrices
+_IN_PROGRAMS = {
+    name: remedy
+    for names, remedy in {
+        "chunk split": "slice the columns, as in x[:, :64] and x[:, 64:]",
+        "std var": "write the variance as ((x - x.mean(-1)) ** 2).mean(-1)",
+        "tril triu": "write where(at.key <= at.query, x, 0), or give mask=",
+        "dropout": "give dropout_p= to the call",
+        "cdist": "write its square as (q * q).sum(-1) - 2 * (q @ k.T) + (k * k).sum(-1).T",
+        "cumsum cumprod topk sort argmax": "a program can only sum over the keys, or take their maximum",
+    }.items()
+    for name in names.split()
+}
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +45,9 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
     if plain not in FUNCTIONS:
         raise trace_error(
             f"`{name}` cannot be applied to a traced value",
-            "use elementwise functions that return a new value; docs/language.md lists them",
+            _IN_PROGRAMS[plain]
+            if plain in _IN_PROGRAMS and has_matrices()
+            else "use elementwise functions that return a new value; docs/language.md lists them",
         )
     if not args and "input" in kwargs:
         args = (kwargs.pop("input"),)
@@ -179,7 +193,7 @@ class Traced(Operators):
     def __getattr__(self, name: str) -> Any:
         if name == "where":
             return lambda condition, other: call("where", condition, self, other)
-        if name in FUNCTIONS:
+        if name in FUNCTIONS or (name in _IN_PROGRAMS and has_matrices()):
             return partial(call, name, self)
         if name in ATTRIBUTES and has_matrices():
             return ATTRIBUTES[name](self)

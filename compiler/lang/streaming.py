@@ -21,6 +21,10 @@ _TWO_CALLS = (
     "multiply or divide by it instead, or apply it after `@ v`; or return it from a first call, "
     "and read it as a table in a second"
 )
+_WEIGHTS_AGAIN = (
+    "get the LSE from a first call, and in a second write the weights as "
+    "exp(scores - lse[at.batch, at.head, at.query - at.q_offset]), where lse is a table"
+)
 
 
 class _Term(NamedTuple):
@@ -45,10 +49,11 @@ def late_nodes(*roots: Node) -> set[Node]:
 
 
 def require_early(value: Value, subject: str) -> None:
-    if late_nodes(value.node):
+    if late := late_nodes(value.node):
+        has_weights = any(node.op == "softmax" for node in late)
         raise trace_error(
             f"{subject} depends on a result over all the keys, which would take a second pass over them",
-            "return that result from a first call, and read it as a table in a second",
+            _WEIGHTS_AGAIN if has_weights else "return that result from a first call, and read it as a table",
         )
 
 
@@ -119,10 +124,10 @@ def _terms_of(node: Node, late: set[Node], known: dict[Node, list[_Term]]) -> li
             weights = softmax(scores, None)
             return [_Term(weights, by_query=functions.exp(lse(weights) - shift))]
     if not any(arg.op == "softmax" for arg in in_order(node, stop=is_carried)):
-        subject = "a result over all the keys is complete only after the last one"
+        subject, remedy = "a result over all the keys is complete only after the last one", _TWO_CALLS
     else:
-        subject = "a softmax's weights are complete only after the last key"
-    raise trace_error(f"{subject}, so `{node.op}` cannot use it at each key", _TWO_CALLS, node.line)
+        subject, remedy = "a softmax is complete only after the last key", _WEIGHTS_AGAIN
+    raise trace_error(f"{subject}, so `{node.op}` cannot use it at each key", remedy, node.line)
 
 
 def _only(condition: Value, term: _Term) -> _Term:

@@ -77,7 +77,9 @@ def _run(role: str, signature: str, function: Function, *args: Any, matrices: bo
         if not (isinstance(each, (Traced, Indexable, int, float)) or is_array(each)):
             raise trace_error(
                 f"the {role} returns a {_CLASS_WORDS.get(type(each).__name__, type(each).__name__)}",
-                "return one number, computed from its arguments and fully indexed tables",
+                "return a matrix, or a tuple of them"
+                if matrices
+                else "return one number, computed from its arguments and fully indexed tables",
                 defining_line(function),
             )
     try:

@@ -89,7 +89,8 @@ def broadcast_shape(values: Iterable[Value]) -> tuple[int, int]:
     remedy = "slice them to one width"
     if {QUERIES, KEYS} <= {extent for shape in shapes for extent in shape}:
         remedy = (
-            "what has columns is for queries or for keys: join the two with @, and index keys by at.kv_head"
+            "what has columns is for queries or for keys: join the two with @, and index keys by at.kv_head; "
+            "a sum over the keys has a row for each query, so compute one that keys need before the call"
         )
     raise trace_error(f"shapes {listed} do not broadcast", remedy)
 

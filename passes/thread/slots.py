@@ -175,7 +175,7 @@ def _read(thread: Thread, read: pipe.Read) -> None:
     fragment, element = Fragment(first.type, int), register_type(first.type)
     piece = _registers_per_copy(slot, fragment, read.streamed)
     words, starts = (
-        _word_vector(piece * element_bytes(element) // WORD_BYTES),
+        _word_vector(max(1, piece * element_bytes(element) // WORD_BYTES)),
         range(0, len(fragment.places), piece),
     )
 
