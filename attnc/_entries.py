@@ -12,7 +12,7 @@ from attnc.bundles.contents import Build, StoredEntry
 from attnc.compiler import cache
 from attnc.compiler.cache import compiling
 from attnc.compiler.compiled import Compiled
-from attnc.compiler.graph import QUERIES, Node, Output, Problem
+from attnc.compiler.graph import QUERIES, Node, Output, Problem, attached
 from attnc.compiler.lang.streaming import is_mergeable
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Schedule
@@ -177,8 +177,9 @@ class Entries(EntrySet):
 
     def inputs(self, variant: Variant) -> Inputs:
         queries, keys = self.signature.axes["query"], self.signature.axes["key"]
+        values = attached([output.value for output in self._outputs])
         problem = Problem(
-            self._outputs,
+            tuple(replace(output, value=value) for output, value in zip(self._outputs, values)),
             queries,
             keys if variant.ragged_keys else replace(keys, starts=None),
             positive_scale=variant.positive_scale,

@@ -32,7 +32,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "cast": lambda x: x,
+    **dict.fromkeys(("cast", "detach"), lambda x: x),
 }
 
 

@@ -22,6 +22,7 @@
 | reduce | one of f32 | kind: sum or max; over: an axis, or column | f32, without that axis |
 | softmax | f32 scores, and optionally an f32 sink logit | | f32, (QUERIES, KEYS) |
 | lse | a softmax | | f32, (QUERIES, 1): the log of its denominator |
+| detach | one of f32 | | the same, but no gradient flows through it |
 | cast, where, and the sets below | of one dtype, `where`'s condition aside | | by broadcasting |
 
 An operand with a `block` is read element by element, and each element fills that many columns. A product
@@ -118,6 +119,17 @@ def without_repeats(roots: Sequence[Node]) -> list[Node]:
         if structure not in distinct:
             distinct[structure] = replace(node, args=args)
         new[node] = distinct[structure]
+    return [new[root] for root in roots]
+
+
+def attached(roots: Sequence[Node]) -> list[Node]:
+    """Leave out each `detach`, which means something only to differentiation."""
+    new: dict[Node, Node] = {}
+    for node in in_order(*roots):
+        args = tuple(new[arg] for arg in node.args)
+        new[node] = (
+            args[0] if node.op == "detach" else node if args == node.args else replace(node, args=args)
+        )
     return [new[root] for root in roots]
 
 

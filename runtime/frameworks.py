@@ -122,7 +122,7 @@ class PyTorch(Framework):
 
     def probe(self, array: Any) -> tuple[int, Hashable]:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArgumentError("it requires a gradient, and attnc has no backward pass; use torch.no_grad()")
+            raise ArgumentError("it requires a gradient; call attnc.torch's function, or use torch.no_grad()")
         address = array.data_ptr()
         return address, (array.shape, array.stride(), array.dtype, array.device, address % TMA_ALIGNMENT)
 

@@ -4,6 +4,7 @@ from .._extras import require
 
 require("torch", "2.10")
 
+from . import _gradients  # noqa: F401 (it registers the operators' derivatives)
 from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from ._flash_packed import (
@@ -13,6 +14,7 @@ from ._flash_packed import (
     flash_attn_varlen_qkvpacked_func,
 )
 from ._flex import flex_attention
+from ._merge import merge
 from ._operators import attention, mla_decode
 from ._sdpa import scaled_dot_product_attention
 
@@ -28,6 +30,7 @@ __all__ = [
     "flash_mla_with_kvcache",
     "flex_attention",
     "get_mla_metadata",
+    "merge",
     "mla_decode",
     "scaled_dot_product_attention",
 ]

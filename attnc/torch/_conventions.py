@@ -12,16 +12,11 @@ from torch import Tensor
 from .._spec import DEPTH_MULTIPLE
 from ..errors import ArgumentError
 from ._operators import Options, attend, check_tensors
-from ._scalars import number
+from ._operators import autocast as autocast
 
 
 def refuse(name: str, lack: str, remedy: str) -> ArgumentError:
     return ArgumentError(f"{name} is not supported, as attnc {lack}; {remedy}")
-
-
-def refuse_dropout(name: str, probability: float) -> None:
-    if number(name, probability) != 0:
-        raise refuse(name, "has no dropout", "give 0, as a model does after .eval()")
 
 
 def in_terms_of(names: Mapping[str, str], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -44,16 +39,6 @@ def check_rank(rank: int, axes: str, **tensors: Any) -> None:
 def lse_with_infinity(lse: Tensor) -> Tensor:
     """FlashAttention-2 and FlashMLA give a row with no visible key an LSE of +inf."""
     return lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
-
-
-def autocast(*tensors: Tensor) -> list[Tensor]:
-    """Round as PyTorch's own attention does under `torch.autocast`."""
-    device = tensors[0].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return list(tensors)
-    dtype = torch.get_autocast_dtype(device)
-    castable = (torch.float32, torch.float16, torch.bfloat16)
-    return [tensor.to(dtype) if tensor.dtype in castable else tensor for tensor in tensors]
 
 
 def attend_any_depth(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:

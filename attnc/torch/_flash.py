@@ -22,9 +22,9 @@ from ._conventions import (
     in_terms_of,
     lse_with_infinity,
     memory_order,
-    refuse_dropout,
 )
-from ._operators import Options
+from ._flash_weights import signed_weights
+from ._operators import Options, dropout
 from ._scalars import flag, integer, number, optional_number
 
 _DENSE = "[batch, tokens, heads, depth]"
@@ -45,10 +45,13 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over `[batch, tokens, heads, depth]`, as `flash_attn.flash_attn_func` computes it."""
-    refuse_dropout("dropout_p", dropout_p)
     check_rank(4, _DENSE, q=q, k=k, v=v)
     options = _options(q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs))
+    options.update(dropout(q, "dropout_p", dropout_p), deterministic=flag("deterministic", deterministic))
+    result = _attend(q, k, v, options, shows := flag("return_attn_probs", return_attn_probs))
+    if shows and "dropout_p" in options:
+        return *result[:2], signed_weights(q, k, options, number("softcap", softcap))
+    return result
 
 
 def flash_attn_varlen_func(
@@ -73,12 +76,12 @@ def flash_attn_varlen_func(
 
     The kernel reads the lengths on the device, so it needs neither maximum.
     """
-    refuse_dropout("dropout_p", dropout_p)
     check_rank(3, "[total, heads, depth]", q=q)
     check_rank(1, "[batch + 1] offsets", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     batch = cu_seqlens_q.shape[0] - 1
     options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = cu_seqlens_q
+    options.update(dropout(q, "dropout_p", dropout_p), deterministic=flag("deterministic", deterministic))
     if block_table is None:
         check_rank(3, "[total, heads, depth], or pages and a block_table", k=k, v=v)
         options["cu_seqlens_k"] = cu_seqlens_k
@@ -86,7 +89,11 @@ def flash_attn_varlen_func(
         check_rank(4, "[pages, page_size, heads, depth] with a block_table", k=k, v=v)
         options.update(page_table=block_table, kv_lens=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
     names = {"kv_lens": "diff(cu_seqlens_k)", "page_table": "block_table"}
-    return _attend(q, k, v, options, flag("return_attn_probs", return_attn_probs), **names)
+    result = _attend(q, k, v, options, shows := flag("return_attn_probs", return_attn_probs), **names)
+    if shows and "dropout_p" in options and block_table is None:
+        longest = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
+        return *result[:2], signed_weights(q, k, options, number("softcap", softcap), longest)
+    return result
 
 
 @torch.no_grad()  # FlashAttention's is invisible to autograd, and so leaves no history on the caches

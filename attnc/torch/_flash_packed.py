@@ -97,4 +97,4 @@ def _unstacked(name: str, stacked: Tensor, *leading: str) -> list[Tensor]:
     check_rank(len(leading) + 3, axes, **{name: stacked})
     if stacked.shape[-3] < len(name):
         raise ArgumentError(f"{name} has shape {list(stacked.shape)}; give {axes}")
-    return [stacked.select(-3, position) for position in range(len(name))]
+    return list(stacked.unbind(-3)[: len(name)])  # whose backward pass is one copy

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnc.compiler.lang import table
+from attnc.compiler.lang.tables import broadcasting
 from attnc.compiler.lang.tracing import self_contained
 
 from ..errors import ArgumentError
@@ -29,7 +30,8 @@ def _by_pair(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
 
 
 def _adding(dtype: torch.dtype) -> Callable[..., Any]:
-    bias = table(name="bias", dtype=dtype, ndim=4)
+    """An expanded bias would have a gradient of the expanded size."""
+    bias = broadcasting(table(name="bias", dtype=dtype, ndim=4))
     return self_contained(lambda s, b, h, q_idx, kv_idx: s + bias[b, h, q_idx, kv_idx])
 
 
@@ -39,8 +41,7 @@ _ADDING = {dtype: _adding(dtype) for dtype in (torch.float16, torch.bfloat16, to
 def options_for(tensor: Tensor, heads: int, queries: int, keys: int) -> Options:
     """Apply `[batch, heads, queries, keys]`: booleans keep, and floats are added. The last three may be 1."""
     if tensor.dtype != torch.bool:
-        bias = tensor.expand(-1, heads, queries, keys)
-        return {"score": _ADDING[tensor.dtype], "tables": {"bias": bias}, "q_offset": 0}
+        return {"score": _ADDING[tensor.dtype], "tables": {"bias": tensor}, "q_offset": 0}
     if tensor.shape[1] == 1 and tensor.shape[2] == 1:  # the kernel then skips the tiles that it hides
         return {"mask": _by_key, "tables": {"visible_keys": tensor[:, 0, 0].expand(-1, keys)}}
     pairs = tensor.expand(-1, heads, queries, keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from attnc.compiler.lang.sources import tables_given
-from attnc.compiler.lang.tracing import is_self_contained, trace
+from attnc.compiler.lang.tracing import Trace, is_self_contained, trace
 from attnc.kernels.latent import LATENT
+from attnc.kernels.programs import softmax_attention
 
 from .._attention import attention as plain_attention
 from .._captures import captures
@@ -22,25 +23,55 @@ from ..dtypes import LONG_NAMES
 from ..errors import ArgumentError, Error
 from ._packing import Packed, pack, unpack
 from ._recording import record, record_program
+from ._scalars import number
 from ._steps import replay
 
 Options = dict[str, Any]
 
-_NO_BACKWARD = (
-    "attnc has no backward pass, so no gradient can flow through its attention; "
-    "detach its inputs or use torch.no_grad(), and train with another implementation"
-)
+OWN_OPTIONS = ("out_order", "heads_outside", "keeps_lse", "deterministic")
+QKV_SCHEMA = "Tensor q, Tensor k, Tensor v"
+PACKED_SCHEMA = "str options, Tensor[] tensors, SymInt[] integers, float[] floats"
+
 _NOT_FUNCTIONAL = ("workspace", "stream", "return_partials")
 _ROLES = ("mask", "score", "program")
+_REMEMBERED = 256
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """`attnc.attention`, as an operator that `torch.compile` and `torch.export` can hold in a graph.
+    """`attnc.attention`, as an operator that has gradients and that a graph can hold.
 
-    It takes the same arguments but `workspace`, `stream` and `return_partials`.
+    It takes the same arguments but `workspace`, `stream` and `return_partials`. With `deterministic=True`,
+    gradients repeat bit for bit. `dropout_p` draws its seed from PyTorch's generator, unless one is given.
     """
     _refuse_side_effects("attention", options, _NOT_FUNCTIONAL)
+    check_tensors(q=q, k=k, v=v)
+    is_wide = q.dtype == torch.float32 or k.dtype == torch.float32 or v.dtype == torch.float32
+    if is_wide and options.get("page_table") is None and options.get("out") is None:
+        q, k, v = autocast(q, k, v)
+    if options.get("dropout_p") is not None:
+        options.update(dropout(q, "dropout_p", options["dropout_p"], options.get("dropout_seed")))
     return attend(q, k, v, options)
+
+
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    """Round as PyTorch's own attention does under `torch.autocast`."""
+    device = tensors[0].device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    castable = (torch.float32, torch.float16, torch.bfloat16)
+    return [tensor.to(dtype) if tensor.dtype in castable else tensor for tensor in tensors]
+
+
+def dropout(q: Tensor, name: str, probability: Any, seed: Any = None) -> Options:
+    """Drawn on the device, the seed is new in each replay of a CUDA graph, and checkpointing repeats it."""
+    if (probability := number(name, probability)) == 0:
+        return {}
+    if not 0 < probability <= 1:
+        raise ArgumentError(f"{name} is {probability}; give a probability, from 0 to 1")
+    if seed is None:
+        seed = torch.randint(1 << 62, (2,), device=q.device)
+    return {"dropout_p": probability, "dropout_seed": seed}
 
 
 def mla_decode(
@@ -54,20 +85,21 @@ def mla_decode(
     options = {"page_table": page_table, "kv_lens": kv_lens, "scale": scale, **options}
     check_tensors(q=q, kv_cache=kv_cache)
     if _can_call_directly((q, kv_cache), options):
-        return plain_mla_decode(q, kv_cache, **_replayed(options))
+        return plain_mla_decode(q, kv_cache, **replayed(options))
     out, lse = torch.ops.attnc.mla_decode(q, kv_cache, *_packed((q, kv_cache), options))
     return (out, lse) if options.get("return_lse") else out
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """The options are `attnc.attention`'s, and two of this package's own.
+    """The options are `attnc.attention`'s, and this package's own.
 
     `recordings` maps "mask", "score" or "program" to a function that is recorded already. `out_order` lists
-    the output's axes but the depth as they lie in memory, the outermost first.
+    the output's axes but the depth as they lie in memory, the outermost first. `deterministic` is for the
+    backward pass, and so is `keeps_lse`, which has an operator return any LSE that there is.
     """
     check_tensors(q=q, k=k, v=v)
     if _can_call_directly((q, k, v), options):
-        return _run_attention(q, k, v, options)
+        return run_attention(q, k, v, options)
     out = options.get("out")
     arguments = (q, k, v, *_packed((q, k, v), {name: options[name] for name in options if name != "out"}))
     if out is not None:
@@ -137,10 +169,13 @@ def _is_transformed() -> bool:
 def _packed(operands: tuple[Tensor, ...], options: Options) -> Packed:
     if _is_transformed():  # PyTorch would take a custom operator's tangent to be 0
         raise Error(
-            "attnc computes no gradients, and does not run under torch.func's transforms or in forward-mode "
-            "differentiation; call it outside of them"
+            "attnc does not run under torch.func's transforms or in forward-mode differentiation; "
+            "call it outside of them, and use torch.autograd.grad or backward()"
         )
-    packed = pack(_recorded(operands, options))
+    options = _recorded(operands, options)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (*operands, *_tensors_in(options))):
+        options["keeps_lse" if "program" in options["recordings"] else "return_lse"] = True
+    packed = pack(options)
     # One meta tensor would make PyTorch return the results' memory without running anything.
     if not operands[0].is_meta and any(tensor.is_meta for tensor in (*operands, *packed[1])):
         raise ArgumentError(
@@ -172,7 +207,7 @@ def _recorded(operands: tuple[Tensor, ...], options: Options) -> Options:
     return {**kept, "recordings": recordings}
 
 
-def _replayed(options: Options) -> Options:
+def replayed(options: Options) -> Options:
     options = dict(options)
     for role, recording in options.pop("recordings", {}).items():
         options[role], tables = replay(role, recording)
@@ -181,12 +216,12 @@ def _replayed(options: Options) -> Options:
     return options
 
 
-def _run_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    options = _replayed(options)
+def run_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    options = replayed(options)
     if _out_order(options):
         options["out"] = tuple(_new_outputs(q, v, options))
-    options.pop("out_order", None)
-    options.pop("heads_outside", None)
+    for name in OWN_OPTIONS:
+        options.pop(name, None)
     return plain_attention(q, k, v, **options)
 
 
@@ -208,13 +243,44 @@ def _new_outputs(q: Tensor, v: Tensor, options: Options) -> list[Tensor]:
     """The options hold functions, and not recordings."""
     if options.get("program") is None:
         return [_new_output(q, v.shape[-1:], options)]
+    statistic, outputs = {**options, "out_dtype": "f32"}, _traced(q, v, options).outputs
+    return [_new_output(q, (x.columns,), options if x.columns > 1 else statistic) for x in outputs]
+
+
+def _traced(q: Tensor, v: Tensor, options: Options) -> Trace:
     depth, v_depth = map(int, _depths(q, v))
     spec: Options = {"mask": options.get("mask"), "score": options.get("score")}
     spec["sinks"] = options.get("sinks") is not None
     with tables_given(options.get("tables")):
-        traced = trace(options["program"], head_dim=depth, v_head_dim=v_depth, **spec)
-    statistic = {**options, "out_dtype": "f32"}
-    return [_new_output(q, (x.columns,), options if x.columns > 1 else statistic) for x in traced.outputs]
+        return trace(options.get("program") or softmax_attention, head_dim=depth, v_head_dim=v_depth, **spec)
+
+
+class Facts(NamedTuple):
+    has_lse: bool
+    differentiable: frozenset[str]  # by the names that `kernel.backward` has for them
+
+
+_facts: dict[tuple[Any, ...], Facts] = {}
+
+
+def facts_of(q: Tensor, v: Tensor, options: Options) -> Facts:
+    """The options hold replayed functions, which never change."""
+    key = *map(options.get, _ROLES), options.get("sinks") is None, *map(int, _depths(q, v))
+    if (facts := _facts.get(key)) is None:
+        traced = _traced(q, v, options)
+        tables = (each.name for each in traced.sources.values() if each.name and each.size_of_axis is None)
+        if len(_facts) >= _REMEMBERED:
+            _facts.clear()
+        facts = _facts[key] = Facts(
+            len(traced.softmaxes) == 1, frozenset(["sinks", *traced.operands, *tables])
+        )
+    return facts
+
+
+def _keeping_lse(q: Tensor, v: Tensor, options: Options) -> Options:
+    options = replayed(options)
+    keeps = options.get("keeps_lse") and facts_of(q, v, options).has_lse
+    return {**options, "return_lse": True} if keeps else options
 
 
 def _new_output(q: Tensor, columns: Sequence[int], options: Options) -> Tensor:
@@ -242,7 +308,7 @@ def _with_lse(q: Tensor, result: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
-    return _with_lse(q, _run_attention(q, k, v, unpack(*packed)))
+    return _with_lse(q, run_attention(q, k, v, unpack(*packed)))
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
@@ -252,17 +318,17 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tens
 
 def _program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]:
     """Return the outputs, and then the LSE, which is empty if it is not asked for."""
-    return _listed(q, k, v, unpack(*packed))
+    return _listed(q, k, v, _keeping_lse(q, v, unpack(*packed)))
 
 
 def _listed(q: Tensor, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
-    results = _run_attention(q, k, v, options)
+    results = run_attention(q, k, v, options)
     results = list(results) if isinstance(results, tuple) else [results]
     return results if options.get("return_lse") else [*results, _fake_lse(q, options)]
 
 
 def _fake_program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]:
-    options = _replayed(unpack(*packed))
+    options = _keeping_lse(q, v, unpack(*packed))
     return [*_new_outputs(q, v, options), _fake_lse(q, options)]
 
 
@@ -280,50 +346,22 @@ def _fake_attention_into(outs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *p
 
 
 def _mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
-    return _with_lse(q, plain_mla_decode(q, kv_cache, **_replayed(unpack(*packed))))
+    return _with_lse(q, plain_mla_decode(q, kv_cache, **replayed(unpack(*packed))))
 
 
 def _fake_mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:-1], LATENT), dtype=_default_out_dtype(q)), _fake_lse(q, unpack(*packed))
 
 
-# torch.compile traces the backward pass while it compiles the forward one. As an operator, the refusal waits
-# until a gradient is really asked for.
-@torch.library.custom_op("attnc::refuse_gradient", mutates_args=(), schema="(Tensor gradient) -> Tensor")
-def _refuse_gradient(gradient: Tensor) -> Tensor:
-    raise Error(_NO_BACKWARD)
-
-
-_refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
-
-
-def _note_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    *operands, _, tensors, _, _ = inputs
-    ctx.operand_count = len(operands)
-    ctx.wanted = [(x.shape, x.dtype, x.device) if x.requires_grad else None for x in (*operands, *tensors)]
-
-
-def _backward(ctx: Any, first: Any, *others: Tensor) -> tuple[Any, ...]:
-    refusal = _refuse_gradient(first if others else first[0])
-    gradients = [like and refusal.to(like[2], like[1]).expand(like[0]) for like in ctx.wanted]
-    # PyTorch takes an empty list for one of tensors, and wants the same shape back.
-    numbers: list[Any] = [[] if needs == [] else None for needs in ctx.needs_input_grad[-2:]]
-    return *gradients[: ctx.operand_count], None, gradients[ctx.operand_count :], *numbers
-
-
 def _define(
     name: str, operands: str, results: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
-    schema = f"({operands}, str options, Tensor[] tensors, SymInt[] integers, float[] floats) -> {results}"
-    mutated = ("outs",) if "!" in operands else ()
-    operator = torch.library.custom_op(f"attnc::{name}", real, mutates_args=mutated, schema=schema)
-    operator.register_fake(fake)
-    if not mutated:
-        operator.register_autograd(_backward, setup_context=_note_inputs)
+    """`_gradients.py` adds their derivatives."""
+    schema, mutated = f"({operands}, {PACKED_SCHEMA}) -> {results}", ("outs",) if "!" in operands else ()
+    torch.library.custom_op(f"attnc::{name}", real, mutates_args=mutated, schema=schema).register_fake(fake)
 
 
-_QKV = "Tensor q, Tensor k, Tensor v"
-_define("attention", _QKV, "(Tensor, Tensor)", _attention, _fake_attention)
-_define("program", _QKV, "Tensor[]", _program, _fake_program)
-_define("attention_into", f"Tensor(a!)[] outs, {_QKV}", "Tensor", _attention_into, _fake_attention_into)
+_define("attention", QKV_SCHEMA, "(Tensor, Tensor)", _attention, _fake_attention)
+_define("program", QKV_SCHEMA, "Tensor[]", _program, _fake_program)
+_define("attention_into", f"Tensor(a!)[] outs, {QKV_SCHEMA}", "Tensor", _attention_into, _fake_attention_into)
 _define("mla_decode", "Tensor q, Tensor kv_cache", "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)

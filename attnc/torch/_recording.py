@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from attnc.compiler.lang import matrices
 from attnc.compiler.lang.operands import operand
 from attnc.compiler.lang.sources import Source, recording, tables_given
 from attnc.compiler.lang.tables import Table, broadcasting
-from attnc.compiler.lang.tracing import Position, trace
+from attnc.compiler.lang.tracing import Position, is_self_contained, trace
 from attnc.compiler.lang.value import make
 
 from .. import masks
@@ -25,6 +26,8 @@ from ._symbols import SEQUENCE, Recorder, Symbol, resolved, stand_in
 
 Tables = Mapping[str, Any] | None
 
+# Inside a checkpoint, Dynamo refuses to enter a mode, as a side effect, even if it is left again.
+_in_any_scope = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 _SPELLED = {"not": "invert", "shl": "lshift", "shr": "rshift"}  # the graph's ops that have other names
 
 
@@ -39,9 +42,7 @@ def record(role: str, function: Any, tables: Tables = None) -> Packed:
     # Dynamo cannot resume inside a loop. So a graph break in the function makes all of this run again without
     # Dynamo, and no stand-in reaches eager code.
     for _ in range(1):
-        with Recorder(None):
-            result = function(*arguments)
-        result = resolved(result)
+        result = _in_any_scope(_on_stand_ins, Recorder(None), function, *arguments)
     return packed(result, tables)
 
 
@@ -56,13 +57,19 @@ def record_program(
         return {"program": _record_program_with_tracer(program, score, mask, depths, has_sinks, tables)}
     operands = [stand_in(Symbol(name), "f32") for name in ("q", "k", "v")]
     for _ in range(1):  # as above
-        at = _At(has_sinks)
-        with Recorder(_Shapes(depths, tables)):
-            result = program(*operands, at)
-        recordings = {"program": packed(resolved(result), tables)}
+        result = _in_any_scope(
+            _on_stand_ins, Recorder(_Shapes(depths, tables)), program, *operands, _At(has_sinks)
+        )
+        recordings = {"program": packed(result, tables)}
         if score is not None:
             recordings["score"] = record("score", score, tables)
     return recordings
+
+
+def _on_stand_ins(recorder: Recorder, function: Any, *arguments: Any) -> Any:
+    with recorder:
+        result = function(*arguments)
+    return resolved(result)
 
 
 class _At:
@@ -117,6 +124,16 @@ def _traced_shape(steps: Any, depths: tuple[int, int], row_lengths: tuple[int, .
 @torch.compiler.disable
 def _record_with_tracer(role: str, function: Any, tables: Tables) -> Packed:
     """Where Dynamo is not running, the real tracer can be, and its errors name the author's line."""
+    is_fixed = is_self_contained(function) and not tables
+    return _fixed_recording(role, function) if is_fixed else _new_recording(role, function, tables)
+
+
+@lru_cache(maxsize=256)
+def _fixed_recording(role: str, function: Any) -> Packed:
+    return _new_recording(role, function, None)
+
+
+def _new_recording(role: str, function: Any, tables: Tables) -> Packed:
     with tables_given(tables), recording() as recorded:
         if role == "mask":
             result = Position(function, None, False).visible

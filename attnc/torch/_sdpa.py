@@ -12,9 +12,9 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from .. import masks
 from ..errors import ArgumentError
 from . import _direct
-from ._conventions import attend_heads_first, autocast, memory_order, refuse_dropout
+from ._conventions import attend_heads_first, autocast, memory_order
 from ._materialized import check_broadcasts, options_for
-from ._operators import Options, check_tensors
+from ._operators import Options, check_tensors, dropout
 from ._scalars import flag, optional_number
 
 
@@ -34,7 +34,6 @@ def scaled_dot_product_attention(
         out = _direct.sdpa(query, key, value, is_causal, scale, enable_gqa)
         if out is not None:
             return out
-    refuse_dropout("dropout_p", dropout_p)
     check_tensors(query=query, key=key, value=value)
     is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
     scale = optional_number("scale", scale)
@@ -77,12 +76,16 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         check_broadcasts("attn_mask", attn_mask, scores[-rank:])
         attn_mask = _with_rank(autocast(attn_mask)[0], len(scores))[..., : max(k.shape[2], 1)]
-        options = options_for(_batched(attn_mask, batch, attn_mask.shape[-3]), heads, q.shape[2], k.shape[2])
+        is_shared = attn_mask.dtype != torch.bool and math.prod(attn_mask.shape[:-3]) == 1
+        attn_mask = _batched(attn_mask, attn_mask.shape[:-3] if is_shared else batch, attn_mask.shape[-3])
+        options = options_for(attn_mask, heads, q.shape[2], k.shape[2])
     if is_causal:
         mask = masks.all_of(masks.causal(), options["mask"]) if "mask" in options else masks.causal()
         options = {**options, "mask": mask, "q_offset": 0}
     order = memory_order(query) if _is_fused(query, key, value, enable_gqa) else [0, 1, 2]
-    out = attend_heads_first(q, k, v, {**options, "scale": scale}, order)
+    out = attend_heads_first(
+        q, k, v, {**options, **dropout(q, "dropout_p", dropout_p), "scale": scale}, order
+    )
     return out if rank == 4 else out.reshape(shape)
 
 

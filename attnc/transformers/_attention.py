@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnc.compiler.lang.tables import Table, broadcasting
+
 from .. import lang, scores
 from ..errors import ArgumentError
-from ..torch import _conventions, _materialized
+from ..torch import _conventions, _materialized, _operators
 from . import _visibility
 
 _USE_EAGER = 'use attn_implementation="eager"'
@@ -41,8 +43,6 @@ def attention(
     position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    # Some layers give their rate even in evaluation, where eager attention does not apply it.
-    _conventions.refuse_dropout("dropout", dropout if getattr(module, "training", True) else 0)
     read_by_eager = _eager_parameters(type(module).__module__)
     _refuse_keywords(module, keywords, read_by_eager)
     _conventions.check_rank(4, "[batch, heads, tokens, depth]", query=query, key=key, value=value)
@@ -57,6 +57,9 @@ def attention(
     biases = [_broadcast(name, bias, layer.shape) for name, bias in given if bias is not None]
     cap = scores.softcap(softcap) if softcap else None
     options.update(score=_adding(biases, cap) if biases else cap, scale=scaling, sinks=s_aux)
+    # Some layers give their rate even in evaluation, where eager attention does not apply it.
+    if getattr(module, "training", True):
+        options.update(_operators.dropout(query, "dropout", dropout))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return _conventions.attend_any_depth(q, k, v, options), None
 
@@ -88,12 +91,13 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
-def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Table:
+    """An expanded bias would have a gradient of the expanded size."""
     _materialized.check_broadcasts(name, tensor, shape)
-    return tensor.expand(shape)
+    return broadcasting(tensor[(None,) * (len(shape) - tensor.ndim)])
 
 
-def _adding(biases: list[Tensor], cap: Callable[..., Any] | None) -> Callable[..., Any]:
+def _adding(biases: list[Table], cap: Callable[..., Any] | None) -> Callable[..., Any]:
     def score(s: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         s = s if cap is None else cap(s, b, h, q_idx, kv_idx)
         for bias in biases:

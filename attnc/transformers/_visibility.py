@@ -99,6 +99,8 @@ def _from_pattern(pattern: Pattern, layer: Layer) -> Options:
     markers = [*layer.stated, layer.positions]
     if pattern.shape[2] != layer.shape[2]:
         recording = pattern.recording
+    elif torch.compiler.is_compiling():  # a checkpointed layer may not change the pattern
+        recording = _with_documents(pattern, layer)
     else:
         if pattern.packed is None or any(new is not old for new, old in zip(markers, pattern.packed[0])):
             pattern.packed = markers, _with_documents(pattern, layer)

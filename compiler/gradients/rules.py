@@ -61,4 +61,4 @@ RULES: dict[str, Rule] = {
     "pow": _power,
     "where": _where,
 }
-STEPS = frozenset({"floor", "ceil", "round", "floordiv"})  # their derivative is 0
+STEPS = frozenset({"floor", "ceil", "round", "floordiv", "detach"})  # their derivative is 0

@@ -97,7 +97,9 @@ class _Sweep:
         lses = {node.args[0]: value for node, value in saved.items() if node.op == "lse"}
         for node in self._nodes:
             value = Value(replace(node, args=tuple(self._again[arg].node for arg in node.args)))
-            if node.op == "softmax":
+            if node.op == "detach":
+                value = self._again[node.args[0]]
+            elif node.op == "softmax":
                 self._weigh(node, lses[node] if node in lses else make("lse", [value], "f32", (QUERIES, 1)))
             elif node.op == "lse" or (_is_over_keys(node) and node.attrs.get("kind") != "max"):
                 value = saved[node] if node in saved else self._summed_again(node, value)

@@ -212,6 +212,19 @@ def softmax(scores: Any, sink: Any = None) -> Value:
     return weights
 
 
+def detach(thing: Any) -> Value:
+    """Return the same value, through which no gradient flows. What products look at stays outermost."""
+    value = as_value(thing)
+    node, inner = value.node, map(detach, map(Value, value.node.args))
+    if node.dtype != "f32" or node.op == "constant":
+        return value
+    if node.op == "softmax":
+        return Value(softmax(*inner).node, value.transposed)
+    if node.op == "slice":
+        return Value(make("slice", inner, "f32", node.shape, **node.attrs).node, value.transposed)
+    return make("detach", [value], "f32", node.shape)
+
+
 def is_short(thing: Any) -> bool:
     """Whether a reduction of it is written out entry by entry."""
     value = thing if type(thing) is rows.ShortRow else rows.as_columns(thing)

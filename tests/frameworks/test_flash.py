@@ -111,7 +111,7 @@ def test_numbers_pairs_and_flags_of_any_type(device, options):
         ({"softmax_scale": "0.5"}, "softmax_scale is '0.5'"),
         ({"softcap": None}, "softcap is None"),
         ({"causal": np.ones((3, 3), bool)}, "causal is an array .* give True or False"),
-        ({"dropout_p": torch.tensor(0.1)}, "dropout_p is not supported"),
+        ({"dropout_p": torch.tensor(1.5)}, "dropout_p is 1.5; give a probability"),
     ],
 )
 def test_what_holds_no_number_is_refused(options, message):
@@ -414,14 +414,6 @@ def test_a_refused_step_leaves_the_cache_alone(change, message):
     with pytest.raises(attnc.Error, match=message):
         flash_attn_with_kvcache(step.q, *step.caches, **{"k": step.k, "v": step.v} | step.options | change)
     torch.testing.assert_close(step.caches, before, rtol=0, atol=0, equal_nan=True)
-
-
-def test_dropout_is_refused():
-    q, k, v = qkv()
-    with pytest.raises(attnc.Error, match="dropout_p"):
-        flash_attn_func(q, k, v, 0.1)
-    with pytest.raises(attnc.Error, match="dropout_p"):
-        flash_attn_varlen_func(q[0], k[0], v[0], integers([0, 20]), integers([0, 45]), 20, 45, 0.1)
 
 
 def mla_inputs(device):

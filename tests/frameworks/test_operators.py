@@ -208,23 +208,9 @@ def test_compiled_cuda_graphs():
     assert counters["inductor"]["cudagraph_skips"] == skipped
 
 
-@quick
-@pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize("learned", [0, 4], ids=["q", "captured"])
-def test_a_gradient_is_an_error(device, is_compiled, learned):
-    inputs = layer_inputs(device)
-    parameter = inputs[learned].requires_grad_()
-    out, lse = (compiled(layer, device) if is_compiled else layer)(*inputs)
-    assert_layer_is_right((out.detach(), lse.detach()), *(x.detach() for x in inputs))
-    # With another path to the parameter, a lost gradient would pass unseen.
-    loss = (out if learned else lse).sum() + parameter.sum()
-    with pytest.raises(attnc.Error, match="no backward pass"):
-        loss.backward()
-
-
 def test_other_ways_to_ask_for_gradients_are_errors():
     q, k, v = qkv()
-    with pytest.raises(attnc.Error, match="no backward pass"):
+    with pytest.raises(attnc.Error, match="call attnc.torch"):
         attnc.attention(q.clone().requires_grad_(), k, v)
 
     def total(q):
@@ -238,10 +224,10 @@ def test_other_ways_to_ask_for_gradients_are_errors():
             return total(torch.autograd.forward_ad.make_dual(q, q))
 
     for function in (torch.func.grad(total), tangent, dual):
-        with pytest.raises(attnc.Error, match="no gradients"):
+        with pytest.raises(attnc.Error, match="use torch.autograd.grad"):
             function(q)
     torch.compiler.reset()
-    with pytest.raises(Exception, match="no gradients"):
+    with pytest.raises(Exception, match="use torch.autograd.grad"):
         compiled(tangent, "cpu")(q)
 
 

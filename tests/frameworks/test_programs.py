@@ -16,7 +16,7 @@ from attnc._spec import trace_spec
 from attnc.commands.verify.programs import PROGRAMS, ProgramTwins
 from attnc.compiler.graph import in_order
 from attnc.compiler.lang.sources import tables_given
-from attnc.torch._operators import _recorded, _replayed
+from attnc.torch._operators import _recorded, replayed
 
 from .common import DEPTH, HEADS, compiled, normal, qkv, quick, thorough
 
@@ -89,9 +89,9 @@ def test_replay_is_the_same_mathematics(name, dynamo):
 
     torch.compiler.reset()
     run = torch.compile(recorded, fullgraph=True, backend="eager") if dynamo else recorded
-    replayed = _replayed(run(torch.ones(1, 1, 1, DEPTH))[1])
+    again = replayed(run(torch.ones(1, 1, 1, DEPTH))[1])
     for kv_dtype in ("bf16", "e4m3"):
-        assert mathematics(replayed, kv_dtype) == mathematics(options, kv_dtype)
+        assert mathematics(again, kv_dtype) == mathematics(options, kv_dtype)
 
 
 def test_meta_tensors_get_each_outputs_shape():

@@ -212,7 +212,7 @@ def test_sdpa_follows_autocast(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dropout_p": 0.5}, "dropout_p"),
+        ({"dropout_p": -0.5}, "dropout_p is -0.5"),
         ({"enable_gqa": False}, "enable_gqa"),
         ({"attn_mask": bias.causal_lower_right(20, 45), "is_causal": True}, "drop one"),
         ({"attn_mask": torch.ones(20, 44)}, "attn_mask has shape"),

@@ -245,16 +245,6 @@ def test_encoder_and_decoder_with_position_biases(device):
     assert_as_close(run(torch.bfloat16, "attnc"), run(torch.float32, "eager"), run(torch.bfloat16, "eager"))
 
 
-@thorough
-def test_training_is_an_error(device):
-    model = converted(random_model("gpt-oss", device), torch.bfloat16, "attnc")
-    model.model.layers[1].self_attn.sinks.requires_grad_()
-    tokens, real = left_padded(device)
-    loss = model(tokens, attention_mask=real, labels=tokens).loss
-    with pytest.raises(attnc.Error, match="no backward pass"):
-        loss.backward()
-
-
 def test_refusals():
     model, (tokens, real) = (
         converted(random_model("llama", "cpu"), torch.bfloat16, "attnc"),
@@ -262,9 +252,6 @@ def test_refusals():
     )
     with pytest.raises(attnc.Error, match="output_attentions"):
         model(tokens, attention_mask=real, output_attentions=True)
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    with pytest.raises(attnc.Error, match="dropout"):
-        model.train()(tokens, attention_mask=real)
 
 
 def flattened(device, lengths=(9, 1, 7), **options):
