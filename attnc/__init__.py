@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ._load import load
     from ._merge import merge
     from ._mla import mla_decode
-    from ._mla_cache import pack_mla_cache
     from ._mla_spec import MLADecode
+    from ._quantize import pack_mla_cache, quantize
     from ._spec import Attention
 
 __version__ = "0.1.0"
@@ -36,6 +36,7 @@ __all__ = [
     "merge",
     "mla_decode",
     "pack_mla_cache",
+    "quantize",
     "scores",
     "table",
 ]
@@ -51,7 +52,8 @@ _HOMES = {
     "load": "._load",
     "merge": "._merge",
     "mla_decode": "._mla",
-    "pack_mla_cache": "._mla_cache",
+    "pack_mla_cache": "._quantize",
+    "quantize": "._quantize",
     "table": ".compiler.lang",
 }
 

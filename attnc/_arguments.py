@@ -53,6 +53,10 @@ def sort_arguments(
     dropout_p: Any = None,
     dropout_seed: Any = None,
     key_blocks: Any = None,
+    *,
+    k_block_scale: Any = None,
+    v_block_scale: Any = None,
+    out_scale: Any = None,
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
@@ -83,6 +87,12 @@ def sort_arguments(
         numbers += _fp8_scale("k_scale", k_scale_label, k_scale, arrays)
     if v_scale is not None:
         numbers += _fp8_scale("v_scale", "v_scale", v_scale, arrays)
+    if out_scale is not None:
+        numbers += _fp8_scale("out_scale", "out_scale", out_scale, arrays)
+    if k_block_scale is not None:
+        arrays["k_block_scale"] = k_block_scale
+    if v_block_scale is not None:
+        arrays["v_block_scale"] = v_block_scale
     if sources or tables is not None:
         arrays |= _tables(sources, tables)
     if isinstance(out, tuple):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
 from typing import Any
 
+from attnc.kernels.formats import find_kv_format
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
@@ -46,6 +47,11 @@ def attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    cache: str | None = None,
+    k_block_scale: Any = None,
+    v_block_scale: Any = None,
+    fp8_mma: bool = False,
+    out_scale: Any = None,
     q_offset: Any = None,
     kv_offset: Any = None,
     tables: Mapping[str, Any] | None = None,
@@ -70,7 +76,7 @@ def attention(
     """
     options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
     lists = None if key_blocks is None and block_size is None else _outline_of_lists(key_blocks, block_size)
-    form = _form_of(q, k, v, (*options, out_dtype, target, lists))
+    form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
     latest.kernel = kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
@@ -90,6 +96,9 @@ def attention(
         q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
+        k_block_scale=k_block_scale,
+        v_block_scale=v_block_scale,
+        out_scale=out_scale,
         q_offset=q_offset,
         kv_offset=kv_offset,
         tables=tables,
@@ -154,9 +163,12 @@ def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
-    ragged, paged, sinks, batch_invariant, out_dtype, target_name, lists = options
+    ragged, paged, sinks, batch_invariant, cache, fp8_mma, out_dtype, target_name, lists = options
     layouts = describe("q", q), describe("k", k), describe("v", v)
     fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
+    fields |= {"cache": cache, "fp8_mma": fp8_mma}
+    if cache is not None:  # with no depth that fits, the kernel says what it takes
+        fields["v_head_dim"] = find_kv_format(cache).depth(fields["v_head_dim"])
     fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)
     if lists:
         size, heads, has_full_blocks = lists

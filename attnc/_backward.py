@@ -43,6 +43,10 @@ def check_differentiable(problem: Problem) -> None:
         raise ArgumentError("key_blocks has no gradients; say which keys are visible with mask=")
     if problem.page_size:
         raise ArgumentError("a paged cache has no gradients; give the keys as a dense or a ragged batch")
+    if any(output.stored not in _FLOATS for output in problem.outputs):
+        raise ArgumentError(
+            "out_dtype is e4m3, and a quantized output has no gradients; give bf16, f16 or f32"
+        )
     for node in problem.nodes:
         if node.op == "operand" and node.attrs["stored"] not in _FLOATS:
             raise ArgumentError(

@@ -27,6 +27,7 @@ from attnc.kernels.signatures import (
     attention_signature,
     output_name,
     plain_operands,
+    plain_scales,
 )
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice, Situation
@@ -38,7 +39,7 @@ from attnc.runtime.signature import Signature
 from attnc.tunings import store as tuned
 
 from ._backward import BackwardEntries, check_differentiable
-from ._spec import Attention, lists_of, output_dtype
+from ._spec import Attention, kv_format, lists_of, output_dtype, stored_dtype
 from .errors import ArgumentError
 
 Inputs = tuple[Problem, Target, Schedule]  # what the pipeline takes to compile an entry
@@ -109,7 +110,9 @@ class Entries(EntrySet):
             cache_format.name if cache_format else None,
             target,
         )
-        self._views = cache_format.views() if cache_format else {}
+        self._views = cache_format.views() if cache_format else _views(spec)
+        if spec.fp8_mma and target.mma == "mma_sync":
+            raise ArgumentError(f"fp8_mma is set, but attnc has no FP8 MMAs for {target.name}; drop it")
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
         self._batch_invariant = spec.batch_invariant
         self._target, self._schedule = target, schedule
@@ -246,6 +249,14 @@ def batch_of(spec: Attention) -> Batch:
     return Batch(spec.q_heads, spec.kv_heads, spec.ragged, spec.max_q_len, spec.page_size, lists_of(spec))
 
 
+def _views(spec: Attention) -> dict[str, str]:
+    names: dict[str, str] = {}
+    form = kv_format(spec)
+    for array, depth in (("k", spec.head_dim), ("v", spec.v_head_dim or spec.head_dim)):
+        names |= form.views(array, depth, spec.kv_heads, spec.page_size) if form and spec.page_size else {}
+    return names
+
+
 def _why_no_lse(trace: Trace) -> str:
     if len(trace.softmaxes) > 1:
         return "the program has several softmaxes; return scores.logsumexp(-1, keepdims=True) from it instead"
@@ -285,10 +296,13 @@ def _signature(
         (spec.dtype, spec.kv_dtype or spec.dtype),
         (spec.head_dim, spec.v_head_dim or spec.head_dim),
     )
-    reads_v = "v" in trace.operands
+    operands = (
+        *plain_operands(batch, *types, *depths, "v" in trace.operands, kv_format(spec)),
+        *plain_scales(batch, spec.dtype, stored_dtype(spec), output_dtype(spec)),
+    )
     return attention_signature(
         batch,
-        latent.declarations(batch, form) if form else plain_operands(batch, *types, *depths, reads_v),
+        latent.declarations(batch, form) if form else operands,
         [Written(output.stored, output.value.columns) for output in outputs[: len(trace.outputs)]],
         sinks=spec.sinks,
         dropout=spec.dropout,

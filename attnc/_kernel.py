@@ -122,6 +122,9 @@ class Kernel(_KernelBase[_Entries]):
         q_scale: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
+        k_block_scale: Any = None,
+        v_block_scale: Any = None,
+        out_scale: Any = None,
         q_offset: Any = None,
         kv_offset: Any = None,
         tables: Mapping[str, Any] | None = None,
@@ -141,6 +144,7 @@ class Kernel(_KernelBase[_Entries]):
             q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
             out, workspace, cache_lens, max_q_len=max_q_len, dropout_p=dropout_p, dropout_seed=dropout_seed,
             key_blocks=key_blocks,
+            k_block_scale=k_block_scale, v_block_scale=v_block_scale, out_scale=out_scale,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results

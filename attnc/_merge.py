@@ -42,7 +42,7 @@ def merge(
         arrays["sinks"] = listed("sinks", sinks)
     parts = describe("outs", arrays["parts"])
     _check_parts(parts)
-    out_dtype = parts.dtype if out_dtype is None else checked_out_dtype(out_dtype)
+    out_dtype = parts.dtype if out_dtype is None else checked_out_dtype(out_dtype, OUTPUT_DTYPES)
     problem = MergeProblem(parts.shape[-1], parts.dtype, out_dtype, sinks is not None)
     return _executor(problem, len(parts.shape) == 4, target_for(parts.device, target)).run(
         arrays, (), stream, None

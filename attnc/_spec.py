@@ -11,17 +11,25 @@ from attnc.compiler.dropout import with_dropout
 from attnc.compiler.graph import KEYS, QUERIES
 from attnc.compiler.lang.tracing import Position, Trace, refuse_factory, trace
 from attnc.compiler.lang.value import make
+from attnc.dialects.scale_order import INTERLEAVED_TOKENS
+from attnc.kernels.formats import KV_FORMATS, KVFormat, find_kv_format
 from attnc.kernels.lists import MOST_LISTED, block_lists
 from attnc.kernels.programs import softmax_attention
 from attnc.runtime.call import LARGEST_COUNT
 from attnc.runtime.signature import Lists
 
-from .dtypes import OUTPUT_DTYPES, dtype_name
+from .dtypes import ELEMENT_BITS, OUTPUT_DTYPES, dtype_name
 from .errors import ArgumentError, shown
 
 # The types that K and V may have under each type of Q.
-KV_DTYPES = {"bf16": ("bf16", "e4m3"), "f16": ("f16", "e4m3"), "f32": ("f32",), "e4m3": ("e4m3",)}
-DEPTH_MULTIPLE = 8  # TMA moves rows of whole 16 bytes, so e4m3 needs twice this
+KV_DTYPES = {
+    "bf16": ("bf16", "e4m3", "e5m2"),
+    "f16": ("f16", "e4m3", "e5m2"),
+    "f32": ("f32",),
+    "e4m3": ("e4m3", "e5m2"),
+}
+DEPTH_MULTIPLE = 8  # TMA moves rows of whole 16 bytes, so narrower types need more
+LARGEST_FP8_MMA_DEPTH = 256
 LARGEST_DEPTH = 512
 # A program may slice a deeper array, as latent attention does with its 576 columns.
 LARGEST_SLICED_DEPTH = 1024
@@ -52,6 +60,8 @@ class Attention:
     block_size: tuple[int, int] | None = None
     shared_blocks: bool = False
     full_blocks: bool = False
+    cache: str | None = None
+    fp8_mma: bool = False
 
     def __post_init__(self) -> None:
         for name in ("q_heads", "kv_heads", "head_dim", "v_head_dim", "page_size", "max_q_len"):
@@ -74,25 +84,62 @@ class Attention:
             object.__setattr__(self, "block_size", checked_block_size(self.block_size))
         elif self.shared_blocks or self.full_blocks:
             raise ArgumentError("shared_blocks and full_blocks describe lists of blocks; give block_size too")
+        if self.fp8_mma:
+            self._check_fp8_mma()
+
+    def _check_cache(self, form: KVFormat) -> None:
+        if self.dtype == "f32":
+            raise ArgumentError(f"q's dtype is f32, and cache is {form.name!r}; convert q to bf16 or f16")
+        if self.kv_dtype is not None and dtype_name(self.kv_dtype) != form.array_dtype:
+            raise ArgumentError(
+                f"k's dtype (kv_dtype) is {dtype_name(self.kv_dtype)}, and the {form.name!r} format takes "
+                f"{form.array_dtype}[..., {form.width(self.head_dim)}]; write it with attnc.quantize"
+            )
+        object.__setattr__(self, "kv_dtype", form.array_dtype)
+        unit = INTERLEAVED_TOKENS if form.interleaves else 1
+        if (form.interleaves or form.holds_scales) and (self.page_size is None or self.page_size % unit):
+            pages = f"pages of a multiple of {unit} tokens" if unit > 1 else "pages"
+            raise ArgumentError(
+                f"page_size is {self.page_size}, and the {form.name!r} format has {pages}; "
+                "give those, with page_table, or use cache='nvfp4'"
+            )
+
+    def _check_fp8_mma(self) -> None:
+        if (self.dtype, stored_dtype(self)) != ("e4m3", "e4m3"):
+            raise ArgumentError(
+                f"fp8_mma is set, but q is {self.dtype} and k is {self.cache or stored_dtype(self)}; "
+                "make q, k and v e4m3, as attnc.quantize('e4m3', q=q, k=k, v=v) does, or drop fp8_mma"
+            )
+        if (depth := max(self.head_dim, self.v_head_dim or 0)) > LARGEST_FP8_MMA_DEPTH:
+            raise ArgumentError(
+                f"fp8_mma goes to depth {LARGEST_FP8_MMA_DEPTH}, and this is {depth}; drop it"
+            )
 
     def _check_types(self) -> None:
         dtype = dtype_name(self.dtype)
         if dtype not in KV_DTYPES:
             raise ArgumentError(f"q's dtype is {dtype}; use one of {', '.join(KV_DTYPES)}")
         object.__setattr__(self, "dtype", dtype)
-        if self.kv_dtype is not None:
+        if self.cache is not None:
+            self._check_cache(find_kv_format(self.cache))
+        elif self.kv_dtype is not None:
             kv_dtype = dtype_name(self.kv_dtype)
             if kv_dtype not in KV_DTYPES[dtype]:
                 raise ArgumentError(
                     f"q's dtype is {dtype} and k's (kv_dtype) is {kv_dtype}; "
                     f"use {' or '.join(KV_DTYPES[dtype])} keys, or convert q"
+                    + ("; name a 4-bit cache's format, as in cache='nvfp4'" if kv_dtype == "u8" else "")
                 )
             object.__setattr__(self, "kv_dtype", kv_dtype)
         if self.out_dtype is not None:
             object.__setattr__(self, "out_dtype", checked_out_dtype(self.out_dtype))
 
     def _check_depths(self) -> None:
-        multiple = DEPTH_MULTIPLE * (2 if (self.kv_dtype or self.dtype) == "e4m3" else 1)
+        multiple, form = DEPTH_MULTIPLE * max(1, 16 // ELEMENT_BITS[stored_dtype(self)]), kv_format(self)
+        if form and form.block and form.interleaves:
+            multiple = form.block * INTERLEAVED_TOKENS
+        if self.out_dtype == "e4m3":
+            multiple = max(multiple, 2 * DEPTH_MULTIPLE)
         largest = LARGEST_DEPTH if self.program is None else LARGEST_SLICED_DEPTH
         for name, depth in (("head_dim", self.head_dim), ("v_head_dim", self.v_head_dim)):
             if depth is not None and (depth % multiple or depth > largest):
@@ -132,11 +179,20 @@ def lists_of(spec: Attention) -> Lists | None:
     return spec.block_size and block_lists(spec.block_size, by_head, spec.full_blocks)
 
 
-def checked_out_dtype(dtype: Any) -> str:
+def checked_out_dtype(dtype: Any, allowed: tuple[str, ...] = (*OUTPUT_DTYPES, "e4m3")) -> str:
     name = dtype_name(dtype)
-    if name not in OUTPUT_DTYPES:
-        raise ArgumentError(f"out_dtype is {name}; use one of {', '.join(OUTPUT_DTYPES)}")
+    if name not in allowed:
+        raise ArgumentError(f"out_dtype is {name}; use one of {', '.join(allowed)}")
     return name
+
+
+def kv_format(spec: Attention) -> KVFormat | None:
+    return KV_FORMATS.get(spec.cache or "")
+
+
+def stored_dtype(spec: Attention) -> str:
+    """Of the values of K and V."""
+    return form.dtype if (form := kv_format(spec)) else str(spec.kv_dtype or spec.dtype)
 
 
 def output_dtype(spec: Attention) -> str:
@@ -162,14 +218,19 @@ def _in_partial_blocks(mask: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def trace_spec(spec: Attention) -> Trace:
+    form = kv_format(spec)
     traced = trace(
         spec.program or softmax_attention,
         head_dim=spec.head_dim,
         v_head_dim=spec.v_head_dim,
         dtype=spec.dtype,
-        kv_dtype=spec.kv_dtype,
+        kv_dtype=stored_dtype(spec),
         mask=_in_partial_blocks(spec.mask) if spec.mask and spec.full_blocks else spec.mask,
         score=spec.score,
         sinks=spec.sinks,
+        block=form.block if form else None,
+        interleaves=bool(form and form.interleaves),
+        fp8_mma=spec.fp8_mma,
+        scales_output=spec.out_dtype == "e4m3",
     )
     return with_dropout(traced) if spec.dropout else traced

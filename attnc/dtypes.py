@@ -30,6 +30,7 @@ OUTPUT_DTYPES = ("bf16", "f16", "f32")
 
 _SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {
     "fp8": "e4m3",
+    "float4_e2m1fn_x2": "u8",
     "fp16": "f16",
     "fp32": "f32",
     "fp64": "f64",

@@ -52,7 +52,9 @@ def orders() -> Iterator[Order]:
         else:
             fields |= {"q_heads": case.q_heads, "kv_heads": case.kv_heads, "ragged": case.ragged}
             fields |= {"head_dim": case.depth, "v_head_dim": case.v_depth}
-            fields |= {"kv_dtype": "e4m3" if case.fp8_cache else None}
+            is_plain = case.kv_format in (None, "e4m3")
+            fields |= {"kv_dtype": case.kv_format} if is_plain else {"cache": case.kv_format}
+            fields |= {"dtype": "e4m3", "fp8_mma": True} if case.fp8_mma else {}
             fields |= {"max_q_len": 1 if case.is_decode else None}
         if fields not in seen:
             seen.append(fields)

@@ -78,7 +78,7 @@ class Declarations:
             "dtype": f"ATTNC_{each.dtypes[0].upper()}",
             "accepted_dtypes": " | ".join(f"1 << ATTNC_{dtype.upper()}" for dtype in each.dtypes),
             "access": f"ACCESS_{each.access.upper()}",
-            "tiled": int(each.tiled),
+            **{flag: int(getattr(each, flag)) for flag in ("tiled", "in_words", "opaque")},
             "rank": len(each.extents),
             "extents": braces(_extent(extent, nodes) for extent in each.extents or [Extent()]),
         }

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
 from attnc.compiler.lang.sources import Source
 from attnc.kernels import latent
-from attnc.kernels.signatures import Batch, Written, attention_signature, plain_operands
+from attnc.kernels.signatures import Batch, Written, attention_signature, head_scale, plain_operands
 from attnc.runtime.plan import Plan
-from attnc.runtime.signature import Array
+from attnc.runtime.signature import Array, Declaration
 
 Data = dict[str, Any]
 
@@ -21,6 +22,13 @@ _FIRST_SCRATCH, _COUNTER = (
     '"(0 or workspace + 0)"',
     Array("claimed", None, ("i32",), (), "write", otherwise="0"),
 )
+
+
+def _scales(batch: Batch, old: Data) -> Iterator[Declaration]:
+    """Its kernels read a scale by head alone."""
+    yield from head_scale("q_scale", old["dtype"], batch.q_heads, "q")
+    for name in ("k_scale", "v_scale"):
+        yield from head_scale(name, old["kv_dtype"], batch.kv_heads, "cache")
 
 
 def upgrade(manifest: Data) -> Data:
@@ -35,7 +43,7 @@ def upgrade(manifest: Data) -> Data:
     is_bare = program["nodes"][program["output"]]["op"] == "mix"
     signature = attention_signature(
         batch,
-        latent.declarations(batch, form) if form else plain_operands(batch, *fields),
+        latent.declarations(batch, form) if form else (*plain_operands(batch, *fields), *_scales(batch, old)),
         [Written(old["out_dtype"], old["out_depth"])],
         sinks=old["sinks"],
         tables={table["array"]: Source(**table) for table in program["tables"]},

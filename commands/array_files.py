@@ -20,6 +20,7 @@ _SAFETENSORS_TYPES = {
     **{name.upper(): numpy_dtype(name) for name in ("f16", "bf16", "f32", "f64")},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)},
     "F8_E4M3": numpy_dtype("e4m3"),
+    "F8_E5M2": numpy_dtype("e5m2"),
 }
 # NumPy has no names for these types, and saves them as bare bytes.
 _UNNAMED_TYPES = {2: numpy_dtype("bf16"), 1: numpy_dtype("e4m3")}

@@ -40,7 +40,7 @@ _INTEGERS = (
     "dropout_seed",
 )
 _ALWAYS_NUMBERS = ("scale", "num_splits", "dropout_p")
-_FLOATS = ("e4m3", "f16", "bf16", "f32", "f64")
+_FLOATS = ("e4m3", "e5m2", "f16", "bf16", "f32", "f64")
 
 
 def run(
@@ -118,7 +118,7 @@ def _arguments(kernel: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     dtypes = {
         **{signature.label(a.name): a.dtypes[0] for a in signature.arrays if a.tiled and len(a.dtypes) == 1},
         "num_splits": "i64",
-        **dict.fromkeys(("sinks", "q_scale", "k_scale", "v_scale", "kv_scale"), "f32"),
+        **dict.fromkeys(("sinks", "q_scale", "k_scale", "v_scale", "kv_scale", "out_scale"), "f32"),
         **dict.fromkeys(_INTEGERS, "i64"),
         **{_TABLE + name: dtype for name, dtype in tables.items()},
     }
@@ -165,7 +165,9 @@ def _converted(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
         back = result.astype(np.float64) if dtype in _FLOATS else result
         lost = np.isfinite(exact) & ~np.isfinite(back) if dtype in _FLOATS else back != exact
     if lost.any():
-        remedy = "divide it by a scale, and give that scale" if dtype == "e4m3" else "change the value"
+        remedy = (
+            "divide it by a scale, and give that scale" if dtype in ("e4m3", "e5m2") else "change the value"
+        )
         raise ArgumentError(
             f"{name} holds {exact[lost].flat[0]}, which the kernel's {dtype} cannot; {remedy}"
         )

@@ -10,7 +10,7 @@
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |
 | in_second_list | | | bool, (QUERIES, KEYS): the pair is met through the second of two lists |
-| operand | | array, stored, block | f32, (QUERIES or KEYS, n): an array with a row for each token |
+| operand | | array, stored, block, interleaved | f32, (QUERIES or KEYS, n): a row for each token |
 | vector | | array, heads_first, optional | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
 | lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |
 | row | an integer for each axis but the last | array, stored | the same, with columns |
@@ -25,7 +25,7 @@
 | detach | one of f32 | | the same, but no gradient flows through it |
 | cast, where, and the sets below | of one dtype, `where`'s condition aside | | by broadcasting |
 
-An operand with a `block` is read element by element, and each element fills that many columns. A product
+An operand with a `block` holds scales, each of which fills that many columns. A product
 rounds both its arguments to the type `rounded`. A lookup wraps negative indices as Python does, then clamps
 them.
 

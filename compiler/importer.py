@@ -93,7 +93,7 @@ def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.M
         signature = {"sym_name": MAIN_FUNCTION, "function_type": ir.FunctionType.get([], [])}
         function = create("func.func", attributes=signature, regions=1)
         with inside(function.regions[0].blocks.append()):
-            values = import_graph(problem.roots, problem.positive_scale)
+            values = import_graph(problem.roots, problem.positive_scale, _fp8_types(target, schedule))
             for output in problem.outputs:
                 shape = shape_over([EXTENTS[problem.resident]], output.value.columns)
                 fields: dict[str, Any] = {**vars(output), "partials": output.partials or None}
@@ -117,13 +117,25 @@ def _location(node: Node) -> ir.Location:
     return ir.Location.file(Path(file).name, line, 1) if file else ir.Location.unknown()
 
 
-def import_graph(roots: Sequence[Node], positive_scale: bool = False) -> dict[Node, Val]:
+def _fp8_types(target: Target, schedule: Schedule) -> dict[str, dict[str, str]]:
+    """What a schedule's `fp8_mma` makes of each kind of product. With wgmma, the weights keep 16 bits."""
+    widens = (schedule.mma or target.mma) == "wgmma"
+    mix = {"rounded": "f16", "values_rounded": "e4m3"} if widens else {"rounded": "e4m3"}
+    return {"contract": {"rounded": "e4m3"}, "mix": mix} if schedule.fp8_mma else {}
+
+
+def import_graph(
+    roots: Sequence[Node], positive_scale: bool = False, types: dict[str, dict[str, str]] | None = None
+) -> dict[Node, Val]:
     """Return the value of each root."""
     values: dict[Node, Val] = {}
     distinct = without_repeats(roots)
     for node in in_order(*distinct):
+        typed = node
+        if types and node.op in types and node.attrs["rounded"] != "e4m3":
+            typed = dataclasses.replace(node, attrs={**node.attrs, **types[node.op]})
         with _location(node):
-            values[node] = _import_node(node, [values[arg] for arg in node.args], positive_scale)
+            values[node] = _import_node(typed, [values[arg] for arg in node.args], positive_scale)
     return {root: values[node] for root, node in zip(roots, distinct)}
 
 

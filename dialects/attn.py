@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from .axes import EXTENTS, KEYS, QUERIES, columns_of, shape_over
 from .declare import ANY, TILE, Dialect, Op, attribute, operand, result
-from .types import f32, shape_of
+from .types import element_of, f32, shape_of
 
 dialect = Dialect("attn")
 PAIRS = (QUERIES, KEYS)
@@ -26,7 +26,8 @@ class Operand(Op):
 
     array = attribute()
     stored = attribute()
-    block = attribute(None)  # if set, it is read element by element, and each fills so many columns
+    block = attribute(None)  # if set, it holds scales, and each fills so many columns
+    interleaved = attribute(False)  # the scales are in the order that scale_order.py gives
     value = result(TILE)
 
     def verify(self) -> None:
@@ -113,7 +114,8 @@ class Softmax(Op):
 
     def verify(self) -> None:
         self.require(shape_of(self.scores.type) == PAIRS, "scores must be queries by keys")
-        self.require(self.factor.type == f32(), "the factor must be an f32 scalar")
+        is_by_row = shape_of(self.factor.type) in ((1, 1), (QUERIES, 1))
+        self.require(is_by_row and element_of(self.factor.type) == f32(), "needs one f32 factor a row")
 
 
 @dialect.op("lse", pure=True)
@@ -133,6 +135,7 @@ class Mix(Rounded):
 
     weights = operand(TILE)
     values = operand(TILE)
+    values_rounded = attribute(None)  # if the values have another type than the weights
     mixed = result(TILE)
 
     def verify(self) -> None:

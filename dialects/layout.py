@@ -8,7 +8,7 @@ is nothing special. A digit that moves nothing holds copies.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -179,6 +179,16 @@ def blocked(shape: Shape, warps: int) -> Layout:
     return Layout(registers, lanes, (Digit(warps, 8, 0),)).fitted(shape)
 
 
+def widely_blocked(shape: Shape, warps: int) -> Layout:
+    """32 adjacent columns a thread, which are one vector of 4-bit values. Adjacent lanes are a row apart."""
+    registers = (
+        Digit(32, 0, 1),
+        Digit(ceil_div(shape[1], 64), 0, 64),
+        Digit(ceil_div(shape[0], 16 * warps), 16 * warps, 0),
+    )
+    return Layout(registers, (Digit(16, 1, 0), Digit(2, 0, 32)), (Digit(warps, 16, 0),)).fitted(shape)
+
+
 @dataclass(frozen=True)
 class MemoryLayout:
     """A tile in shared memory (`digits` count elements) or tensor memory (they count 32-bit cells)."""
@@ -200,10 +210,17 @@ class MemoryLayout:
         return offset ^ (offset // SWIZZLE_BYTES % SWIZZLE_ROWS * 16) if self.swizzled else offset
 
 
-def in_shared_memory(shape: Shape, element_bytes: int) -> MemoryLayout:
+def in_packed_memory(shape: Shape, element_bits: int) -> MemoryLayout:
+    """As `in_shared_memory`, for elements that share a byte."""
+    count = 8 // element_bits
+    of_bytes = in_shared_memory((shape[0], shape[1] // count), 1)
+    return replace(of_bytes, digits=tuple(x._replace(columns=x.columns * count) for x in of_bytes.digits))
+
+
+def in_shared_memory(shape: Shape, element_bytes: int, plain: bool = False) -> MemoryLayout:
     """Matrices lie in swizzled blocks 128 bytes wide, as TMA writes and MMAs read them. Vectors are plain."""
     rows, columns = shape
-    if min(shape) == 1:
+    if plain or min(shape) == 1:
         return MemoryLayout((Digit(columns, 0, 1), Digit(rows, 1, 0)), element_bytes)
     width = SWIZZLE_BYTES // element_bytes
     block = (Digit(width, 0, 1), Digit(round_up(rows, SWIZZLE_ROWS), 1, 0))

@@ -156,6 +156,14 @@ class Gather(SlotOp):
     depth = attribute()
 
 
+@dialect.op("copy_transposed")
+class CopyTransposed(SlotOp):
+    """tile.transpose_bytes from one slot into another."""
+
+    slot = operand(SLOT)
+    source = operand(SLOT)
+
+
 @dialect.op("expect_bytes")
 class ExpectBytes(SlotOp):
     """Commit a slot in advance: it counts as full once TMA has delivered `size` bytes."""
@@ -328,4 +336,4 @@ def slot_size(type_: ir.Type) -> int:
     shape, width = shape_of(type_), element_bytes(type_)
     if Slot.of(type_).space == "tmem":
         return int(in_tensor_memory(width).offset(0, shape[1] * shape[0] // TMEM_LANES))
-    return in_shared_memory(shape, width).size
+    return in_shared_memory(shape, width, Slot.of(type_).plain).size

@@ -23,6 +23,7 @@ KINDS = (
     "narrow",
     "rescale",
     "accumulate",
+    "flush",
     "totals",
     "finish",
 )

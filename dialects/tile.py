@@ -10,7 +10,7 @@ from mlir import ir
 from .axes import EXTENTS, Shape, joint_shape, other_axis
 from .creation import in_step
 from .declare import ANY, INTEGER, TILE, Dialect, Op, attribute, operand, region, result
-from .types import element_of, i32, integer, scalar, shape_of, tile_type
+from .types import element_bits, element_of, i32, integer, scalar, shape_of, tile_type
 from .values import Val, broadcast, common_shape, lift, lift_all
 from .warp import special_register
 
@@ -166,6 +166,45 @@ class Transpose(Op):
         self.require(columns == 1 and shape_of(self.value.type) == (1, rows), "needs n x 1, and gives 1 x n")
 
 
+@dialect.op("transpose_bytes", pure=True)
+class TransposeBytes(Op):
+    """The transpose of a loaded tile of 8-bit values, as the right operand of a product in another role.
+
+    In memory, each 16 of its columns are in the order in which four lanes hold an accumulator's:
+    0 1 8 9, 2 3 10 11, and so on. So the left operand must be in registers, where it needs no shuffle.
+    """
+
+    source = operand()
+    value = result(TILE)
+
+    def verify(self) -> None:
+        is_flipped = shape_of(self.source.type)[::-1] == shape_of(self.value.type)
+        self.require(is_flipped and element_bits(self.value.type) == 8, "needs m x n bytes, and gives n x m")
+
+
+@dialect.op("unpack", pure=True)
+class Unpack(Op):
+    """A loaded tile of bytes as narrower values. A byte's low bits are its first column."""
+
+    source = operand()
+    value = result()
+
+    def verify(self) -> None:
+        sizes = {shape_of(x.type)[1] * element_bits(x.type) for x in (self.source, self.value)}
+        self.require(len(sizes) == 1, "a row must keep its number of bits")
+
+
+@dialect.op("pick", pure=True)
+class Pick(Op):
+    """source[row, column], elementwise, or zero where not `valid`. The source is loaded `by_words`."""
+
+    source = operand()
+    row = operand(TILE)
+    column = operand(TILE)
+    valid = operand(TILE, "optional")
+    value = result(TILE)
+
+
 @dialect.op("row", pure=True)
 class Row(Op):
     """array[indices] for each row, from column `start`. Columns from `depth` on are unspecified.
@@ -201,6 +240,7 @@ class TileSource(Op):
     multicast = attribute(False)  # every CTA of the cluster wants this same tile
     page_table = attribute(None)  # if set, `token` is a position in the sequence's pages
     page_size = attribute(None)
+    by_words = attribute(False)  # its rows are too short for vectors, and are whole aligned words
 
 
 @dialect.op("load", pure=True)
@@ -227,6 +267,7 @@ class Gather(Op):
     second = attribute(None)
     start = attribute(0)
     depth = attribute()
+    by_words = attribute(False)  # as in tile.load
     value = result(TILE)
 
 
@@ -365,6 +406,16 @@ class Rescale(Op):
         self.require(
             shape_of(self.factor.type) == (shape_of(self.source.type)[0], 1), "needs one factor a row"
         )
+
+
+@dialect.op("flush", pure=True)
+class Flush(Op):
+    """total * factor + part, with a factor for each row. It is done at once, to free `part`'s registers."""
+
+    total = operand(TILE)
+    factor = operand(TILE)
+    part = operand(TILE)
+    value = result(TILE)
 
 
 def argument(formula: str, type_: ir.Type | None = None) -> Val:

@@ -14,7 +14,7 @@ from .layout import Layout, Shape
 
 _WHOLE_SEQUENCE = ir.ShapedType.get_dynamic_size()
 
-_SPELLINGS = {"bool": "i1", "u8": "i8", "e4m3": "f8E4M3FN"}
+_SPELLINGS = {"bool": "i1", "u8": "i8", "e4m3": "f8E4M3FN", "e5m2": "f8E5M2", "e2m1": "f4E2M1FN"}
 
 
 def scalar(name: str) -> ir.Type:
@@ -49,8 +49,12 @@ def element_of(type_: ir.Type) -> ir.Type:
     return type_.element_type if isinstance(type_, ir.ShapedType) else type_
 
 
+def element_bits(type_: ir.Type) -> int:
+    return int(element_of(type_).width)
+
+
 def element_bytes(type_: ir.Type) -> int:
-    return max(1, int(element_of(type_).width) // 8)
+    return max(1, element_bits(type_) // 8)
 
 
 def shape_of(type_: ir.Type) -> Shape:
@@ -97,6 +101,7 @@ class Slot:
     channel: str
     space: str  # "smem" or "tmem"
     column: int = 0
+    plain: bool = False  # its rows lie end to end, with no swizzle, so no MMA can read it
 
     @staticmethod
     def of(type_: ir.Type) -> Slot:
@@ -104,4 +109,5 @@ class Slot:
 
     def holding(self, shape: Shape, element: ir.Type) -> ir.Type:
         place = {"channel": self.channel, "space": self.space, "column": self.column or None}
+        place |= {"plain": self.plain or None}
         return ir.MemRefType.get(list(shape), element, memory_space=to_attribute(place))

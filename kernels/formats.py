@@ -6,13 +6,10 @@ Column c of a token is its stored value, times its block's scale if it has one, 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from attnc.dtypes import ELEMENT_BITS
 from attnc.errors import ArgumentError, shown
 from attnc.runtime.plan import Formula
-
-INTERLEAVED_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class KVFormat:
     name: str
     dtype: str  # of the values. Two of 4 bits share a u8, the even column in its low half
     block: int | None = None  # columns that share an e4m3 scale, in `k_block_scale` and `v_block_scale`
-    interleaves: bool = False  # V's scales, and not K's, are in the order of `interleaved`
+    interleaves: bool = False  # V's scales, and not K's, are in the order of dialects/scale_order.py
     # The scales have no arrays of their own. Each page of K, and of V, has all its values, then its scales.
     holds_scales: bool = False
 
@@ -37,6 +34,11 @@ class KVFormat:
     def width(self, depth: int) -> int:
         """The last axis of K or V."""
         return self.value_bytes(depth) + self.scale_count(depth) * self.holds_scales
+
+    def depth(self, width: int) -> int | None:
+        """Invert `width`."""
+        depth = width * 256 // self.width(256)
+        return depth if depth % (self.block or 1) == 0 and self.width(depth) == width else None
 
     def views(self, name: str, depth: int, heads: int, page_size: int) -> dict[str, Formula]:
         """If K or V holds its scales, return the names that a kernel reads, in terms of the whole array's.
@@ -73,12 +75,3 @@ def find_kv_format(name: object) -> KVFormat:
     if not isinstance(name, str) or name not in KV_FORMATS:
         raise ArgumentError(f"cache is {shown(name)}; name one of these formats: {', '.join(KV_FORMATS)}")
     return KV_FORMATS[name]
-
-
-def interleaved(token: Any, block: Any, count: int) -> tuple[Any, Any]:
-    """Return the token and the entry at which a scale lies, of `count` a token. Any integers will do.
-
-    Four tokens' scales for one block are adjacent, and such groups fill the four tokens' rows in turn.
-    """
-    place = block * INTERLEAVED_TOKENS + token % INTERLEAVED_TOKENS
-    return token - token % INTERLEAVED_TOKENS + place // count, place % count

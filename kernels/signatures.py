@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from attnc.compiler.lang.sources import Source
-from attnc.dtypes import ELEMENT_BYTES
+from attnc.dtypes import ELEMENT_BYTES, LARGEST_QUANTIZED
 from attnc.runtime.signature import (
     HAS_WORK,
     LARGEST_COUNT,
@@ -22,12 +22,13 @@ from attnc.runtime.signature import (
 )
 
 from . import lists
+from .formats import KVFormat
 
 PARTIALS = ("partial_out", "partial_max", "partial_sum")
 IMPLIED = Extent(1, given="never")
 _LABELS = {
     **{f"{side}_offsets": f"{side}_offset" for side in ("q", "kv")},
-    **{f"{side}_scale_value": f"{side}_scale" for side in "qkv"},
+    **{f"{side}_scale_value": f"{side}_scale" for side in ("q", "k", "v", "out")},
 }
 
 
@@ -139,14 +140,17 @@ def pages(batch: Batch) -> Iterator[Declaration]:
 
 
 def keys(
-    batch: Batch, dtype: str, depths: Mapping[str, int], optional: Sequence[str]
+    batch: Batch, dtype: str, depths: Mapping[str, int], optional: Sequence[str], form: KVFormat | None = None
 ) -> Iterator[Declaration]:
     """`depths` has each array with a row for every key. A call may leave out those that are `optional`."""
 
-    def operands(first: Extent | str, second: int | str, when: str = "1") -> Iterator[Array]:
+    def operands(first: Extent | str, second: int | str, when: str = "1") -> Iterator[Declaration]:
         for name, depth in depths.items():
             condition = f"{when} and has_{name}" if name in optional else when
-            yield _operand(name, dtype, first, second, batch.kv_heads, depth, when=condition)
+            if form and form.block:
+                yield from _with_block_scales(name, form, (first, second, batch.kv_heads), depth, condition)
+            else:
+                yield _operand(name, dtype, first, second, batch.kv_heads, depth, when=condition)
 
     if batch.page_size:
         yield from (*pages(batch), *operands("pages", batch.page_size))
@@ -164,6 +168,47 @@ def keys(
             f"{shared} and keys != tokens", "give cu_seqlens_k to say where its sequences start", (), "k"
         )
         yield _integers("cu_seqlens_k", Extent("batch", extra=1), argument="cu_seqlens_q", when=shared)
+
+
+def _with_block_scales(
+    name: str, form: KVFormat, rows: tuple[Extent | int | str, ...], depth: int, when: str
+) -> Iterator[Declaration]:
+    remedy, width = (
+        f", the {form.name!r} format at depth {depth}: write it with attnc.quantize",
+        form.width(depth),
+    )
+    values = Array(
+        name, name, (form.array_dtype,), extents(*rows, width), tiled=True, when=when, remedy=remedy
+    )
+    scales, count = f"{name}_block_scale", form.scale_count(depth)
+    if not form.holds_scales:
+        yield values
+        yield Array(
+            scales,
+            scales,
+            ("e4m3", "u8"),
+            extents(*rows, count),
+            in_words=count % 4 == 0,
+            when=when,
+            remedy=remedy,
+        )
+        return
+    yield from (
+        replace(values, opaque=True),
+        excluded(scales, f"the {form.name!r} format holds its own; drop it"),
+    )
+    _, tokens, heads = rows
+
+    def is_dense(outer: int, inner: int, count: object) -> str:
+        wanted = {outer: f"{count} * {width}", inner: width}
+        return " and ".join(
+            f"({name}_size{axis} == 1 or {name}_stride{axis} == {wanted[axis]})" for axis in wanted
+        )
+
+    is_whole = f"{name}_stride3 == 1 and ({is_dense(1, 2, heads)} or {is_dense(2, 1, tokens)})"
+    is_aligned = f"(pages == 1 or {name}_stride0 >= 0 and {name}_stride0 % 16 == 0)"
+    message = "each page must be contiguous, by heads or by tokens, and start at a multiple of 16 bytes"
+    yield Refusal(f"{when} and pages and not ({is_whole} and {is_aligned})", message, about=name)
 
 
 def _positions() -> Iterator[Declaration]:
@@ -191,6 +236,35 @@ def head_scale(name: str, dtype: str, heads: int, holder: str) -> Iterator[Decla
     yield excluded(number, "so was its array; drop one of them", f"has_{name}")
     each, value = Extent(heads, given="broadcast"), f"{number} if has_{number} else 1.0"
     yield Array(name, name, ("f32",), (each,), converts=True, otherwise=value, remedy=", or one number")
+
+
+def sequence_scale(name: str, dtype: str, batch: Batch, holder: str) -> Iterator[Declaration]:
+    """One number, or one for each head, or for each sequence and head. The kernel sees the last.
+
+    That of queries or outputs has an axis for each kind of head, and a call may give either.
+    """
+    number, is_by_query = f"{name}_value", holder != "cache"
+    if dtype not in LARGEST_QUANTIZED:
+        yield from head_scale(name, dtype, 0, holder)
+        return
+    yield excluded(number, "so was its array; drop one of them", f"has_{name}")
+    heads = batch.q_heads if is_by_query else batch.kv_heads
+    remedy = f", or one number, or any of [{heads}] and [batch, {heads}]"
+    value, has_batch = f"{number} if has_{number} else 1.0", f"{name}_rank >= 2"
+
+    def declared(when: str, *axes: tuple[int | str, bool]) -> Array:
+        sizes = tuple(Extent(size, given="broadcast" if is_given else "never") for size, is_given in axes)
+        return Array(name, name, ("f32",), sizes, converts=True, when=when, otherwise=value, remedy=remedy)
+
+    own = [*([(batch.kv_heads, False)] if is_by_query else []), (heads, True)]
+    yield declared(f"not {has_batch}", ("batch", False), *own)
+    if is_by_query and batch.kv_heads != heads:
+        any_heads = extents(Extent("batch", given="broadcast"), f"{name}_heads")
+        yield Array(name, name, ("f32",), any_heads, "shape", converts=True, when=has_batch, remedy=remedy)
+        by_group = f"{name}_heads == {batch.kv_heads}"
+        yield declared(f"{has_batch} and {by_group}", ("batch", True), (batch.kv_heads, True), (heads, False))
+        has_batch += f" and not {by_group}"
+    yield declared(has_batch, ("batch", True), *own)
 
 
 def _sinks(heads: int | str, wanted: bool) -> Iterator[Declaration]:
@@ -284,18 +358,28 @@ def attention_signature(
 
 
 def plain_operands(
-    batch: Batch, dtype: str, kv_dtype: str, head_dim: int, v_head_dim: int, reads_v: bool
+    batch: Batch,
+    dtype: str,
+    kv_dtype: str,
+    head_dim: int,
+    v_head_dim: int,
+    reads_v: bool,
+    form: KVFormat | None = None,
 ) -> Iterator[Declaration]:
     if batch.lists is None:
         yield excluded("key_blocks", "this kernel walks no lists; compile it with block_size=")
     elif len(batch.lists.entries) == 1:
         yield excluded("full_blocks", "this kernel takes one list; compile it with full_blocks=True")
     yield from queries(batch, dtype, head_dim)
-    yield from keys(batch, kv_dtype, {"k": head_dim, "v": v_head_dim}, () if reads_v else ("v",))
+    yield from keys(batch, kv_dtype, {"k": head_dim, "v": v_head_dim}, () if reads_v else ("v",), form)
     yield Number("scale", f"scale if has_scale else {head_dim**-0.5!r}")
-    yield from head_scale("q_scale", dtype, batch.q_heads, "q")
+
+
+def plain_scales(batch: Batch, dtype: str, kv_dtype: str, out_dtype: str) -> Iterator[Declaration]:
+    yield from sequence_scale("q_scale", dtype, batch, "q")
     for name in ("k_scale", "v_scale"):
-        yield from head_scale(name, kv_dtype, batch.kv_heads, "cache")
+        yield from sequence_scale(name, kv_dtype, batch, "cache")
+    yield from sequence_scale("out_scale", out_dtype, batch, "output")
 
 
 def merge_signature(ragged: bool, dtype: str, depth: int, out_dtype: str, sinks: bool) -> Signature:

@@ -15,7 +15,7 @@ from attnc.dialects.declare import DECLARED_OPS
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.traversal import blocks_of, definer, inputs, ops_in, walk
 from attnc.dialects.types import element_of
-from attnc.dialects.values import Val, elementwise
+from attnc.dialects.values import Val, broadcast, elementwise
 
 ValueMap = dict[ir.Value, ir.Value]
 TERMINATORS = ("scf.yield", "scf.condition", "gpu.yield", "func.return")
@@ -69,6 +69,11 @@ def reapply_pointwise(op: ir.Operation, operands: list[Val]) -> Val:
         return operands[0]
     if lookup := tile.Lookup.match(op):
         return tile.lookup(lookup.array, lookup.stored, element_of(op.result.type), operands)
+    if rescale := tile.Rescale.match(op):
+        source, factor = operands
+        return tile.Rescale.emit(
+            source.type, source, broadcast(factor, (source.shape[0], 1)), rarely=rescale.rarely
+        )
     if not is_elementwise(op):
         raise error_at(op, f"{op.name} does not work element by element")
     return reapply(op, operands)

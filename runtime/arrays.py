@@ -79,11 +79,11 @@ def numpy_view(memory: Any, layout: Layout) -> Any:
     return np.ndarray(layout.shape, dtype, memory, strides=[s * dtype.itemsize for s in layout.strides])
 
 
-def tma_can_address(layout: Layout) -> bool:
-    if layout.misalignment or layout.strides[-1] != 1:
+def has_aligned_rows(layout: Layout, alignment: int) -> bool:
+    if layout.misalignment % alignment or layout.strides[-1] != 1:
         return False
     element = ELEMENT_BYTES[layout.dtype]
     return all(
-        size <= 1 or (0 <= stride * element <= _LARGEST_TMA_STRIDE and stride * element % TMA_ALIGNMENT == 0)
+        size <= 1 or (0 <= stride * element <= _LARGEST_TMA_STRIDE and stride * element % alignment == 0)
         for size, stride in zip(layout.shape[:-1], layout.strides, strict=False)
     )

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from attnc.dtypes import ELEMENT_BYTES, FLOAT_DTYPES
 from attnc.errors import ArgumentError
 
-from .arrays import HOST, Layout, dense_layout, describe_device, tma_can_address
+from .arrays import HOST, TMA_ALIGNMENT, Layout, dense_layout, describe_device, has_aligned_rows
 from .formulas import evaluator
 from .signature import HAS_WORK, LARGEST_COUNT, Array, Extent, Number, Refusal, Signature
 
+WORD_BYTES = 4
 Numbers = tuple[tuple[str, float], ...]  # the arguments that are not arrays
 
 
@@ -171,6 +172,8 @@ class Call:
             return Layout(layout.shape, (0,) * len(layout.shape), dtype, self.device)
         elif dtype == layout.dtype and _can_address(array, layout):
             return layout
+        elif array.opaque:
+            raise self._error(str(array.argument), f"its address must be a multiple of {TMA_ALIGNMENT} bytes")
         else:
             self.copies[array.name] = dtype
         return dense_layout(layout.shape, dtype, self.device)
@@ -196,7 +199,9 @@ def _present(array: Array, rank: int) -> list[Extent | None]:
 
 
 def _can_address(array: Array, layout: Layout) -> bool:
-    if array.tiled:
-        return tma_can_address(layout)
+    if array.opaque:
+        return not layout.misalignment
+    if array.tiled or array.in_words:
+        return has_aligned_rows(layout, TMA_ALIGNMENT if array.tiled else WORD_BYTES)
     is_forward = all(stride >= 0 for stride in layout.strides)
     return is_forward and not layout.misalignment % ELEMENT_BYTES[layout.dtype]

@@ -44,6 +44,9 @@ class Array:
     extents: tuple[Extent, ...]
     access: Literal["read", "write", "shape"] = "read"  # "shape" binds the extents' names and no more
     tiled: bool = False  # its last axis is contiguous, and its address and other strides are 16-byte aligned
+    in_words: bool = False  # the same, with 4 bytes in place of 16
+    # With `tiled`: a copy would lose the order of its bytes, so only its address is checked.
+    opaque: bool = False
     converts: bool = False  # Python makes a copy of any other type of float
     when: Formula = "1"  # other calls leave it out
     otherwise: Formula | None = None  # every element's value, if the argument is not given

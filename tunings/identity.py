@@ -72,6 +72,7 @@ def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
         "ragged_queries": problem.queries.starts is not None,
         "batch_invariant": problem.batch_invariant,
         **({"lists": [lists.other_block, lists.block, lists.by_head, *lists.entries]} if lists else {}),
+        **({"fp8_mma": True} if any(node.attrs.get("rounded") == "e4m3" for node in nodes) else {}),
     }
 
 

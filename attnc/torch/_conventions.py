@@ -43,7 +43,7 @@ def lse_with_infinity(lse: Tensor) -> Tensor:
 
 def attend_any_depth(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     """Pad depths with zeros to what the kernels take, which changes no score."""
-    multiple = DEPTH_MULTIPLE * (2 if k.dtype == torch.float8_e4m3fn else 1)
+    multiple = DEPTH_MULTIPLE * (2 if k.element_size() == 1 else 1)
     depth, v_depth = q.shape[-1], v.shape[-1]
     if (depth % multiple or depth == 0) and depth == k.shape[-1]:
         if options.get("scale") is None:

@@ -12,6 +12,7 @@ from torch.overrides import has_torch_function
 
 from attnc.compiler.lang.sources import tables_given
 from attnc.compiler.lang.tracing import Trace, is_self_contained, trace
+from attnc.kernels.formats import find_kv_format
 from attnc.kernels.latent import LATENT
 from attnc.kernels.programs import softmax_attention
 
@@ -199,7 +200,7 @@ def _recorded(operands: tuple[Tensor, ...], options: Options) -> Options:
     if mask is not None:
         recordings["mask"] = record("mask", mask, tables)
     if program is not None:
-        depths, has_sinks = _depths(operands[0], operands[-1]), options.get("sinks") is not None
+        depths, has_sinks = _depths(operands[0], operands[-1], options), options.get("sinks") is not None
         recordings.update(record_program(program, score, mask, depths, has_sinks, tables))
     elif score is not None:
         recordings["score"] = record("score", score, tables)
@@ -230,25 +231,32 @@ def _out_order(options: Options) -> Any:
     return (0, 2, 1) if options.get("heads_outside") else options.get("out_order")
 
 
-def _depths(q: Tensor, v: Tensor) -> tuple[int, int]:
+def _depths(q: Tensor, v: Tensor, options: Options) -> tuple[int, int]:
     if min(q.ndim, v.ndim) < 3:
         raise ArgumentError(
             f"q and v have {q.ndim} and {v.ndim} axes; give [batch, tokens, heads, depth], "
             "or [total, heads, depth] with cu_seqlens_q"
         )
-    return q.shape[-1], v.shape[-1]
+    return q.shape[-1], _value_depth(v, options)
+
+
+def _value_depth(v: Tensor, options: Options) -> int:
+    """The call itself refuses a width that the format does not have."""
+    if options.get("cache") is None:
+        return v.shape[-1]
+    return find_kv_format(options["cache"]).depth(int(v.shape[-1])) or v.shape[-1]
 
 
 def _new_outputs(q: Tensor, v: Tensor, options: Options) -> list[Tensor]:
     """The options hold functions, and not recordings."""
     if options.get("program") is None:
-        return [_new_output(q, v.shape[-1:], options)]
+        return [_new_output(q, [_value_depth(v, options)] if v.ndim else [], options)]
     statistic, outputs = {**options, "out_dtype": "f32"}, _traced(q, v, options).outputs
     return [_new_output(q, (x.columns,), options if x.columns > 1 else statistic) for x in outputs]
 
 
 def _traced(q: Tensor, v: Tensor, options: Options) -> Trace:
-    depth, v_depth = map(int, _depths(q, v))
+    depth, v_depth = map(int, _depths(q, v, options))
     spec: Options = {"mask": options.get("mask"), "score": options.get("score")}
     spec["sinks"] = options.get("sinks") is not None
     with tables_given(options.get("tables")):

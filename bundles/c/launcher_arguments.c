@@ -137,11 +137,17 @@ static attnc_status check_addresses(const struct binding *b, const struct declar
     const int bytes = dtypes[array->dtype].bytes;
     if (array->address % (uint64_t)bytes && !declared->tiled)
         return refuse_array(b, array, "its address must be a multiple of its element's size");
+    if (declared->opaque)
+        return array->address % TMA_ALIGNMENT ? refuse_array(b, array, "its address must be a multiple of 16 bytes")
+                                              : ATTNC_OK;
     for (int axis = 0; axis < array->ndim; axis++) {
-        const int64_t stride = array->strides[axis];
-        const int is_aligned = axis == array->ndim - 1
-                                   ? stride == 1 && array->address % TMA_ALIGNMENT == 0
-                                   : array->shape[axis] <= 1 || stride * bytes % TMA_ALIGNMENT == 0;
+        const int64_t stride = array->strides[axis], unit = declared->tiled ? TMA_ALIGNMENT : 4;
+        const int is_aligned = axis == array->ndim - 1 ? stride == 1 && array->address % (uint64_t)unit == 0
+                                                       : array->shape[axis] <= 1 || stride * bytes % unit == 0;
+        if (declared->in_words && !is_aligned)
+            return refuse_array(
+                b, array,
+                "its last axis must be contiguous, and its address and other strides multiples of 4 bytes");
         if (declared->tiled && !is_aligned)
             return refuse_array(
                 b, array,

@@ -90,7 +90,7 @@ struct declaration {
     enum { DECLARES_ARRAY, DECLARES_NUMBER, DECLARES_REFUSAL } kind;
     int when, name;
     int argument, value; /* -1 for none */
-    int dtype, accepted_dtypes, tiled, rank;
+    int dtype, accepted_dtypes, tiled, in_words, opaque, rank;
     enum { ACCESS_READ, ACCESS_WRITE, ACCESS_SHAPE } access;
     struct extent extents[ATTNC_MAX_RANK];
     const char *message;

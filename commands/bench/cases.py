@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attnc.errors import ArgumentError
+from attnc.kernels.formats import KV_FORMATS
 
 HOST = "host"
 LATENT_TOKEN_BYTES = {"bf16": 1152, "fp8_native": 576, "fp8_flashmla": 656}
@@ -31,7 +32,8 @@ class Case:
     spread: str = "normal"  # of the scores, as a Scenario names it
     page_size: int | None = None
     ragged: bool = False
-    fp8_cache: bool = False
+    kv_format: str | None = None
+    fp8_mma: bool = False  # Q, K and V are e4m3, and are multiplied so
     cache: str | None = None  # the format of an MLA case's cache
 
     @property
@@ -84,7 +86,12 @@ class Case:
         tokens = sum(int(stops[-1] - starts[0]) for starts, stops in self._visible_keys())
         if self.cache:
             return tokens * LATENT_TOKEN_BYTES[self.cache]
-        return tokens * self.kv_heads * (self.depth + self.v_depth) * (1 if self.fp8_cache else 2)
+        form, depth = KV_FORMATS.get(self.kv_format or ""), self.depth + self.v_depth
+        return (
+            tokens
+            * self.kv_heads
+            * (form.value_bytes(depth) + form.scale_count(depth) if form else 2 * depth)
+        )
 
     def __str__(self) -> str:
         size = f"{self.batch} × {_span(self.kv_lens)}"
@@ -149,6 +156,16 @@ def _prefill_cases() -> list[Case]:
     ]
 
 
+def _fp8_cases() -> list[Case]:
+    shapes = {case.name: case for case in _prefill_cases()}
+    return [
+        replace(
+            shapes[like], name=name, title=f"{shapes[like].title}, in FP8", kv_format="e4m3", fp8_mma=True
+        )
+        for name, like in (("F1", "P2"), ("F2", "P3"), ("F3", "P5"))
+    ]
+
+
 def _decode_cases() -> list[Case]:
     d1 = _decode("D1", "Paged decode", [8192] * 64)
     e1 = _decode("E1", "Chunks of 1,500 and 512 with 96 decodes", [6000, 2048, *_unequal(96)])
@@ -162,7 +179,9 @@ def _decode_cases() -> list[Case]:
         _decode("D4", "A few long among many short", [32768] * 4 + [512 + 37 * i for i in range(124)]),
         _decode("D5", "Decode, depth 64", [8192] * 64, (64, 8), 64),
         _decode("D6", "Decode, depth 512", [8192] * 16, (32, 4), 512),
-        replace(d1, name="D1-fp8", title="Decode from an FP8 cache", fp8_cache=True),
+        replace(d1, name="D1-fp8", title="Decode from an FP8 cache", kv_format="e4m3"),
+        replace(d1, name="D1-fp8-mma", title="Decode in FP8 MMAs", kv_format="e4m3", fp8_mma=True),
+        replace(d1, name="D1-nvfp4", title="Decode from an NVFP4 cache", kv_format="nvfp4_vllm"),
         replace(d1, name="D1-page1", title="Decode over pages of 1", page_size=1),
         replace(e1, q_lens=(1500, 512, *[1] * 96), variant="causal", ragged=True),
         replace(e2, variant="causal", ragged=True),
@@ -191,7 +210,7 @@ def _latent_cases() -> list[Case]:
     ]
 
 
-CASES = {case.name: case for case in (*_prefill_cases(), *_decode_cases(), *_latent_cases())}
+CASES = {case.name: case for case in (*_prefill_cases(), *_fp8_cases(), *_decode_cases(), *_latent_cases())}
 FAMILIES = ", ".join(sorted({name[0] for name in CASES}))
 
 

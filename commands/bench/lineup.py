@@ -22,7 +22,7 @@ class Peer:
 
 
 def _is_ordinary(case: Case) -> bool:
-    return case.depth <= 256 and not case.fp8_cache
+    return case.depth <= 256 and not case.kv_format
 
 
 def _fits_sdpa(case: Case) -> bool:
@@ -32,18 +32,23 @@ def _fits_sdpa(case: Case) -> bool:
 
 
 def _fits_flashinfer(case: Case) -> bool:
-    return case.cache == "bf16" or (case.depth <= 256 and case.variant != "alibi")
+    has_its_types = case.kv_format in (None, "e4m3") and not case.fp8_mma
+    return case.cache == "bf16" or (case.depth <= 256 and case.variant != "alibi" and has_its_types)
 
 
 def _flashinfer_module(case: Case) -> Hashable:
     variant = case.variant if case.variant in ("window", "softcap") else None
-    return case.depth, case.v_depth, case.fp8_cache, case.is_decode, variant
+    return case.depth, case.v_depth, case.kv_format, case.is_decode, variant
 
 
 PEERS = {
     "fa3": Peer(
         "FA3",
-        lambda case: case.cache == "bf16" or (_is_ordinary(case) and case.variant != "alibi"),
+        lambda case: (
+            case.cache == "bf16"
+            or (case.fp8_mma and case.is_prefill)
+            or (_is_ordinary(case) and case.variant != "alibi")
+        ),
         packages=("fa3-fwd", "flash-attn-3"),
     ),
     "fa4": Peer("FA4", _is_ordinary, kernel_of=lambda case: case.name, packages=("flash-attn-4",)),
@@ -60,7 +65,7 @@ PEERS = {
     ),
     "flex": Peer(
         "Flex",
-        lambda case: case.is_prefill and case.has_equal_lengths,
+        lambda case: case.is_prefill and case.has_equal_lengths and not case.kv_format,
         may_lead=lambda case: case.has_user_function or case.depth > 256,
         kernel_of=lambda case: case.name,
     ),

@@ -33,10 +33,8 @@ def scenario_of(case: Case) -> Scenario | LatentScenario:
     common |= {"q_lens": case.q_lens, "kv_lens": case.kv_lens, "spread": case.spread, "traps": False}
     if case.cache:
         return LatentScenario(**common, cache=case.cache)
-    fp8_scales = "tensor" if case.fp8_cache else None
-    return Scenario(
-        **common, kv_heads=case.kv_heads, depth=case.depth, v_depth=case.v_depth, fp8_scales=fp8_scales
-    )
+    common |= {"dtype": "e4m3" if case.fp8_mma else "bf16", "kv_format": case.kv_format}
+    return Scenario(**common, kv_heads=case.kv_heads, depth=case.depth, v_depth=case.v_depth)
 
 
 class Workload:
@@ -87,7 +85,7 @@ class Workload:
             self._expected[fp8_mmas] = (
                 mla_reference(*self.arrays, cache=case.cache, fp8_mmas=fp8_mmas, **options)
                 if case.cache
-                else reference(*self.arrays, **options)
+                else reference(*self.arrays, cache=case.kv_format, fp8_mma=case.fp8_mma, **options)
             )
         return self._expected[fp8_mmas]
 

@@ -95,6 +95,8 @@ CHECKS = {
         [200] * 4, depth=512, fp8_scales="head", sinks=True, mask="user-per-head"
     ),
     "FP8 Q, K and V": _prefill(dtype="e4m3", fp8_scales="head", mask="causal"),
+    "FP8 MMAs": _prefill(dtype="e4m3", fp8_scales="sequence", fp8_mma=True, mask="causal"),
+    "decode, NVFP4 cache": _serving([1] * 4, fp8_scales="head", kv_format="nvfp4_trtllm"),
     "FP32 prefill": _prefill(dtype="f32", mask="causal"),
     "FP32 decode": _serving([1] * 4, dtype="f32"),
     "merge of partial results": replace(_serving([2] * 4, num_splits=5, sinks=True), merged=True),

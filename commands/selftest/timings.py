@@ -36,7 +36,10 @@ def _arguments(case: Case, memory: Memory) -> dict[str, Any]:
     """The case has equal lengths, and a cache with no scales in its rows."""
     in_fp8 = case.cache is not None and LATENT_TOKEN_BYTES[case.cache] == case.depth
     q = _normal((case.batch, case.q_len, case.q_heads, case.depth), "e4m3" if in_fp8 else "bf16", memory)
-    dtype, arguments = "e4m3" if in_fp8 or case.fp8_cache else "bf16", {"q": q, "scale": case.depth**-0.5}
+    dtype, arguments = (
+        "e4m3" if in_fp8 or case.kv_format == "e4m3" else "bf16",
+        {"q": q, "scale": case.depth**-0.5},
+    )
     rows = case.batch, case.kv_lens[0]
     if case.page_size:
         pages = case.batch * -(-case.kv_lens[0] // case.page_size)

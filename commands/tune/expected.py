@@ -110,7 +110,8 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
     """`number` picks one of the program's outputs."""
     problem, work = job.problem, inputs.work
     output = problem.outputs[number].value
-    multiplied = next((node.attrs["rounded"] for node in problem.nodes if "rounded" in node.attrs), "f32")
+    types = [node.attrs["rounded"] for node in problem.nodes if "rounded" in node.attrs]
+    multiplied = "e4m3" if "e4m3" in types else next(iter(types), "f32")
     dtype = E4M3 if job.default.fp8_mma else TF32 if multiplied == "f32" else LONG_NAMES[multiplied]
     lengths, group = work.lengths, problem.q_heads // problem.kv_heads
     sequences = sorted({0, int(lengths.argmax()), work.batch - 1})

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from attnc._mla_spec import MLADecode
+from attnc._spec import stored_dtype
+from attnc.dtypes import LARGEST_QUANTIZED
+from attnc.kernels.formats import KV_FORMATS
 from attnc.kernels.latent import FORMATS, LATENT
 
 from ..verify.arithmetic import arithmetic_for
 from ..verify.arrays import Arrays
+from ..verify.formats import block_scaled
 from ..verify.latent import dequantized
 from ..verify.latent_scenario import LatentScenario
 from ..verify.reference import tokens_of
-from ..verify.scenario import Scenario
+from ..verify.scenario import SCALES, Scenario
 from .job import Job, Workload
 
 
@@ -33,7 +38,9 @@ def _scenario_of(job: Job, work: Workload) -> Scenario | LatentScenario:
         depth=spec.head_dim,
         v_depth=spec.v_head_dim,
         dtype=spec.dtype,
-        fp8_scales="head" if (spec.kv_dtype or spec.dtype) == "e4m3" else None,
+        fp8_scales="head" if stored_dtype(spec) in LARGEST_QUANTIZED else None,
+        kv_format=spec.cache or (spec.kv_dtype if spec.kv_dtype in KV_FORMATS else None),
+        out_dtype=spec.out_dtype,
         dropout_p=0.1 if spec.dropout else None,
     )
 
@@ -44,14 +51,18 @@ class Inputs:
     def __init__(self, job: Job, work: Workload, arrays: Arrays) -> None:
         self.work, self._job, self._arrays = work, job, arrays
         self.arguments = given = _scenario_of(job, work).arguments(arrays)
-        given.pop("cache", None)
+        self._cache, _ = given.pop("cache", None), given.pop("out_dtype", None)
         self.scale = given.setdefault("scale", given["q"].shape[-1] ** -0.5)
 
         def on_host(value: Any) -> np.ndarray:
             return np.full(job.problem.q_heads, value) if isinstance(value, float) else arrays.get(value)
 
-        names = ("sinks", "q_scale", "k_scale", "v_scale", "dropout_seed")
+        names = ("sinks", "q_scale", "k_scale", "v_scale", "out_scale", "dropout_seed")
         self.lookups = {name: on_host(given[name]) for name in names if name in given}
+        if not isinstance(job.spec, MLADecode):  # it reads scales by sequence and KV head first
+            for name in self.lookups.keys() & SCALES:
+                leading = 2 if name in ("q_scale", "out_scale") else 1
+                self.lookups[name] = self.lookups[name][(None,) * leading]
         if isinstance(job.spec, MLADecode) and FORMATS[job.spec.cache].has_one_scale:
             self.lookups["k_scale"] = np.array([float(given["kv_scale"])])
         sources = job.tables()
@@ -60,6 +71,17 @@ class Inputs:
             self.lookups[name] = source.array if axis is None else np.array(source.array.shape[axis])
         placed = {name: replace(source, array=arrays.put(source.array)) for name, source in sources.items()}
         self.trace = replace(job.trace, sources=placed)
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        """K and V, with any block scales in their values."""
+        given, has_blocks = self.arguments, self._cache and KV_FORMATS[self._cache].block
+        return {
+            name: block_scaled(name, given[name], given.get(f"{name}_block_scale"), self._cache)
+            if has_blocks
+            else given[name]
+            for name in "kv"
+        }
 
     def poisoned_outs(self) -> tuple[Any, ...]:
         rows, outputs = self.arguments["q"].shape[:-1], self._job.problem.outputs[: len(self.trace.outputs)]
@@ -86,5 +108,5 @@ class Inputs:
             found["k_rope"] = found["k"][:, LATENT:]
         else:
             for name in ("k", "v"):
-                found[name] = arithmetic.wide(tokens(given[name][..., kv_head : kv_head + 1, :]))[:, 0]
+                found[name] = arithmetic.wide(tokens(self._values[name][..., kv_head : kv_head + 1, :]))[:, 0]
         return {name: arithmetic.to_numpy(values) for name, values in found.items()}

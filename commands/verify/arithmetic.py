@@ -42,6 +42,9 @@ class NumpyArithmetic:
             return _to_tf32(values.astype(np.float32).view(np.int32)).view(np.float32).astype(np.float64)
         return values.astype(numpy_dtype(dtype)).astype(np.float64)
 
+    def stored(self, values: Any, dtype: str) -> Any:
+        return values.astype(numpy_dtype(dtype))
+
     def reinterpreted(self, values: Any, dtype: str) -> Any:
         return np.ascontiguousarray(values).view(numpy_dtype(dtype))
 
@@ -75,6 +78,9 @@ class TorchArithmetic:
         if dtype == TF32:
             return _to_tf32(values.float().view(self.module.int32)).view(self.module.float32).double()
         return values.to(getattr(self.module, dtype)).double()
+
+    def stored(self, values: Any, dtype: str) -> Any:
+        return values.to(getattr(self.module, dtype))
 
     def reinterpreted(self, values: Any, dtype: str) -> Any:
         return values.contiguous().view(getattr(self.module, dtype))

@@ -11,13 +11,23 @@ from typing import Any
 import numpy as np
 
 from attnc import table
-from attnc.lang import concat, exp, inf, relu, rsqrt, sigmoid, softmax, tanh, where
+from attnc.lang import concat, exp, inf, relu, rsqrt, sigmoid, tanh, where
+from attnc.lang import softmax as exact_softmax
 
-from .arithmetic import NumpyArithmetic
+from .arithmetic import E4M3, NumpyArithmetic
 from .tape import Taped
 
 Function = Callable[..., Any]
 PERIOD = 37  # the tables' rows, which positions wrap around
+
+
+def softmax(scores: Any, sink: Any = None) -> Any:
+    """The baseline of FP8 MMAs rounds each row's weights to e4m3, with the largest as 1."""
+    weights = exact_softmax(scores, sink=sink)
+    if not (isinstance(scores, _Rounding) and scores.rounds_weights):
+        return weights
+    largest = np.asarray(weights).max(-1, keepdims=True, initial=1e-300)
+    return (NumpyArithmetic().rounded(np.asarray(weights) / largest, E4M3) * largest).view(type(scores))
 
 
 def _scores(q: Any, k: Any, at: Any) -> Any:
@@ -147,6 +157,7 @@ class _Rounding(np.ndarray):
     """An array whose products round their operands, as the tensor cores do."""
 
     dtype_of_products: str
+    rounds_weights: bool
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         result = super().__array_function__(function, types, args, kwargs)
@@ -196,7 +207,11 @@ class ProgramTwins:
             rounding = partial(NumpyArithmetic().rounded, dtype=dtype)
             q, k, v = (Taped(x.value, (x, rounding), products=rounding) for x in (q, k, v))
         elif dtype is not None:
-            kind = type("Rounding", (_Rounding,), {"dtype_of_products": dtype})
+            kind = type(
+                "Rounding",
+                (_Rounding,),
+                {"dtype_of_products": "float16" if dtype == E4M3 else dtype, "rounds_weights": dtype == E4M3},
+            )
             q, k, v = (x.view(kind) for x in (q, k, v))
         tables = {key: array if array.ndim == 1 else _Rows(array) for key, array in self.tables.items()}
         results = self.function(q, k, v, at, SimpleNamespace(**tables))

@@ -16,10 +16,12 @@ import numpy as np
 
 from .arithmetic import E4M3, TF32, Arithmetic, arithmetic_for, dtype_name
 from .dropout import dropout_factors
+from .formats import block_scaled
 from .lists import Listed, Meeting
 
 Function = Callable[..., Any]
 
+LARGEST_E4M3 = 448
 _MMA_TYPES = {"float32": TF32, "float8_e4m3fn": "float16"}  # by the type of Q, where they differ
 
 
@@ -116,7 +118,7 @@ class _Mathematics:
             outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
             lses.append(np.where(visible, seen[-1], -math.inf))
         out = np.stack(outs)
-        is_rounded = dtype not in (None, TF32)
+        is_rounded = dtype not in (None, TF32, E4M3)
         return self.arithmetic.rounded(out, str(dtype)) if is_rounded else out, self._softmax(np.stack(lses))[
             2
         ]
@@ -157,7 +159,7 @@ class _Sequence:
             arithmetic.indices(self.first_key + tokens)[None, None, :],
         )
         some = _dequantized(
-            arithmetic, arithmetic.take(self.queries, arithmetic.indices(chunk)), self.q_scale
+            arithmetic, arithmetic.take(self.queries, arithmetic.indices(chunk)), self.q_scale, self.number
         )
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             out, lse = attend(some, self.keys, self.values, where, None)
@@ -215,6 +217,11 @@ def reference(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    cache: str | None = None,
+    k_block_scale: Any = None,
+    v_block_scale: Any = None,
+    fp8_mma: bool = False,
+    out_scale: Any = None,
     q_offset: Any = None,
     kv_offset: Any = None,
     dropout_p: float = 0.0,
@@ -234,7 +241,9 @@ def reference(
     in `key_blocks` is of full blocks, or of the `extra_keys`, which are their own values.
     """
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
-    dtype = E4M3 if fp8_mmas else dtype
+    dtype = E4M3 if fp8_mmas or fp8_mma else dtype
+    if cache and cache.startswith("nvfp4"):
+        k, v = block_scaled("k", k, k_block_scale, cache), block_scaled("v", v, v_block_scale, cache)
     heads, depth = q.shape[-2:]
     mathematics = _Mathematics(
         arithmetic,
@@ -254,8 +263,8 @@ def reference(
     pieces, listed = [], None if key_blocks is None else Listed.of(key_blocks, block_size)
     for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
         pages = None if page_table is None else page_table[b]
-        keys = _dequantized(arithmetic, tokens_of(arithmetic, k, b, kv_start, kv_len, pages), k_scale)
-        values = _dequantized(arithmetic, tokens_of(arithmetic, v, b, kv_start, kv_len, pages), v_scale)
+        keys = _dequantized(arithmetic, tokens_of(arithmetic, k, b, kv_start, kv_len, pages), k_scale, b)
+        values = _dequantized(arithmetic, tokens_of(arithmetic, v, b, kv_start, kv_len, pages), v_scale, b)
         queries = tokens_of(arithmetic, q, b, q_start, q_len, None)
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
         first_key = 0 if kv_offsets is None else kv_offsets[b]
@@ -265,6 +274,9 @@ def reference(
         for chunk in _chunks(rows, q_len, arithmetic.scores_at_once // (heads * max(kv_len, 1))):
             chunk = np.sort(chunk) if listed else chunk
             solved = sequence.solve_listed(chunk, listed, extra_keys) if listed else sequence.solve(chunk)
+            if out_scale is not None:
+                divisor = arithmetic.to_numpy(_by_head(arithmetic, out_scale, b, heads))[:, 0]
+                solved[:2] = ((x / divisor).clip(-LARGEST_E4M3, LARGEST_E4M3) for x in solved[:2])
             pieces.append((np.full(len(chunk), b), q_start + chunk, *solved))
     no_index, no_out = np.zeros(0, np.int64), np.zeros((0, heads, v.shape[-1]))
     pieces = pieces or [(no_index, no_index, no_out, no_out, np.zeros((0, heads)))]
@@ -303,10 +315,17 @@ def tokens_of(arithmetic: Arithmetic, array: Any, sequence: int, start: int, len
     return array[start : start + length] if array.ndim == 3 else array[sequence, :length]
 
 
-def _dequantized(arithmetic: Arithmetic, tokens: Any, scale: Any) -> Any:
-    """Return [heads, tokens, depth] in float64. The scale is one number, or one per head."""
+def _dequantized(arithmetic: Arithmetic, tokens: Any, scale: Any, sequence: int) -> Any:
+    """Return [heads, tokens, depth] in float64."""
     values = arithmetic.wide(tokens).swapaxes(0, 1)
-    return values if scale is None else values * arithmetic.wide(scale).reshape(-1, 1, 1)
+    return values if scale is None else values * _by_head(arithmetic, scale, sequence, len(values))
+
+
+def _by_head(arithmetic: Arithmetic, scale: Any, sequence: int, heads: int) -> Any:
+    """The scale is one number, or one for each head or group of heads, of each sequence or of all."""
+    scales = arithmetic.wide(scale)
+    own = (scales[sequence % len(scales)] if scales.ndim == 2 else scales).reshape(-1, 1, 1)
+    return own[arithmetic.indices(np.arange(heads) * len(own) // heads)]
 
 
 def _chunks(rows: Sequence[int] | None, q_len: int, size: int) -> Iterator[np.ndarray]:

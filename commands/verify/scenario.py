@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from attnc import quantize
+from attnc.kernels.formats import KV_FORMATS
+
 from . import storage
 from .arrays import NUMPY, Arrays
 from .latent import has_fp8_mmas, mla_reference
@@ -20,6 +23,8 @@ from .variants import MASKS, SCORES, Extents, Twins
 SPREADS = {"normal": (1, 0), "sharp": (4, 0), "drifting": (3, 60)}
 FP8_SCALES = (0.02, 0.07)
 LARGEST_UNDER_FP8_SCALES = 8.0
+BY_KEY = ("k", "v", "k_block_scale", "v_block_scale")
+SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
 
 Arguments = dict[str, Any]
 
@@ -40,7 +45,9 @@ class Scenario:
     ragged: bool = False  # otherwise unequal lengths are padded
     ragged_keys: bool | None = None  # by default, unpaged keys are stored as the queries are
     page_size: int | None = None
-    fp8_scales: str | None = None  # "tensor" or "head", for an e4m3 cache, and for an e4m3 q
+    fp8_scales: str | None = None  # "tensor", "head" or "sequence", for a quantized cache and an e4m3 q
+    kv_format: str | None = None  # a key of KV_FORMATS. With scales and no format, the cache is e4m3
+    fp8_mma: bool = False
     out_dtype: str | None = None
     q_offset: int | Sequence[int] | None = None
     kv_offset: int | Sequence[int] | None = None
@@ -66,16 +73,21 @@ class Scenario:
         k = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.depth)
         self._spread(q, k, kv_lens, arrays)
         unlisted = self._list_blocks(q_lens, kv_lens, small, random)
-        is_fp8_cache = bool(self.fp8_scales) or self.dtype == "e4m3"
+        cache = self.kv_format or ("e4m3" if self.fp8_scales or self.dtype == "e4m3" else None)
         arguments = self._typed(
-            "k", keys.holding(_without(k, unlisted, arrays), arrays, stale), is_fp8_cache, random, arrays
+            "k", keys.holding(_without(k, unlisted, arrays), arrays, stale), cache, random, arrays
         )
         del k  # it may be gigabytes
         v = arrays.normal(random, int(kv_lens.sum()), self.kv_heads, self.v_depth or self.depth)
         arguments |= self._typed(
-            "v", keys.holding(_without(v, unlisted, arrays), arrays, stale), is_fp8_cache, random, arrays
+            "v", keys.holding(_without(v, unlisted, arrays), arrays, stale), cache, random, arrays
         )
-        arguments |= self._typed("q", queries.holding(q, arrays, stale), self.dtype == "e4m3", random, arrays)
+        form = "e4m3" if self.dtype == "e4m3" else None
+        arguments |= self._typed("q", queries.holding(q, arrays, stale), form, random, arrays)
+        arguments |= {"cache": self.kv_format} if self.kv_format else {}
+        arguments |= {"fp8_mma": True} if self.fp8_mma else {}
+        if self.out_dtype == "e4m3":
+            small["out_scale"] = self._scales(self.heads, random)
 
         for name in ("q_offset", "kv_offset"):
             if (offset := getattr(self, name)) is not None:
@@ -138,20 +150,31 @@ class Scenario:
             keys = rise * self.depth**0.5 / size * progress[:, None]
             k[..., -1] = arrays.put(NUMPY.cast(keys, "bf16").astype(np.float32))
 
+    def _scales(self, heads: int, random: np.random.Generator) -> Any:
+        by_head = self.fp8_scales in ("head", "sequence")
+        scales = random.uniform(*FP8_SCALES, heads if by_head else 1).astype(np.float32)
+        return scales if by_head else float(scales[0])
+
     def _typed(
-        self, name: str, values: Any, is_fp8: bool, random: np.random.Generator, arrays: Arrays
+        self, name: str, values: Any, form: str | None, random: np.random.Generator, arrays: Arrays
     ) -> Arguments:
-        if not is_fp8:
+        if form is None:
             return {name: arrays.cast(values, self.dtype)}
-        per_head = self.fp8_scales == "head"
-        scales = random.uniform(*FP8_SCALES, values.shape[-2] if per_head else 1).astype(np.float32)
+        scales = np.array(self._scales(values.shape[-2], random), np.float32)
         if self.spread != "normal":
             largest = np.nanmax(abs(arrays.get(values)), initial=LARGEST_UNDER_FP8_SCALES)
-            scales *= largest / LARGEST_UNDER_FP8_SCALES
-        return {
-            name: arrays.cast(values / arrays.put(scales)[:, None], "e4m3"),
-            f"{name}_scale": arrays.put(scales) if per_head else float(scales[0]),
-        }
+            scales *= np.float32(largest / LARGEST_UNDER_FP8_SCALES)
+        if (block := KV_FORMATS[form].block) and self.traps:  # so that taking a neighbour's scale shows
+            sizes = random.uniform(0.4, 1.4, (*values.shape[:-1], values.shape[-1] // block))
+            values = values * arrays.put(sizes.astype(np.float32).repeat(block, -1))
+        given = {name: values, f"{name}_scale": arrays.put(scales) if scales.ndim else float(scales)}
+        typed = quantize(form, **given)
+        del typed["cache"]
+        if self.fp8_scales == "sequence":  # each then reads the same codes as other values
+            heads = self.kv_heads if self.seed % 2 else len(scales)
+            factors = random.uniform(0.5, 1.2, (len(self.q_lens), heads)).astype(np.float32)
+            typed[f"{name}_scale"] = arrays.put(factors * scales[:heads])
+        return typed
 
 
 def _without(tokens: Any, unlisted: np.ndarray | None, arrays: Arrays) -> Any:
@@ -177,8 +200,9 @@ def first_sequence(arguments: Arguments) -> Arguments:
     """Return the arguments of a batch that has only sequence 0."""
     kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "key_blocks", "q_offset", "kv_offset", "q"), 1)
     if "page_table" not in arguments:
-        kept["k"] = kept["v"] = 1
-    for offsets, names in (("cu_seqlens_q", "q"), ("cu_seqlens_k", "kv")):
+        kept |= dict.fromkeys(BY_KEY, 1)
+    kept |= {name: 1 for name in SCALES if getattr(arguments.get(name), "ndim", 0) == 2}
+    for offsets, names in (("cu_seqlens_q", ("q",)), ("cu_seqlens_k", BY_KEY)):
         if offsets in arguments:
             kept |= {offsets: 2, **dict.fromkeys(names, int(arguments[offsets][1]))}
     arrays = (name for name in kept if getattr(arguments.get(name), "ndim", 0))

@@ -136,7 +136,8 @@ def _factored(value: Value, may_have: int | None) -> tuple[Value, list[tuple[str
         factors.append((node.op, Value(factor)))
         node, further = unsliced(inner)
         start += further
-    if node.op != "operand" or not factors:
+    is_stored = all(each.op == "operand" for each in (node.args if node.op == "mul" else [node]))
+    if not (is_stored and factors):
         return Value(value.node), []
     return _sliced(Value(node), (Ellipsis, slice(start, start + value.node.columns))), factors[::-1]
 
@@ -147,6 +148,12 @@ def _placed(value: Value, start_multiple: int, end_multiple: int) -> Value:
     if start % start_multiple or (end % end_multiple and end != whole.columns):
         return make("concat", [value], "f32", value.node.shape)
     return value
+
+
+def _suits_fp8(value: Value, start_multiple: int, end_multiple: int) -> bool:
+    whole = unsliced(value.node)[0]
+    is_e4m3 = whole.op == "operand" and whole.attrs["stored"] == "e4m3"
+    return running().fp8_mma and is_e4m3 and _placed(value, start_multiple, end_multiple) is value
 
 
 def _scaled(product: Value, factors: list[tuple[str, Value]]) -> Value:
@@ -181,7 +188,8 @@ def product(left: Any, right: Any) -> Value:
     streaming.require_early(queries, "the left side of q @ k.T")
     (queries, by_query), (keys, by_key) = _factored(queries, QUERIES), _factored(keys, None)
     sides = [_placed(side, CONTRACTED_MULTIPLE, CONTRACTED_MULTIPLE) for side in (queries, keys)]
-    scores = make("contract", sides, "f32", (QUERIES, KEYS), rounded=running().rounded)
+    in_fp8 = all(_suits_fp8(side, 2 * CONTRACTED_MULTIPLE, 2 * CONTRACTED_MULTIPLE) for side in sides)
+    scores = make("contract", sides, "f32", (QUERIES, KEYS), rounded="e4m3" if in_fp8 else running().rounded)
     return Value(_scaled(scores, by_key + by_query).node, transposed=a.node.shape[0] == KEYS)
 
 
@@ -191,7 +199,11 @@ def mix(weights: Value, values: Value) -> Value:
     values = _placed(values, MIXED_MULTIPLE, 1)
 
     def mixed(term: Value) -> Value:
-        return make("mix", (term, values), "f32", (QUERIES, columns), rounded=running().rounded)
+        # Only a softmax's weights have a known range, which e4m3 needs.
+        in_fp8 = term.node.op == "softmax" and _suits_fp8(values, 2 * MIXED_MULTIPLE, 1)
+        return make(
+            "mix", (term, values), "f32", (QUERIES, columns), rounded="e4m3" if in_fp8 else running().rounded
+        )
 
     return _scaled(streaming.summed(weights, mixed), factors)
 

@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from attnc.dtypes import LARGEST_QUANTIZED
+
 from ..graph import QUERIES
 from .value import Value, apply, lookup, make
 
 
-def operand(array: str, rows: int, columns: int, stored: str, block: int | None = None) -> Value:
+def operand(array: str, rows: int, columns: int, stored: str, block: int | None = None, **more: Any) -> Value:
     """With a `block`, each of the array's elements fills that many of the `columns`."""
-    return make("operand", (), "f32", (rows, columns), array=array, stored=stored, block=block)
+    return make("operand", (), "f32", (rows, columns), array=array, stored=stored, block=block, **more)
 
 
 def dequantized(value: Value) -> Value:
-    """An e4m3 array has a scale for each head."""
+    """An e4m3 array of a latent attention has a scale for each head."""
     attrs = value.node.attrs
     if attrs["stored"] != "e4m3":
         return value
     is_query = value.node.shape[0] == QUERIES
     head = make("head", (), "i32", (QUERIES, 1)) if is_query else make("kv_head", (), "i32")
     return apply("mul", value, lookup(f"{attrs['array']}_scale", "f32", (head,)))
+
+
+def scale_of(array: str, rows: int) -> Value:
+    """One for each sequence and head. That of queries may be given by either kind of head."""
+    heads = [
+        make("kv_head", (), "i32"),
+        *([make("head", (), "i32", (QUERIES, 1))] if rows == QUERIES else []),
+    ]
+    return lookup(f"{array}_scale", "f32", (make("batch", (), "i32"), *heads))
+
+
+def quantized_operand(
+    array: str, rows: int, columns: int, stored: str, block: int | None = None, interleaved: bool = False
+) -> Value:
+    """Its values, times the e4m3 scale of each `block` of columns, times its own scale if it has one."""
+    value = operand(array, rows, columns, stored)
+    if block:
+        value = apply(
+            "mul",
+            value,
+            operand(f"{array}_block_scale", rows, columns, "e4m3", block, interleaved=interleaved),
+        )
+    return apply("mul", value, scale_of(array, rows)) if stored in LARGEST_QUANTIZED else value

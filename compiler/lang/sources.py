@@ -64,6 +64,7 @@ class Recording:
     sources: dict[str, Source] = field(default_factory=dict)  # by their lookups' names
     operations: int = 0
     rounded: str = "bf16"  # the type in which products are taken
+    fp8_mma: bool = False  # but those of e4m3 arrays and a softmax's weights are taken in e4m3
     has_matrices: bool = False  # a program's own code is running, and not a mask or a score function
     softmaxes: list[Node] = field(default_factory=list)  # those that the program wrote
 

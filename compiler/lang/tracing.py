@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from attnc.errors import ArgumentError, TraceError, shown
@@ -12,7 +12,7 @@ from attnc.errors import ArgumentError, TraceError, shown
 from ..graph import KEYS, QUERIES, Node, fingerprint, in_order
 from . import functions
 from .lines import defining_line, moved, raising_line, trace_error
-from .operands import dequantized, operand
+from .operands import quantized_operand, scale_of
 from .protocols import Traced
 from .rows import Indexable, as_columns
 from .sources import Source, recording, running
@@ -174,13 +174,26 @@ def trace(
     mask: Function | None = None,
     score: Function | None = None,
     sinks: bool = False,
+    block: int | None = None,
+    interleaves: bool = False,
+    fp8_mma: bool = False,
+    scales_output: bool = False,
 ) -> Trace:
-    def operands() -> tuple[Value, ...]:
-        depths = {"k": head_dim, "v": v_head_dim or head_dim}
-        keys = (dequantized(operand(name, KEYS, depth, kv_dtype or dtype)) for name, depth in depths.items())
-        return dequantized(operand("q", QUERIES, head_dim, dtype)), *keys
+    """`block` and `interleaves` are the cache's format's."""
 
-    return trace_operands(function, operands, dtype, mask, score, sinks)
+    def operands() -> tuple[Value, ...]:
+        running().fp8_mma = fp8_mma
+        k = quantized_operand("k", KEYS, head_dim, kv_dtype or dtype, block)
+        v = quantized_operand("v", KEYS, v_head_dim or head_dim, kv_dtype or dtype, block, interleaves)
+        return quantized_operand("q", QUERIES, head_dim, dtype), k, v
+
+    traced = trace_operands(function, operands, dtype, mask, score, sinks)
+    if not scales_output:
+        return traced
+    inverse = 1.0 / scale_of("out", QUERIES)
+    return replace(
+        traced, outputs=tuple((Value(x) * inverse).node if x.columns > 1 else x for x in traced.outputs)
+    )
 
 
 def trace_operands(

@@ -12,6 +12,7 @@ from attnc.compiler.targets import Target
 from .blackwell import blackwell_families
 from .entries import whole_group
 from .footprint import fits, shrunk
+from .fp8 import blackwell_fp8, hopper_fp8
 from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
 from .lists import packed_heads_for, shared_rows, walking
@@ -25,6 +26,8 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
         return
     if target.mma == "mma_sync":
         yield from synchronous_families(needs)
+    elif needs.has_fp8_weights:
+        yield blackwell_fp8 if target.tmem_columns else hopper_fp8
     elif target.tmem_columns:
         yield from blackwell_families(needs)
     elif needs.is_latent:

@@ -24,10 +24,10 @@ def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
         return
     else:
         single = blackwell
-    yield (lambda each: _gathering(each, single(each))) if gathers else single
+    yield (lambda each: gathering(each, single(each))) if gathers else single
 
 
-def _gathering(needs: Needs, schedule: Schedule) -> Schedule:
+def gathering(needs: Needs, schedule: Schedule) -> Schedule:
     """A warpgroup copies rows by cp.async. Where another widens them, only two warps are left to."""
     math = [role for role in schedule.roles if role.name in ("softmax", "correction", "widen", "mma")]
     *warpgroups, mma = math

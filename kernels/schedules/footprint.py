@@ -13,7 +13,7 @@ from attnc.compiler.schedule import Ring, Schedule
 from attnc.compiler.targets import Target
 from attnc.dialects.steps import MIXED
 
-from .needs import Needs, own_queries
+from .needs import SCALES, Needs, own_queries
 
 OTHER_BYTES = 1024  # barriers and the plan's messages
 OTHER_REGISTERS = 32  # addresses, row statistics and temporaries
@@ -25,7 +25,8 @@ class _Link(NamedTuple):
     step: str
     rows: int
     columns: int
-    element_bytes: int
+    element_bytes: float
+    is_plain: bool = False
 
 
 def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
@@ -33,6 +34,11 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
     ctas = schedule.ctas if on_tmem else 1
     for tile in needs.tiles:
         if tile.step.startswith("widen") and (schedule.fp8_mma or (own_queries(needs) and not on_tmem)):
+            continue
+        if tile.is_plain:  # in a pair, each column tile has its own copy
+            copies = schedule.key_tiles * (schedule.column_tiles if ctas > 1 else 1)
+            copies *= any(tile.step in role.steps for role in schedule.roles)
+            yield from [_Link(tile.step, schedule.key_rows, tile.columns, tile.element_bytes, True)] * copies
             continue
         rows = schedule.query_rows if tile.is_resident else schedule.key_rows // ctas
         size = schedule.load_columns or tile.columns
@@ -46,9 +52,11 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
     for part in range(schedule.row_tiles * schedule.key_tiles):
         pair = schedule.query_rows, schedule.key_rows
         yield from [_Link(f"scores.{part}", *pair, 4)] * (needs.products if on_tmem else 0)
-        crosses = on_tmem or schedule.column_tiles > 1
+        crosses = on_tmem or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
         width = 1 if schedule.fp8_mma and on_tmem else needs.mma_bytes
         yield from [_Link(f"narrow.{part}", *pair, width)] * (len(needs.widths) if crosses else 0)
+    if needs.has_fp8_weights and not on_tmem:  # V's transposes
+        yield from (_Link("widen.v.0", width + -width % 64, schedule.key_rows, 1) for width in needs.widths)
     if not on_tmem:
         handed = schedule.key_tiles - 1 + (needs.joins_outputs and schedule.column_tiles > 1)
         yield from [_Link("finish", schedule.query_rows, width, 4) for width in needs.widths] * handed
@@ -57,18 +65,21 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
 def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
     """Return bytes of shared memory, and columns of tensor memory."""
     slots: dict[object, tuple[Ring, int]] = {}
-    for number, (step, rows, columns, element_bytes) in enumerate(_links(needs, schedule, on_tmem)):
+    for number, (step, rows, columns, element_bytes, is_plain) in enumerate(_links(needs, schedule, on_tmem)):
         ring = schedule.ring_for(step) or Ring(
-            (step,), 1, space="tmem" if step.startswith("scores") else "smem"
+            (step,), 1 + is_plain, space="tmem" if step.startswith("scores") else "smem"
         )
         if not any(step.startswith(guest) for guest, _ in schedule.aliases):
-            row_bytes = columns * element_bytes + -(columns * element_bytes) % 128
+            row_bytes = int(columns * element_bytes)
+            row_bytes += 0 if is_plain else -row_bytes % 128
             size = rows * row_bytes if ring.space == "smem" else max(32, rows * row_bytes // 512)
             key = ring if ring.shared else number
             slots[key] = ring, max(size, slots.get(key, (ring, 0))[1])
     # A row's correction and its statistics go to the role with the accumulators, each in a ring of two.
-    vectors = len(needs.widths) * 4 * schedule.query_rows * 4 * (on_tmem or schedule.column_tiles > 1)
-    columns = sum(width + -width % 64 for width in needs.widths) * schedule.query_rows // 128
+    crosses = on_tmem or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
+    vectors = len(needs.widths) * 4 * schedule.query_rows * 4 * crosses
+    unit = 128 if needs.has_fp8_weights else 64
+    columns = sum(width + -width % unit for width in needs.widths) * schedule.query_rows // 128
     used = {"smem": OTHER_BYTES + vectors, "tmem": columns * schedule.row_tiles * on_tmem}
     used["smem"] += (
         needs.row_values * 2 * 4 * max(schedule.query_rows * schedule.row_tiles, schedule.key_rows)
@@ -84,6 +95,10 @@ def _has_registers(needs: Needs, schedule: Schedule, on_tmem: bool) -> bool:
     if not on_tmem:
         columns += len(needs.widths) * schedule.key_rows * needs.mma_bytes // 4
         columns += needs.value_depth // schedule.column_tiles * ("accumulate" in role.steps)
+        if needs.has_fp8_weights:  # one tile's sum; or, with column tiles, the rest of the output
+            share = needs.value_depth // schedule.column_tiles
+            columns += share if schedule.column_tiles == 1 else needs.value_depth
+            columns -= 16  # it is in flight only while few temporaries are live
         widened = (tile.columns // 2 for tile in needs.tiles if tile.step.startswith("widen"))
         columns += sum(widened) * bool(own_queries(needs))
     return columns * schedule.query_rows // (32 * role.warps) + OTHER_REGISTERS <= (
@@ -117,8 +132,11 @@ def shrunk(needs: Needs, schedule: Schedule) -> Iterator[Schedule]:
         return replace(ring, depth=min(ring.depth, 1 if ring.steps == ("load.q",) else most))
 
     yield schedule
+    if any(role.name == SCALES for role in schedule.roles):  # their readers can look them up
+        yield schedule.replace(roles=tuple(role for role in schedule.roles if role.name != SCALES))
     # A role that widens keys needs their rows to divide among its warps.
-    counts = (128, 64, 32, 16) if needs.widens else (128, 96, 80, 64, 48, 32, 16)
+    counts: tuple[int, ...] = (128, 64, 32, 16) if needs.widens else (128, 96, 80, 64, 48, 32, 16)
+    counts = (128, 64, 32) if needs.has_fp8_weights else counts
     for key_rows in (count for count in counts if count <= schedule.key_rows):
         for most in (4, 3, 2):
             yield schedule.replace(

@@ -54,6 +54,10 @@ def hopper(needs: Needs) -> Schedule:
     if warpgroups == 2 and not needs.widens and (needs.value_depth > 192 or needs.computes_queries):
         math, load = 232, 40
     steps = (*own_queries(needs), "scores", "rescale", "accumulate", *SOFTMAX, "finish")
+    wideners = widener(needs, widen)
+    if needs.has_4_bit_values and needs.short and needs.deepest <= 128 and needs.is_regular:
+        # With a third of the bytes, widening is the limit. One warpgroup works while the other waits.
+        math, wideners = 200, (Role("widen", 4, ("widen",), 120), Role("widen_v", 4, ("widen.v",), 120))
     others = [Role("right", 4, ("rescale.1", "accumulate.1", "finish.1"), math)] if column_tiles > 1 else []
     return Schedule(
         query_rows=64 * warpgroups,
@@ -66,7 +70,7 @@ def hopper(needs: Needs) -> Schedule:
         roles=(
             Role("math", 4 * warpgroups, steps, math),
             *others,
-            *widener(needs, widen),
+            *wideners,
             *loaders(needs, load),
         ),
         lagging=("load.v", "widen.v", "rescale", "accumulate"),

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from attnc.compiler.graph import KEYS, QUERIES, Node, Problem, fingerprint, in_order, unsliced
 from attnc.compiler.lang.streaming import is_carried, late_nodes
 from attnc.compiler.schedule import Role
-from attnc.dtypes import ELEMENT_BYTES
+from attnc.dtypes import ELEMENT_BITS, ELEMENT_BYTES
 from attnc.runtime.signature import Lists
 
 from .lists import SMALLEST_TILE
 from .mask_reach import sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
+SCALES = "scales"  # the role that copies block scales
 _SPECIAL_FUNCTIONS = {"exp", "exp2", "log", "log2", "pow", "tanh", "sqrt", "rsqrt", "sin", "cos"}
 
 
@@ -25,7 +26,8 @@ class Tile(NamedTuple):
     step: str  # that makes it, without the part
     is_resident: bool
     columns: int  # padded
-    element_bytes: int
+    element_bytes: float
+    is_plain: bool = False  # its rows are not padded
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Needs:
     page_size: int | None
     widens: bool  # some streamed operand must be converted or computed before the MMA takes it
     is_plain_fp8: bool  # every operand is e4m3, with no scales of its own
+    has_fp8_weights: bool
+    has_4_bit_values: bool
     keys_are_values: bool
     reads_arrays: bool  # at each key, which takes registers in the planner and in the softmax
     sees_old_keys: bool  # no mask hides keys long before the query, so a sequence costs as its length
@@ -61,13 +65,22 @@ class Needs:
         late = late_nodes(*(output.value for output in problem.outputs))
         looped = list(in_order(*filter(is_carried, nodes)))
         operands = [node for node in looped if node.op == "operand"]
-        rounded = products[0].attrs["rounded"] if products else "bf16"
+        rounded = max(
+            (node.attrs["rounded"] for node in products), key=ELEMENT_BYTES.__getitem__, default="bf16"
+        )
         wholes = _distinct(unsliced(arg)[0] for node in products for arg in node.args if arg.columns > 1)
-        widened = [node for node in wholes if node.op != "operand" or node.attrs["stored"] != rounded]
+        converted = {
+            fingerprint(whole)
+            for node in products
+            for whole in (unsliced(arg)[0] for arg in node.args if arg.columns > 1)
+            if whole.op != "operand" or whole.attrs["stored"] != node.attrs["rounded"]
+        }
+        widened = [node for node in wholes if fingerprint(node) in converted]
         vectors = [x for x in looped if x.attrs.get("over") == "column" and _reaches_pairs(x, looped)]
         loaded = _distinct(node for node in operands if not node.attrs["block"])
         tiles = (
-            *(_tile("load", node, ELEMENT_BYTES[node.attrs["stored"]]) for node in loaded),
+            *(_tile("load", node, ELEMENT_BITS[node.attrs["stored"]] / 8) for node in loaded),
+            *filter(None, map(_scales, _distinct(node for node in operands if node.attrs["block"]))),
             *(_tile("widen", node, ELEMENT_BYTES[rounded]) for node in widened),
         )
         keys, values = (
@@ -105,6 +118,8 @@ class Needs:
             widens=widens or has_vectors,
             is_plain_fp8=bool(wholes)
             and all(node.attrs.get("stored") == "e4m3" and node.op == "operand" for node in wholes),
+            has_fp8_weights=any(node.attrs["rounded"] == "e4m3" for node in mixes),
+            has_4_bit_values=any(node.attrs["stored"] == "e2m1" for node in loaded),
             keys_are_values=bool(keys & values),
             reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes)
             or problem.keys.lists is not None,
@@ -168,9 +183,17 @@ def _arrays(node: Node) -> list[str]:
     return list(dict.fromkeys(attrs["array"] for attrs in operands if not attrs["block"]))
 
 
-def _tile(kind: str, node: Node, element_bytes: int) -> Tile:
+def _tile(kind: str, node: Node, element_bytes: float) -> Tile:
     name = ".".join([kind, *_arrays(node)[:1]])
     return Tile(name, node.shape[0] != KEYS, _padded(node.columns), element_bytes)
+
+
+def _scales(node: Node) -> Tile | None:
+    """Only those that fill whole words are copied."""
+    count, size = -(-node.columns // node.attrs["block"]), ELEMENT_BYTES[node.attrs["stored"]]
+    return (
+        None if count * size % 4 else Tile(f"load.{node.attrs['array']}", False, count, size, is_plain=True)
+    )
 
 
 def _factors_of_product(node: Node) -> list[str] | None:
@@ -209,6 +232,8 @@ def own_queries(needs: Needs) -> tuple[str, ...]:
 
 def loaders(needs: Needs, registers: int | None, share_ring: bool = False) -> tuple[Role, ...]:
     """With V left to another warp, the first keeps up with small pages, and plans the next item sooner."""
+    steps = tuple(tile.step for tile in needs.tiles if tile.is_plain)
+    scales = (Role(SCALES, 1, steps, registers),) if steps else ()
     if share_ring or needs.keys_are_values:
-        return (Role("load", 1, ("plan", "load", "load.v"), registers),)
-    return Role("load", 1, ("plan", "load"), registers), Role("values", 1, ("load.v",), registers)
+        return Role("load", 1, ("plan", "load", "load.v"), registers), *scales
+    return Role("load", 1, ("plan", "load"), registers), Role("values", 1, ("load.v",), registers), *scales

@@ -212,12 +212,12 @@ module attributes {
 module attributes {
   attn.target = {mma = "wgmma"},
   attn.query = {heads = 1}, attn.key = {heads = 1},
-  attn.schedule = {query_rows = 64, key_rows = 32, fp8_mma = true}
+  attn.schedule = {query_rows = 64, key_rows = 32}
 } {
   func.func @wide_operands() {
     %q = "attn.operand"() {array = "q", stored = "f16"} : () -> !queries
     %k = "attn.operand"() {array = "k", stored = "f16"} : () -> !keys
-    %s = "attn.contract"(%q, %k) {rounded = "f16"} : (!queries, !keys) -> !scores
+    %s = "attn.contract"(%q, %k) {rounded = "e4m3"} : (!queries, !keys) -> !scores
     %v = "attn.operand"() {array = "v", stored = "f16"} : () -> !keys
     %o = "attn.mix"(%s, %v) {rounded = "f16"} : (!scores, !keys) -> !queries
     "attn.output"(%o) {array = "out", stored = "f16"} : (!queries) -> ()

@@ -82,7 +82,7 @@ func.func @tiled_softmax(%s: !sum, %factor: f32) {
 
 !scores = tensor<?x?xf32, "query,key">
 
-// CHECK:       error: attn.softmax: the factor must be an f32 scalar
+// CHECK:       error: attn.softmax: needs one f32 factor a row
 func.func @narrow_factor(%s: !scores, %factor: f16) {
   %x = "attn.softmax"(%s, %factor) : (!scores, f16) -> !scores
   return

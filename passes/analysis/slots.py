@@ -15,12 +15,14 @@ _ACCESSES = (
     pipe.Write,
     pipe.Fill,
     pipe.Gather,
+    pipe.CopyTransposed,
     pipe.MmaSync,
     pipe.TmaLoad,
     pipe.DotInto,
     pipe.Tcgen05Mma,
     pipe.Wgmma,
     tile.Dot,
+    tile.Pick,
 )
 _ACCESS_NAMES = {kind.op_name for kind in _ACCESSES}
 
@@ -31,9 +33,9 @@ def whole_slot(value: ir.Value) -> ir.Value:
     return value
 
 
-def as_view(op: ir.Operation | None) -> tile.Slice | tile.Transpose | None:
+def as_view(op: ir.Operation | None) -> tile.Slice | tile.Transpose | tile.Unpack | None:
     """An op that gives another view of the same slot."""
-    view = tile.Slice.match(op) or tile.Transpose.match(op)
+    view = tile.Slice.match(op) or tile.Transpose.match(op) or tile.Unpack.match(op)
     return view if view and is_slot(view.source.type) else None
 
 

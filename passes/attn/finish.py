@@ -22,7 +22,7 @@ from ..analysis.steps import Steps
 from ..registry import Kernel
 from .frames import Frame, Piece, TileFrame
 from .merging import Statistics, join_statistics, merge_in_registers
-from .online_softmax import statistics_of
+from .online_softmax import statistics_of, without_gain
 from .outputs import Destination, PartialDestination
 from .program import Program, width_of
 from .states import Mix, Softmax, State, Sum
@@ -43,7 +43,7 @@ class _Merged:
         self._normalized: dict[tuple[Sum, int], list[Val]] = {}
         for softmax, (part, carried) in product(before.program.softmaxes, parts.items()):
             with in_step(softmax.step("totals", part)):
-                own = statistics_of(carried[softmax], before.at(softmax.factor))
+                own = statistics_of(carried[softmax], before.at(softmax.factor), softmax.gain)
                 self._statistics.setdefault(softmax, {})[part] = own
 
     def join(self, softmax: Softmax) -> Statistics:
@@ -75,6 +75,7 @@ class _Merged:
                         else constant(1.0)
                     )
                 with in_step(self.step(state, part, number)):
+                    multiplier = without_gain(multiplier, state.gain)
                     values.append(state.rule.scaled(self._own(state, part, number), multiplier))
 
     def _own(self, state: Sum, part: int, number: int) -> Val:
@@ -86,7 +87,7 @@ class _Merged:
         factor, steps = select(is_inside, self._multipliers[state.softmax], 0.0), self._steps
         is_here = steps is None or steps.role_of(step) == steps.role_of(self.step(state, self.first, number))
         if is_here and len(self._parts) == 1:
-            return state.rule.scaled(self._own(state, self.first, number), factor)
+            return state.rule.scaled(self._own(state, self.first, number), without_gain(factor, state.gain))
         weights = [weight * factor for weight in self._weights[state.softmax]]
         return merge_in_registers(state.rule, self._normalized[state, number], weights)
 

@@ -2,7 +2,8 @@
 
 Ensures: a chain of products and quotients by per-row values is one product; a factor that two terms share
          is applied to their sum; and a product by a positive scalar that feeds a softmax is that softmax's
-         factor, which costs nothing inside the exponential.
+         factor, which costs nothing inside the exponential. Under e4m3 weights, so is the size of any
+         factor by head.
 """
 
 from __future__ import annotations
@@ -12,13 +13,16 @@ import math
 from mlir import ir
 
 from attnc.dialects import attn, tile
+from attnc.dialects.axes import QUERIES
 from attnc.dialects.creation import after, before
 from attnc.dialects.traversal import definer, users, walk
 from attnc.dialects.types import f32, shape_of
-from attnc.dialects.values import Val, constant, constant_of, unbroadcast
+from attnc.dialects.values import Val, broadcast, constant, constant_of, select, unbroadcast
 
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, own_attributes, producers, reapply, replace
+
+SMALLEST_FACTOR = 1e-30  # in place of 0, which would make NaN of a masked score
 
 
 @register_pass("fold-scales")
@@ -131,7 +135,10 @@ def _absorb(op: ir.Operation) -> None:
     mask = attn.Mask.defining(op.operands[0])
     reader, takers = (mask.op, users(mask.masked)) if mask else (op, [op])
     product = _as_product(reader.operands[0])
-    if not (product and product[1].type == f32() and _is_positive(product[1].ssa)):
+    if product and not _is_positive(product[1].ssa) and all(_feeds_e4m3(x, product[1]) for x in takers):
+        with before(reader):
+            product = _without_sign(*product)
+    elif not (product and product[1].type == f32() and _is_positive(product[1].ssa)):
         return
     reader.operands[0], factor = product[0].ssa, product[1]
     for taker in takers:
@@ -144,6 +151,25 @@ def _absorb(op: ir.Operation) -> None:
             with after(taker):
                 scaled = (Val(taker.result) * factor).ssa
             taker.result.replace_all_uses_except(scaled, scaled.owner.operation)
+
+
+def _feeds_e4m3(taker: ir.Operation, factor: Val) -> bool:
+    """FP8 MMAs leave no time for a product at each score. The factor must be the same in every row tile."""
+    mixes = (attn.Mix.match(user) for user in users(taker.result))
+    varies = any(
+        attn.Operand.match(op)
+        or attn.Row.match(op)
+        or ((index := attn.Index.match(op)) and index.of == "query")
+        for op in producers([factor.ssa])
+    )
+    return not varies and any(mix and mix.rounded == "e4m3" for mix in mixes)
+
+
+def _without_sign(scores: Val, factor: Val) -> tuple[Val, Val]:
+    """Move a factor's sign to the scores, where it costs nothing unless it is negative."""
+    sign = broadcast(select(factor < 0.0, -1.0, 1.0), (QUERIES, 1))
+    signed = tile.Rescale.emit(scores.type, scores, sign, rarely=True)
+    return signed, factor.apply("math.absf").max_or_nan(SMALLEST_FACTOR)
 
 
 def _takes_factor(op: ir.Operation) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from mlir import ir
+
 from attnc.dialects import attn, tile
 from attnc.dialects.creation import in_step
-from attnc.dialects.types import f32, scalar, tile_type
+from attnc.dialects.layout import ceil_div
+from attnc.dialects.types import f32
 from attnc.dialects.values import Val, broadcast, select
 
 from .frames import Frame
 from .lists import ItemLists
-from .operands import Place, Tiles
+from .operands import Place, Tiles, where_scale_lies
 from .program import width_of
 from .work_item import Tiling
 
@@ -25,30 +28,31 @@ class GatheredTiles(Tiles):
         self._indices, self._second_pool = [first, token, head], lists.second_pool
         self._is_second = lists.is_in_second(place)
 
-    def _load(self, operand: attn.Operand, columns: range) -> Val:
-        if (operand.array, columns) not in self._loaded:
-            type_, second = tile_type((self.rows, len(columns)), scalar(operand.stored)), self._second_pool
-            with in_step(None):
-                chosen = [self._is_second.to(self._indices[0].element)] if second else []
-                indices = [broadcast(index, (self.rows, 1)) for index in (*chosen, *self._indices)]
-            source = {"array": operand.array, "second": second and second + operand.array}
-            with operand.op.location, in_step(f"load.{operand.array}.{self._part}"):
-                self._loaded[operand.array, columns] = tile.Gather.emit(
-                    type_,
-                    self.exists,
-                    *indices,
-                    start=columns.start,
-                    depth=width_of(operand.value),
-                    **source,
-                )
-        return self._loaded[operand.array, columns]
-
-    def _elements(self, operand: attn.Operand, columns: range) -> Val:
-        block = tile.iota(1, len(columns), repeat=operand.block) + columns.start // operand.block
-        elements = tile.lookup(operand.array, operand.stored, f32(), [*self._indices, block])
-        if self._second_pool:
-            other = tile.lookup(
-                self._second_pool + operand.array, operand.stored, f32(), [*self._indices, block]
+    def _copy(self, operand: attn.Operand, type_: ir.Type, columns: range, packing: int) -> Val:
+        second, depth = self._second_pool, ceil_div(width_of(operand.value), packing)
+        with in_step(None):
+            chosen = [self._is_second.to(self._indices[0].element)] if second else []
+            indices = [broadcast(index, (self.rows, 1)) for index in (*chosen, *self._indices)]
+        source = {"array": operand.array, "second": second and second + operand.array, "depth": depth}
+        with operand.op.location, in_step(f"load.{operand.array}.{self._part}"):
+            return tile.Gather.emit(
+                type_,
+                self.exists,
+                *indices,
+                start=columns.start // packing,
+                by_words=bool(operand.block),
+                **source,
             )
-            elements = select(self._is_second, other, elements)
-        return select(self.exists, elements, 0.0)
+
+    def _copies_ahead(self, scales: attn.Operand) -> bool:
+        return super()._copies_ahead(scales) and not scales.interleaved
+
+    def _looked_up(self, operand: attn.Operand, entry: Val) -> Val:
+        first, token, head = self._indices
+        token, entry = where_scale_lies(operand, token, entry)
+
+        def in_pool(prefix: str) -> Val:
+            return tile.lookup(prefix + operand.array, operand.stored, f32(), [first, token, head, entry])
+
+        own = in_pool("")
+        return select(self._is_second, in_pool(self._second_pool), own) if self._second_pool else own

@@ -37,6 +37,7 @@ class OnlineSoftmax:
     partial_sums: int  # kept for each row, one in each thread that shares it
     rows_span_warps: bool
     guesses: bool
+    gain: int = 0  # the weights and their sums are 2^gain too large. It must not be lazy
 
     @property
     def is_lazy(self) -> bool:
@@ -83,7 +84,7 @@ class OnlineSoftmax:
         large = _is_large(offset)
         rare = unlikely(tile.any_row(large))
         (scores,) = if_else(rare, lambda: [scores - select(large, shift, 0.0)], [scores])
-        return [scores, peak, select(large, 0.0, offset), correction]
+        return [scores, peak, select(large, 0.0, offset) + self.gain, correction]
 
     def _follow_if_needed(self, scores: Val, peak: Val) -> list[Val]:
         """While no thread's own scores pass the threshold, the threads of a row need not compare theirs."""
@@ -124,8 +125,12 @@ class OnlineSoftmax:
         )
 
 
-def statistics_of(state: list[Val], factor: Val) -> Statistics:
-    return Statistics(state[0] * factor, tile.reduce_rows("sum", state[1]))
+def statistics_of(state: list[Val], factor: Val, gain: int) -> Statistics:
+    return Statistics(state[0] * factor, without_gain(tile.reduce_rows("sum", state[1]), gain))
+
+
+def without_gain(value: Val, gain: int) -> Val:
+    return value * 2.0**-gain if gain else value
 
 
 def _is_large(offset: Val) -> Val:

@@ -13,9 +13,10 @@ from mlir import ir
 from attnc.dialects import attn, tile
 from attnc.dialects.creation import in_step
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import round_up
-from attnc.dialects.types import f32, scalar, tile_type
-from attnc.dialects.values import Val, constant_of, lift, select
+from attnc.dialects.layout import WORD_BYTES, ceil_div, round_up
+from attnc.dialects.scale_order import INTERLEAVED_TOKENS, interleaved
+from attnc.dialects.types import element_bytes, f32, integer, scalar, tile_type
+from attnc.dialects.values import Val, broadcast, constant_of, lift, select
 
 from ..analysis.work import page_of
 from ..rewrite import producers
@@ -63,10 +64,11 @@ class Tiles(TileFrame):
         self._hints = [hint for hint in [options.pop("evict_first", None)] if hint is not None]
         self._options, self._step = options, ""
         self._loaded: dict[tuple[str, range], Val] = {}
-        self._factors: dict[tuple[ir.Value, range], Val] = {}
+        self._factors: dict[tuple[ir.Value, range, str], Val] = {}
 
-    def _pieces(self, whole: ir.Value) -> list[range]:
-        end = round_up(width_of(whole), BLOCK_COLUMNS)
+    def _pieces(self, whole: ir.Value, rounded: str | None = None) -> list[range]:
+        in_bytes = rounded == "e4m3" and self._tiling.values_in_bytes
+        end = round_up(width_of(whole), BLOCK_COLUMNS * (2 if in_bytes else 1))
         size = self._tiling.load_columns or end
         return [range(start, min(start + size, end)) for start in range(0, end, size)]
 
@@ -80,17 +82,23 @@ class Tiles(TileFrame):
         whole, first = unsliced(value)
         piece = wanted = shifted(columns, first)
         if self._shift is None:
-            piece = next(piece for piece in self._pieces(whole) if wanted.start in piece)
+            piece = next(piece for piece in self._pieces(whole, rounded) if wanted.start in piece)
         if wanted.stop > piece.stop:
             raise error_at(
                 whole.owner.operation,
                 f"columns {wanted.start} to {wanted.stop} of {array_of(whole)} are not within one load",
                 "help: make load_columns a multiple of a column tile's width",
             )
-        if (whole, piece) not in self._factors:
-            self._factors[whole, piece] = self._prepare(whole, piece, rounded)
+        if (whole, piece, rounded) not in self._factors:
+            self._factors[whole, piece, rounded] = self._prepare(whole, piece, rounded)
         with in_step(None):
-            return tile.columns(self._factors[whole, piece], shifted(wanted, -piece.start))
+            return tile.columns(self._factors[whole, piece, rounded], shifted(wanted, -piece.start))
+
+    def transposed(self, value: ir.Value, columns: range, rounded: str) -> Val:
+        """Return the transpose of a `factor` of bytes."""
+        source = self.factor(value, columns, rounded)
+        with value.owner.operation.location, in_step(f"widen.{array_of(value)}.{self._part}"):
+            return tile.TransposeBytes.emit(tile_type(source.shape[::-1], source.element), source)
 
     def vector(self, value: ir.Value) -> Val:
         """Return a value with no columns that is reduced from some."""
@@ -99,18 +107,22 @@ class Tiles(TileFrame):
 
     def _prepare(self, whole: ir.Value, piece: range, rounded: str) -> Val:
         operand, self._step = attn.Operand.defining(whole), f"widen.{array_of(whole)}.{self._part}"
-        if self._tiling.fp8_mma and not (operand and operand.stored == "e4m3"):
+        if rounded == "e4m3" and not (operand and operand.stored == "e4m3"):
             message = f"{array_of(whole)} is not plain e4m3"
             raise error_at(whole.owner.operation, message, "help: use fp8_mma=False")
         if operand:
             value = self._load(operand, piece)
+        elif exact := _exact_product(whole, rounded):
+            factors, codes = self._scales(exact[1], piece), self._load(exact[0], piece)
+            with whole.owner.operation.location, in_step(self._step):
+                return codes.to(scalar(rounded)) * factors.to(scalar(rounded))
         else:
             ops = producers([whole], stop=lambda value: width_of(value) == 1)
             for scales in (each for each in map(attn.Operand.match, ops) if each and each.block):
                 self.at(scales.value, piece)  # before the wait for the tile, so that the two delays overlap
             value = self._with_zeros(self.at(whole, piece), ops, piece)
         with whole.owner.operation.location, in_step(self._step):
-            return value.to(scalar("e4m3" if self._tiling.fp8_mma else rounded))
+            return value.to(scalar(rounded))
 
     def _with_zeros(self, value: Val, ops: list[ir.Operation], piece: range) -> Val:
         """Rows and columns past the end are loaded as zeros. They must be zeros still: 0 * NaN is NaN."""
@@ -142,17 +154,34 @@ class Tiles(TileFrame):
 
     def _load(self, operand: attn.Operand, columns: range) -> Val:
         if (operand.array, columns) not in self._loaded:
-            place, type_ = self._place, tile_type((self.rows, len(columns)), scalar(operand.stored))
-            where = place.batch, place.head, place.token, place.count, self._first_column(columns)
-            source = {"array": operand.array, "depth": width_of(operand.value), **self._options}
-            with operand.op.location, in_step(f"load.{operand.array}.{self._part}"):
-                self._loaded[operand.array, columns] = tile.Load.emit(type_, *where, *self._hints, **source)
+            element = scalar(operand.stored)
+            packing = max(1, 8 // element.width)
+            type_ = tile_type((self.rows, len(columns) // packing), integer(8) if packing > 1 else element)
+            value = self._copy(operand, type_, columns, packing)
+            with in_step(None):
+                unpacked = tile_type((self.rows, len(columns)), element)
+                value = tile.Unpack.emit(unpacked, value) if packing > 1 else value
+            self._loaded[operand.array, columns] = value
         return self._loaded[operand.array, columns]
+
+    def _copy(self, operand: attn.Operand, type_: ir.Type, columns: range, packing: int) -> Val:
+        """Load some columns, or all of a row of scales. Each element has `packing` columns."""
+        place, options = self._place, {"depth": ceil_div(width_of(operand.value), packing), **self._options}
+        if operand.block:
+            unit = INTERLEAVED_TOKENS if operand.interleaved else 1
+            count, column = place.count.ceil_div(unit) * unit, lift(0)
+            options |= {"by_words": True, "multicast": False}
+        else:
+            count, column = place.count, self._first_column(columns) // packing
+        with operand.op.location, in_step(f"load.{operand.array}.{self._part}"):
+            where = place.batch, place.head, place.token, count, column
+            return tile.Load.emit(type_, *where, *self._hints, array=operand.array, **options)
 
     def _operand(self, operand: attn.Operand, columns: range) -> Val:
         if operand.block:
-            with in_step(None):
-                return self._elements(operand, columns)
+            scales = self._scales(operand, columns)
+            with in_step(self._step):
+                return scales.to(f32())
 
         def widened(piece: range, own: range) -> Val:
             with in_step(None):
@@ -165,15 +194,58 @@ class Tiles(TileFrame):
         with in_step(self._step):
             return self._join(pieces, columns, f32())
 
-    def _elements(self, operand: attn.Operand, columns: range) -> Val:
+    def _copies_ahead(self, scales: attn.Operand) -> bool:
+        is_in_words = _scale_count(scales) * element_bytes(scalar(scales.stored)) % WORD_BYTES == 0
+        return is_in_words and f"load.{scales.array}" in self._tiling.named_steps
+
+    def _scales(self, operand: attn.Operand, columns: range) -> Val:
         """Rows past the end are zeros, as a load's are, whatever the array holds."""
-        place, first = self._place, self._first_column(columns)
-        outer, token = place.batch, tile.iota(self.rows, 1) + place.token
+        count, element, shape = _scale_count(operand), scalar(operand.stored), (self.rows, len(columns))
+        with in_step(None):
+            entry = (
+                tile.iota(1, len(columns), repeat=operand.block)
+                + self._first_column(columns) // operand.block
+            )
+            if not self._copies_ahead(operand):
+                return select(self.exists, self._looked_up(operand, entry), 0.0)
+            if (key := (operand.array, range(count))) not in self._loaded:
+                self._loaded[key] = self._copy(
+                    operand, tile_type((self.rows, count), element), key[1], operand.block
+                )
+            if self._shift is not None or columns.stop > width_of(operand.value):
+                entry = entry.min(count - 1)
+            place = list(where_scale_lies(operand, tile.iota(self.rows, 1), entry))
+        # Interleaved, the last tokens' scales lie among those of the tokens after them.
+        place += [self.exists] if operand.interleaved else []
+        with operand.op.location, in_step(self._step):
+            return tile.Pick.emit(
+                tile_type(shape, element), self._loaded[key], *(broadcast(x, shape) for x in place)
+            )
+
+    def _looked_up(self, operand: attn.Operand, entry: Val) -> Val:
+        outer, token = self._place.batch, tile.iota(self.rows, 1) + self._place.token
         if self._options.get("page_size"):
             outer, token = page_of(self._options["page_table"], self._options["page_size"], outer, token)
-        block = tile.iota(1, len(columns), repeat=operand.block) + first // operand.block
-        elements = tile.lookup(operand.array, operand.stored, f32(), [outer, token, place.head, block])
-        return select(self.exists, elements, 0.0)
+        token, entry = where_scale_lies(operand, token, entry)
+        return tile.lookup(operand.array, operand.stored, f32(), [outer, token, self._place.head, entry])
+
+
+def _scale_count(scales: attn.Operand) -> int:
+    return ceil_div(width_of(scales.value), scales.block)
+
+
+def where_scale_lies(scales: attn.Operand, token: Val, entry: Val) -> tuple[Val, Val]:
+    return interleaved(token, entry, _scale_count(scales)) if scales.interleaved else (token, entry)
+
+
+def _exact_product(value: ir.Value, rounded: str) -> tuple[attn.Operand, attn.Operand] | None:
+    """If `value` is e2m1 codes times e4m3 scales, return those: 16 bits hold every such product exactly."""
+    op = value.owner.operation
+    if op.name != "arith.mulf" or rounded not in ("f16", "bf16"):
+        return None
+    codes, scales = map(attn.Operand.defining, op.operands)
+    is_exact = codes and scales and (codes.stored, scales.stored) == ("e2m1", "e4m3") and scales.block
+    return (codes, scales) if codes and scales and is_exact else None
 
 
 def _keeps_zeros(ops: list[ir.Operation]) -> bool:

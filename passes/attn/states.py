@@ -22,6 +22,8 @@ from .merging import MAXIMUM, SUM
 from .online_softmax import OnlineSoftmax, Weighed
 from .work_item import Tiling
 
+E4M3_GAIN = 8
+
 
 class Visit(Protocol):
     """One part's work on one tile of the streamed axis."""
@@ -41,7 +43,7 @@ class Visit(Protocol):
     def in_resident_rows(self, value: Val) -> Val:
         """Return a tile with zeros past the resident axis's end."""
 
-    def values(self, mix: attn.Mix, columns: range) -> Val: ...
+    def values(self, mix: attn.Mix, columns: range, transposed: bool = False) -> Val: ...
 
     def online(self, softmax: Softmax) -> OnlineSoftmax: ...
 
@@ -91,16 +93,26 @@ class Softmax(State):
     def goes_straight_to_products(self) -> bool:
         return bool(self.members) and all(isinstance(x, Mix) and x.factor is None for x in self.members)
 
+    @property
+    def feeds_e4m3(self) -> bool:
+        return any(isinstance(x, Mix) and x.rounded == "e4m3" for x in self.members)
+
+    @property
+    def gain(self) -> int:
+        """e4m3 ends at 448, and has all its bits only from 2^-6. So its weights run to 2^8, not to 1."""
+        in_e4m3 = [isinstance(x, Mix) and x.rounded == "e4m3" for x in self.members]
+        return E4M3_GAIN if in_e4m3 and all(in_e4m3) else 0
+
     def guesses(self, tiling: Tiling) -> bool:
         """A guess keeps only the rounded weights."""
-        return tiling.guess_maximum and self.goes_straight_to_products
+        return tiling.guess_maximum and self.goes_straight_to_products and not self.feeds_e4m3
 
     def start(self, tiling: Tiling) -> list[Val]:
         return OnlineSoftmax.initial(tiling.resident_rows, tiling.row_sharers, self.guesses(tiling))
 
     def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
         first = self.members[0] if self.members else None
-        narrow_type = first.weights_type(visit.tiling) if isinstance(first, Mix) else None
+        narrow_type = scalar(first.rounded) if isinstance(first, Mix) else None
         with self.op.location, in_step(self.step("weights", visit.part)):
             scores = visit.masked(self.scores, self.keep, -math.inf)
             weighed = visit.online(self).weigh(scores, carried, narrow_type, self.step("sum", visit.part))
@@ -121,6 +133,10 @@ class Sum(State):
         if softmax:
             softmax.members.append(self)
 
+    @property
+    def gain(self) -> int:
+        return self.softmax.gain if self.softmax else 0
+
     def _terms(self, visit: Visit) -> Val:
         with self.op.location, in_step(self.step("weights", visit.part)):
             # Under a softmax too, as a weight of zero times NaN is NaN.
@@ -138,11 +154,7 @@ class Mix(Sum):
     def __init__(self, mix: attn.Mix, softmax: Softmax | None, factor: ir.Value | None) -> None:
         super().__init__(mix.op, softmax, factor)
         self.values, self.width = mix.values, shape_of(mix.mixed.type)[1]
-
-    def weights_type(self, tiling: Tiling) -> ir.Type:
-        if tiling.fp8_mma:
-            return scalar("f16" if tiling.mma == "wgmma" else "e4m3")  # wgmma cannot transpose 8-bit values
-        return scalar(attn.Mix(self.op).rounded)
+        self.rounded: str = mix.rounded
 
     def start(self, tiling: Tiling) -> list[Val]:
         return [
@@ -150,7 +162,7 @@ class Mix(Sum):
         ]
 
     def _narrowed(self, visit: Visit) -> Val:
-        key = self.op.operands[0], self.weights_type(visit.tiling)
+        key = self.op.operands[0], scalar(self.rounded)
         if key in visit.narrowed:
             return visit.narrowed[key]
         if self.softmax is None and self.factor is not None and key[1].width == 16:
@@ -170,6 +182,9 @@ class Mix(Sum):
         tiling, weights, sums = visit.tiling, self._narrowed(visit), []
         tiles = zip(tiling.column_ranges(self.width), carried, strict=True)
         for number, (columns, total) in enumerate(tiles, visit.part * tiling.column_tiles):
+            if self.rounded == "e4m3" and tiling.mma == "wgmma":
+                sums.append(self._in_two_levels(visit, weights, columns, total, number))
+                continue
             if self.softmax:  # in tensor memory a rescale is dear, so it is always worth a test
                 rarely = visit.online(self.softmax).is_lazy or tiling.mma == "tcgen05"
                 with self.op.location, in_step(self.step("rescale", number)):
@@ -179,6 +194,15 @@ class Mix(Sum):
             with self.op.location, in_step(self.step("accumulate", number)):
                 sums.append(tile.Dot.emit(total.type, weights, values, total, ctas=tiling.mma_ctas))
         return sums
+
+    def _in_two_levels(self, visit: Visit, weights: Val, columns: range, total: Val, number: int) -> Val:
+        """An FP8 wgmma keeps 14 bits, and would drop each term of a long sum. So it sums one tile."""
+        values = visit.values(attn.Mix(self.op), columns, transposed=True)  # nor can it transpose them itself
+        with self.op.location, in_step(self.step("accumulate", number)):
+            own = tile.Dot.emit(total.type, weights, values, transposed=True)
+        with self.op.location, in_step(self.step("flush", number)):
+            correction = visit.weighed[self.softmax].correction if self.softmax else 1.0
+            return tile.Flush.emit(total.type, total, broadcast(correction, (total.shape[0], 1)), own)
 
 
 class RowSum(Sum):

@@ -25,7 +25,7 @@ from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES
 from attnc.dialects.steps import MIXED
 from attnc.dialects.traversal import blocks_of, ops_in
-from attnc.dialects.types import element_bytes, i32, scalar, shape_of
+from attnc.dialects.types import element_bits, i32, scalar, shape_of
 from attnc.dialects.values import Val, advance, constant, select
 
 from ..analysis.splits import SplitPolicy
@@ -73,7 +73,7 @@ class _Tiler:
         self.parts = list(product(range(self.tiling.resident_tiles), range(self.tiling.streamed_tiles)))
         streamed = (each for each in program.operands if shape_of(each.value.type)[0] == program.streamed)
         sizes = {
-            x.array: width_of(x.value) * element_bytes(scalar(x.stored)) for x in streamed if not x.block
+            x.array: width_of(x.value) * element_bits(scalar(x.stored)) // 8 for x in streamed if not x.block
         }
         self.streamed_bytes = max(1, sum(sizes.values()) * self.tiling.repeats)
         self._check_tiling()
@@ -164,7 +164,7 @@ class _Tiler:
         tiles = Tiles(frame, tiling, place, number, exists, heads=min(tiling.packed_heads, rows))
         for term in (term for terms in program.products.values() for term in terms):
             side = program.sides(term)[0]
-            for columns in between(tiles.cuts(side), contracted_columns(tiling, term)):
+            for columns in between(tiles.cuts(side), contracted_columns(term)):
                 tiles.factor(side, columns, term.rounded)
         for value in program.reduced_before:
             frame.known[value, None] = tiles.vector(value)
@@ -238,7 +238,8 @@ class _Tiler:
     def _online(self, softmax: Softmax) -> OnlineSoftmax:
         tiling, schedule = self.tiling, self.kernel.schedule
         # Lazily rescaled weights are large, and a factor could take them past FP16's range.
-        is_bounded = all(member.factor is None for member in softmax.members)
+        # In e4m3, a row's largest weight must be a power of two, or it would be rounded by up to 6%.
+        is_bounded = all(member.factor is None for member in softmax.members) and not softmax.feeds_e4m3
         return OnlineSoftmax(
             self.frames[0].at(softmax.factor),
             schedule.get("rescale_threshold", 0.0) if is_bounded else 0.0,
@@ -246,6 +247,7 @@ class _Tiler:
             tiling.row_sharers,
             rows_span_warps=tiling.mma == "tcgen05" and tiling.row_sharers > 1,
             guesses=softmax.guesses(tiling),
+            gain=softmax.gain,
         )
 
     def _finish(self, carried: list[Carried]) -> None:

@@ -38,8 +38,8 @@ class Streamed:
     gathered: tuple[Val, Val] | None = None  # in place of `end`: which tokens exist, and whether one does not
 
 
-def contracted_columns(tiling: Tiling, contract: attn.Contract) -> int:
-    width, unit = width_of(contract.keys), MMA_DEPTH * (2 if tiling.fp8_mma else 1)
+def contracted_columns(contract: attn.Contract) -> int:
+    width, unit = width_of(contract.keys), MMA_DEPTH * (2 if contract.rounded == "e4m3" else 1)
     for whole, start in map(unsliced, (contract.queries, contract.keys)):
         if start % unit or (width % unit and start + width != width_of(whole)):
             raise error_at(
@@ -101,9 +101,11 @@ class Visit(Frame):
     def in_resident_rows(self, value: Val) -> Val:
         return select(self._resident.exists, value, 0)
 
-    def values(self, mix: attn.Mix, columns: range) -> Val:
+    def values(self, mix: attn.Mix, columns: range, transposed: bool = False) -> Val:
         tiles, own = self._streamed.mixed(columns)
-        return tiles.factor(mix.values, own, mix.rounded)
+        return (tiles.transposed if transposed else tiles.factor)(
+            mix.values, own, mix.values_rounded or mix.rounded
+        )
 
     def _is_reduced_vector(self, value: ir.Value) -> bool:
         return value in self.program.data and self.program.resident not in shape_of(value.type)
@@ -133,14 +135,14 @@ class Visit(Frame):
             return tile.Transpose.emit(tile_type(vector.shape[::-1], vector.element), vector)
 
     def _add_up(self, terms: list[attn.Contract], step: str) -> Val:
-        if self.tiling.fp8_mma and self.tiling.mma == "wgmma":
+        if terms[0].rounded == "e4m3" and self.tiling.mma == "wgmma":
             # These MMAs keep about 14 bits of a sum, so a large term blurs every column that comes after it.
             terms = sorted(terms, key=lambda term: -width_of(term.keys))
         total, type_, tiles = None, tile_type(self._shape, f32()), (self._resident, self._streamed.contracted)
         for term in terms:
             sides = list(zip(tiles, self.program.sides(term)))
             cuts = {cut for own, side in sides for cut in own.cuts(side)}
-            for columns in between(cuts, contracted_columns(self.tiling, term)):
+            for columns in between(cuts, contracted_columns(term)):
                 factors = [own.factor(side, columns, term.rounded) for own, side in sides]
                 with term.op.location, in_step(step):
                     total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=self.tiling.mma_ctas)

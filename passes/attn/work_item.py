@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from attnc.dialects import tile
+from attnc.dialects import attn, tile
 from attnc.dialects.axes import EXTENTS
 from attnc.dialects.creation import in_step
 from attnc.dialects.layout import TMEM_LANES, ceil_div, round_up
@@ -35,8 +35,9 @@ class Tiling:
     ctas: int
     load_columns: int | None
     mma: str
-    fp8_mma: bool
+    values_in_bytes: bool  # an MMA reads 8-bit values as they are loaded
     guess_maximum: bool
+    named_steps: frozenset[str]
     group: int  # resident heads for each streamed one
     repeats: int  # streamed heads for each resident one. They take turns in the loop
     kv_heads: int
@@ -54,7 +55,12 @@ class Tiling:
             **{field: schedule.get(field, 1) for field in ("column_tiles", "packed_heads", "ctas")},
             load_columns=schedule.get("load_columns"),
             mma=kernel.mma,
-            **{field: schedule.get(field, False) for field in ("fp8_mma", "guess_maximum")},
+            values_in_bytes=any(
+                mix.values_rounded == "e4m3" or (mix.rounded == "e4m3" and kernel.mma == "tcgen05")
+                for mix in kernel.find(attn.Mix)
+            ),
+            guess_maximum=schedule.get("guess_maximum", False),
+            named_steps=frozenset(step for role in schedule.get("roles", []) for step in role["steps"]),
             group=ceil_div(resident.heads, streamed.heads),
             repeats=ceil_div(streamed.heads, resident.heads),
             kv_heads=kernel.axis("key").heads,
@@ -88,7 +94,7 @@ class Tiling:
     def column_ranges(self, columns: int) -> list[range]:
         """Pad to what the MMA and 16-byte stores need, and cut into at most the column tiles."""
         unit = BLOCK_COLUMNS if self.column_tiles > 1 or self.mma == "tcgen05" else BLOCK_COLUMNS // 2
-        unit *= self.mma_ctas * (2 if self.fp8_mma else 1)
+        unit *= self.mma_ctas * (2 if self.values_in_bytes else 1)
         end = round_up(columns, unit)
         width = round_up(end, unit * self.column_tiles) // self.column_tiles
         return [range(start, min(start + width, end)) for start in range(0, end, width)]

@@ -18,7 +18,7 @@ from attnc.dialects.attributes import get_attribute
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
 from attnc.dialects.traversal import blocks_of, definer, last_in, walk
-from attnc.dialects.types import Slot, element_of, is_tile, shape_of, tile_type
+from attnc.dialects.types import Slot, element_bits, element_of, is_tile, shape_of, tile_type
 
 from ..registry import Kernel, register_pass
 from ..rewrite import TERMINATORS
@@ -65,7 +65,7 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
             (mma.value, layout.swapped_fragments if get_attribute(op, "swapped") else layout.mma_fragments)
         ]
     if gather := pipe.Gather.match(op):
-        return [(gather.valid, layout.blocked)]
+        return [(gather.valid, layout.row_per_thread if Slot.of(gather.slot.type).plain else layout.blocked)]
     access = pipe.Read.match(op) or pipe.Write.match(op)
     if access is None or access.space != "tmem":
         return []
@@ -100,6 +100,9 @@ def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement])
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
     if has_rows and has_columns:
         by_shape = layout.blocked if all(map(_is_in_whole_blocks, family)) else layout.mma_fragments
+        packed_rows = {shape_of(value.type)[0] for value in family if element_bits(value.type) == 4}
+        if by_shape is layout.blocked and any(rows % (16 * role.warps) == 0 for rows in packed_rows):
+            by_shape = layout.widely_blocked
     elif has_columns and not all(by_shape(x, role.warps).covers(x) for x in map(_shape, family)):
         by_shape = layout.mma_fragments
     arrange = anchored.pop() if anchored else by_shape

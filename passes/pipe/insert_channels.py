@@ -2,7 +2,8 @@
 
 Ensures: no pipe.send or pipe.receive is left. A load, or an MMA whose results go to tensor memory, fills
          its slot directly. MMAs read slots in place. A slot is released after its last reader.
-Rejects: a load that is read in the role that issues it, and a vector that is transposed in its own.
+Rejects: a load that is read in the role that issues it, and a vector or bytes that are transposed in the role
+         that makes or uses them.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from mlir import ir
 from attnc.dialects import pipe, tile
 from attnc.dialects.creation import after, before, step_of
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.steps import best_match
+from attnc.dialects.steps import best_match, covers
 from attnc.dialects.traversal import ancestor_in, users
-from attnc.dialects.types import Slot, element_of, is_tile, shape_of
+from attnc.dialects.types import Slot, element_bits, element_of, is_slot, is_tile, shape_of
 from attnc.dialects.values import constant
 
 from ..registry import Kernel, channels_of, find, register_pass
@@ -25,13 +26,14 @@ from ..rewrite import erase_dead_code, own_attributes, replace
 # Scalars and row vectors cost almost nothing to buffer, and their sender should not have to wait.
 DEFAULT_SCALAR_DEPTH = 4
 DEFAULT_VECTOR_DEPTH = 2
-_MMAS = (tile.Dot.op_name, pipe.DotInto.op_name)
+_READ_IN_PLACE = (tile.Dot.op_name, pipe.DotInto.op_name, tile.Pick.op_name, tile.TransposeBytes.op_name)
 
 
 @register_pass("insert-channels")
 def insert_channels(kernel: Kernel) -> None:
     for function in kernel.functions:
         sends = find(function, pipe.Send)
+        _check_transposed_operands(function)
         slots = {send.link: _declare(kernel, function, send) for send in sends}
         for receive in find(function, pipe.Receive):
             _consume(receive, *slots[receive.link])
@@ -43,11 +45,25 @@ def insert_channels(kernel: Kernel) -> None:
             raise error_at(
                 transpose.op, f"{step} must hand its vector to another role", "help: give it its own"
             )
+        for flip in find(function, tile.TransposeBytes):
+            raise error_at(
+                flip.op,
+                f"{step_of(flip.op)} transposes a tile between two other roles",
+                "help: give it its own",
+            )
         loads: list[tile.Load | tile.Gather] = [*find(function, tile.Load), *find(function, tile.Gather)]
         for load in loads:
             raise error_at(
                 load.op, f"{load.array} is loaded and used in one role", "help: give loads their own"
             )
+
+
+def _check_transposed_operands(function: ir.Operation) -> None:
+    for dot in find(function, tile.Dot):
+        is_mix = covers("accumulate", step_of(dot.op) or "") and element_bits(dot.a.type) == 8
+        if is_mix and dot.transposed and pipe.Receive.defining(dot.a):
+            problem = f"{step_of(dot.op)} needs its e4m3 weights in registers"
+            raise error_at(dot.op, problem, "help: give it and narrow to one role")
 
 
 def _ring(kernel: Kernel, link: str) -> dict[str, Any]:
@@ -61,9 +77,15 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
     shape = shape_of(first.type) if is_tile(first.type) else (1, len(send.values))
     is_product = tile.Dot.defining(first) and kernel.mma == "tcgen05"
     space = "tmem" if is_product else ring.get("space", "smem")
+    is_plain = bool((load := tile.Load.defining(first) or tile.Gather.defining(first)) and load.by_words)
+    is_small = is_plain or 1 in shape
     default_depth = (
-        DEFAULT_SCALAR_DEPTH if not is_tile(first.type) else DEFAULT_VECTOR_DEPTH if 1 in shape else 1
+        DEFAULT_SCALAR_DEPTH if not is_tile(first.type) else DEFAULT_VECTOR_DEPTH if is_small else 1
     )
+    if is_plain and ring.get("shared"):
+        raise error_at(
+            send.op, f"{send.link} is copied by words, and cannot share a ring", "help: give it its own"
+        )
     name = "+".join(ring["steps"]) if ring.get("shared") else send.link
     if space == "tmem" and kernel.mma != "tcgen05":
         raise error_at(
@@ -72,12 +94,14 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
     if name not in channels_of(function):
         with ir.InsertionPoint(find(function, pipe.Role)[0].op), send.op.location:
             pipe.Channel.build(name=name, space=space, depth=ring.get("depth", default_depth))
-    return Slot(name, space).holding(shape, element_of(first.type)), send.link if ring.get("shared") else None
+    slot_type = Slot(name, space, plain=is_plain).holding(shape, element_of(first.type))
+    return slot_type, send.link if ring.get("shared") else None
 
 
 def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
     value = send.values[0]
-    with before(send.op):
+    transpose = tile.TransposeBytes.defining(value)
+    with before(transpose.op if transpose else send.op):  # before its source is released
         slot = pipe.Acquire.emit(slot_type, item=item)
         if load := tile.Load.defining(value):
             options = {name: getattr(load, name) for name in own_attributes(load.op)}
@@ -87,6 +111,8 @@ def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
             pipe.Gather.build(slot, constant(gather.start), *gather.op.operands, **source)
         elif tile.Dot.defining(value) and Slot.of(slot_type).space == "tmem":
             _multiply_into(value, slot.ssa)
+        elif transpose and is_slot(transpose.source.type):
+            pipe.CopyTransposed.build(slot, transpose.source)
         else:
             pipe.Write.build(slot, *send.values)
         pipe.Commit.build(slot)
@@ -137,13 +163,13 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
                 view = tile.Slice.emit(type_, slot, start=piece.start)
             readers += _read_in_place(piece.value, view.ssa)
             user.erase()
-        elif transpose := tile.Transpose.match(user):
+        elif other := tile.Transpose.match(user) or tile.Unpack.match(user):
             with before(user):
-                type_ = Slot.of(slot.type).holding(shape_of(transpose.value.type), element_of(slot.type))
-                view = tile.Transpose.emit(type_, slot)
-            readers += _read_in_place(transpose.value, view.ssa)
+                type_ = Slot.of(slot.type).holding(shape_of(other.value.type), element_of(other.value.type))
+                view = type(other).emit(type_, slot)
+            readers += _read_in_place(other.value, view.ssa)
             user.erase()
-        elif user.name in _MMAS and value not in list(user.operands)[2:]:
+        elif user.name in _READ_IN_PLACE and value not in list(user.operands)[2:]:
             user.replace_uses_of_with(value, slot)
             readers.append(user)
     if users(value):

@@ -1,4 +1,4 @@
-"""Fill slots by cp.async, where the schedule or the target has no TMA.
+"""Fill slots by cp.async, where the schedule or the target has no TMA, or the rows are too short for it.
 
 Ensures: each pipe.fill is a pipe.gather, with the array indices of every row worked out. A row past the
          count, or on a page outside the pool, is not read.
@@ -18,8 +18,8 @@ from ..registry import Kernel, register_pass
 
 @register_pass("insert-cp-async")
 def insert_cp_async(kernel: Kernel) -> None:
-    if kernel.copies == "cp_async":
-        for fill in kernel.find(pipe.Fill):
+    for fill in kernel.find(pipe.Fill):
+        if kernel.copies == "cp_async" or fill.by_words:
             _lower(fill)
 
 

@@ -83,7 +83,7 @@ class _RoleLowering:
         self.role, self.channels = role, channels_of(function)
         self.ctas = get_attribute(function, "cluster", 1)
         self.multiplied_here = channels_used_by(role.op, pipe.Tcgen05Mma)
-        self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write)
+        self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write, pipe.CopyTransposed)
         self.gathered_here = channels_used_by(role.op, pipe.Gather)
         self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
         self.in_async_proxy = channels_used_by(function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad)

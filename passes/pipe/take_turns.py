@@ -3,7 +3,8 @@
 Left alone, warpgroups fall into step: all wait for the tensor cores, then all leave them idle. In turn,
 one's softmax runs under the others' MMAs.
 
-Ensures: each run of wgmmas with no wait between them stands between a take and a pass of the turn.
+Ensures: each run of wgmmas with no wait between them stands between a take and a pass of the turn. A flush
+         is too short to give the turn away for.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ from __future__ import annotations
 from mlir import ir
 
 from attnc.dialects import pipe
-from attnc.dialects.creation import after, before
+from attnc.dialects.creation import after, before, step_of
 from attnc.dialects.layout import WARPGROUP_WARPS
+from attnc.dialects.steps import covers
 from attnc.dialects.traversal import last_in, ops_in
 
 from ..registry import Kernel, find, register_pass
@@ -46,6 +48,6 @@ def _runs(block: ir.Block) -> list[list[ir.Operation]]:
     for op in ops_in(block):
         if pipe.Wgmma.match(op):
             runs[-1].append(op)
-        elif pipe.WgmmaWait.match(op):
+        elif pipe.WgmmaWait.match(op) and not covers("flush", step_of(op) or ""):
             runs.append([])
     return [run for run in runs if run]

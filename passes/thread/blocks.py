@@ -9,14 +9,14 @@ from mlir import ir
 from attnc.dialects.creation import create, inside, step_of
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.traversal import ancestor_in, ops_in, users
-from attnc.dialects.types import element_bytes, i32, is_slot, is_tile
+from attnc.dialects.types import element_bits, i32, is_float, is_slot, is_tile
 from attnc.dialects.warp import reconverge
 
 from ..rewrite import is_elementwise, own_attributes
-from . import global_memory, mma, reductions, scatter, slots, synchronization, warp_mma  # noqa: F401 (they register rules)
+from . import global_memory, mma, reductions, scatter, slot_copies, slots, synchronization, warp_mma  # noqa: F401 (they register rules)
 from .elementwise import lower_elementwise
 from .long_expressions import find_long_expressions, lower_long_expression
-from .thread import RULES, Fragment, Thread, from_words, never_unrolled, register_type
+from .thread import RULES, Fragment, Thread, never_unrolled, register_type
 
 
 def lower_block(thread: Thread, block: ir.Block) -> None:
@@ -73,14 +73,18 @@ def _copy(thread: Thread, op: ir.Operation) -> None:
 
 
 def _travels_in_words(type_: ir.Type) -> bool:
-    return element_bytes(type_) == 2
+    return element_bits(type_) in (8, 16) and is_float(type_)
 
 
 def _flat_types(type_: ir.Type) -> list[ir.Type]:
     if not is_tile(type_):
         return [i32() if is_slot(type_) else type_]
     count = len(Fragment(type_, int).places)
-    return [i32()] * (count // 2) if _travels_in_words(type_) else [register_type(type_)] * count
+    return (
+        [i32()] * (count * element_bits(type_) // 32)
+        if _travels_in_words(type_)
+        else [register_type(type_)] * count
+    )
 
 
 def _types(values: Sequence[ir.Value]) -> list[ir.Type]:
@@ -92,7 +96,7 @@ def _flatten(thread: Thread, value: ir.Value) -> list[ir.Value]:
         return [thread.values[value]]
     fragment = thread.tile(value)
     return (
-        thread.words(fragment, range(len(fragment.places)))
+        thread.words(fragment, fragment.packing_order)
         if _travels_in_words(value.type)
         else thread.scalars(fragment)
     )
@@ -104,6 +108,4 @@ def _bind(thread: Thread, values: Sequence[ir.Value], parts: Iterator[ir.Value])
         if not is_tile(value.type):
             thread.values[value] = own[0]
         else:
-            thread.define(
-                value, from_words(own, register_type(value.type)) if _travels_in_words(value.type) else own
-            )
+            (thread.define_packed if _travels_in_words(value.type) else thread.define)(value, own)

@@ -7,24 +7,25 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from attnc.dialects import tile, warp
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import if_else
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES
-from attnc.dialects.types import element_of, i32, integer, is_slot, is_tile, scalar, shape_of
-from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise
+from attnc.dialects.types import element_bits, element_of, i32, integer, is_slot, is_tile, shape_of
+from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise, fma
 
 from ..rewrite import own_attributes
 from . import functions
-from .inline_ptx import both
-from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type, reinterpret
+from .inline_ptx import both, pin
+from .narrow_floats import narrow_to_e4m3, widen
+from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
 
 _PACKED = ("arith.addf", "arith.subf", "arith.mulf", "math.fma")
 # For each ordering: whether its right operand is the lower one, and whether it holds on equality.
 _ORDERS = {INTEGER_PREDICATES[name]: (name[0] == "g", name[1] == "e") for name in ("lt", "le", "gt", "ge")}
+_CONVERSIONS = ("arith.truncf", "arith.extf")
 FAR = 1 << 30  # more than any distance within a tile, with room to add some
 _CONTRACTED = ("arith.addf", "arith.subf", "arith.mulf")
 
@@ -47,10 +48,10 @@ class Function:
                 return (Val(operands[0]) * functions.reciprocal(Val(operands[1]))).ssa
             if self.name in functions.FUNCTIONS:
                 return functions.FUNCTIONS[self.name](*map(Val, operands)).ssa
-            if self.name == "arith.extf" and self.source == scalar("e4m3"):
-                return widen_e4m3(self.thread, operands[0]).to(self.element).ssa
+            if self.name == "arith.extf" and element_bits(self.source) <= 8:
+                return widen(self.thread, operands[0], self.source, self.element).ssa
             if self.name == "arith.truncf" and self.element == integer(8):
-                return _narrow_to_e4m3(*(self.thread.scalar(Half(operands[0], lane)) for lane in (0, 1)))
+                return narrow_to_e4m3(*(self.thread.scalar(Half(operands[0], lane)) for lane in (0, 1)))
             return elementwise(self.name, operands, self.element, self.attributes).ssa
 
     def on_elements(self, elements: Sequence[Element]) -> Element:
@@ -61,6 +62,8 @@ class Function:
             folded = self._on_positions([e if isinstance(e, Shifted) else Shifted(e, 0) for e in elements])
             if folded is not None:
                 return folded
+        if self.name in _CONVERSIONS and 8 in (element_bits(self.source), self.element.width):
+            return Half(self.on_pairs(elements, elements), 0)  # bytes convert only in pairs
         return self.thread.once(
             (self, *elements), lambda: self.on_values([*map(self.thread.scalar, elements)])
         )
@@ -106,25 +109,6 @@ def _tighter(limit: ir.Value, other: ir.Value, shift: int) -> ir.Value:
     return Val(limit).min(Val(other) + shift).ssa
 
 
-def _narrow_to_e4m3(low: ir.Value, high: ir.Value) -> ir.Value:
-    rounding = {"rnd": nvvm.FPRoundingMode.RN, "sat": nvvm.SaturationMode.SATFINITE}
-    return nvvm.convert_f32x2_to_f8x2(
-        ir.VectorType.get([2], integer(8)), high, low, scalar("e4m3"), **rounding
-    )
-
-
-def widen_e4m3(thread: Thread, pair: ir.Value) -> Val:
-    halves = ir.VectorType.get([2], scalar("f16"))
-    if thread.cta.has("cvt.e4m3x2"):
-        return Val(nvvm.convert_f8x2_to_f16x2(halves, pair, scalar("e4m3")))
-    # Moved into the fields of an FP16, the bits are 2^8 too small. All ones carry into the exponent: NaN.
-    both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
-    spread = (both | both << 8) & 0x00FF00FF
-    magnitude = spread & 0x007F007F
-    bits = (spread ^ magnitude) << 8 | (magnitude | (magnitude + 0x00010001) & 0x00800080) << 7
-    return Val(reinterpret(bits.ssa, halves)) * join([constant(256.0, scalar("f16"))] * 2)
-
-
 def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
     if op.name == "arith.constant":
         thread.values[op.result] = constant(constant_of(op.result), op.result.type).ssa
@@ -137,8 +121,9 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
         thread.values[op.result] = function.on_values([thread.values[value] for value in op.operands])
         return
     operands = [thread.tile(value) for value in op.operands]
-    converts = op.name in ("arith.truncf", "arith.extf")
-    in_pairs = operands[0].run % 2 == 0 and (converts or (thread.cta.has("f32x2") and op.name in _PACKED))
+    converts = op.name in _CONVERSIONS
+    has_packed_form = op.name in _PACKED and (thread.cta.has("f32x2") or element_bits(op.result.type) == 16)
+    in_pairs = operands[0].run % 2 == 0 and (converts or has_packed_form)
 
     def compute(register: int) -> Element:
         if not in_pairs:
@@ -185,6 +170,11 @@ def spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], 
 @lowers(tile.Transpose)
 def _transpose(thread: Thread, transpose: tile.Transpose) -> None:
     thread.values[transpose.value] = thread.values[transpose.source]
+
+
+@lowers(tile.Unpack)
+def _unpack(thread: Thread, unpack: tile.Unpack) -> None:
+    thread.values[unpack.value] = thread.values[unpack.source]
 
 
 @lowers(tile.Slice)
@@ -262,3 +252,14 @@ def _rescale(thread: Thread, rescale: tile.Rescale) -> None:
     else:
         products = multiply()
     thread.define(rescale.value, [product.ssa for product in products])
+
+
+@lowers(tile.Flush)
+def _flush(thread: Thread, flush: tile.Flush) -> None:
+    total, part = thread.tile(flush.total), thread.tile(flush.part)
+    factor_of = spread(thread, thread.tile(flush.factor), total)
+    pairs = enumerate(zip(thread.scalars(total), thread.scalars(part), strict=True))
+    sums = [
+        fma(Val(old), Val(thread.scalar(factor_of(register))), Val(new)).ssa for register, (old, new) in pairs
+    ]
+    thread.define(flush.value, pin(sums))

@@ -14,7 +14,7 @@ from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
 from attnc.dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
 from attnc.dialects.values import Val, constant, elementwise, lift, select
 
-from .elementwise import widen_e4m3
+from .narrow_floats import widen_e4m3
 from .parameters import offset_pointer
 from .slots import shared_pointer, store_matrices
 from .thread import Element, Fragment, Half, Shifted, Thread, join, lowers, register_type, words_of
@@ -159,7 +159,11 @@ def _follows_columns(thread: Thread, indices: list[Fragment]) -> bool:
 
 @lowers(tile.Store)
 def _store(thread: Thread, store: tile.Store) -> None:
-    value, valid, element = thread.tile(store.value), thread.tile(store.valid), element_of(store.value.type)
+    value, valid, element = (
+        thread.tile(store.value),
+        thread.tile(store.valid),
+        register_type(store.value.type),
+    )
     indices, has_columns = [thread.tile(index) for index in store.indices], value.shape[1] > 1
     for register, (row, _) in enumerate(valid.places):
         place = [Val(thread.scalar(thread.element(index, register))) for index in indices]
@@ -175,7 +179,7 @@ def _store(thread: Thread, store: tile.Store) -> None:
 
 
 def _store_row(thread: Thread, store: tile.Store, row: int, address: ir.Value, wanted: Val) -> None:
-    value, element = thread.tile(store.value), element_of(store.value.type)
+    value, element = thread.tile(store.value), register_type(store.value.type)
     registers = [register for register, place in enumerate(value.places) if place[0] == row]
     first_column, width = thread.origin(value.layout)[1], element_bytes(element)
     piece = min(value.run, VECTOR_BYTES // width)

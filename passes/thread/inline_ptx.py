@@ -50,18 +50,21 @@ def wgmma_from_registers(
     element: ir.Type,
     *,
     b_is_k_major: bool,
+    adds: bool = True,
 ) -> list[ir.Value]:
     """Each step has four words of A and a descriptor of B. NVVM's op takes A only from shared memory."""
     rows, columns, depth = shape
-    name = f"wgmma.mma_async.sync.aligned.m{rows}n{columns}k{depth}.f32.{element}.{element}"
+    kind = "e4m3" if element.width == 8 else element
+    name = f"wgmma.mma_async.sync.aligned.m{rows}n{columns}k{depth}.f32.{kind}.{kind}"
 
     def operands(first: int, count: int) -> str:
         return ", ".join(f"${number}" for number in range(first, first + count))
 
-    count, transposes = len(accumulators), int(not b_is_k_major)
+    count, transposes = len(accumulators), "" if element.width == 8 else f", {int(not b_is_k_major)}"
     lines = [
-        f"{name} {{{operands(0, count)}}}, {{{operands(at, 4)}}}, ${at + 4}, 1, 1, 1, {transposes};"
-        for at in range(2 * count, 2 * count + 5 * len(steps), 5)
+        f"{name} {{{operands(0, count)}}}, {{{operands(at, 4)}}}, ${at + 4}, "
+        f"{int(adds or number > 0)}, 1, 1{transposes};"
+        for number, at in enumerate(range(2 * count, 2 * count + 5 * len(steps), 5))
     ]
     return _in_place("\n\t".join(lines), accumulators, [value for a, b in steps for value in (*a, b)])
 

@@ -14,7 +14,7 @@ from attnc.dialects.types import Slot, element_bytes, element_of, f32, integer, 
 from attnc.dialects.values import Val, constant
 
 from . import inline_ptx
-from .elementwise import widen_e4m3
+from .narrow_floats import permute, widen_e4m3
 from .slots import SharedAddresses, memory_layout, slot_offset, tensor_pointer
 from .synchronization import cta_group, elect
 from .thread import Fragment, Thread, join, lowers, reinterpret
@@ -85,7 +85,7 @@ def _swapped_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
 
 def _widen_columns(thread: Thread, word: ir.Value) -> list[ir.Value]:
     """A transposed word has two rows of two e4m3 columns. Return a word of FP16 for each column."""
-    by_column = Val(nvvm.prmt(word.type, word, constant(0x3120).ssa, nvvm.PermuteMode.DEFAULT, hi=word))
+    by_column = permute(Val(word), Val(word), 0x3120)
     pairs = (
         reinterpret(x.to(integer(16)).ssa, ir.VectorType.get([2], integer(8)))
         for x in (by_column, by_column >> 16)
@@ -100,14 +100,15 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
     in_registers = is_tile(mma.a.type)
 
     # wgmma.fence must follow every ordinary write to the registers that the group uses.
-    sums = [llvm.mlir_undef(f32()) if not in_registers else constant(0.0).ssa] * len(result.places)
+    sums = [llvm.mlir_undef(f32())] * len(result.places)
     if mma.accumulator is not None:
-        sums = thread.scalars(thread.tile(mma.accumulator))
-    if mma.accumulator is not None or in_registers:
-        sums = inline_ptx.pin(sums)
+        sums = inline_ptx.pin(thread.scalars(thread.tile(mma.accumulator)))
     if in_registers:
         fragment = thread.tile(mma.a)
-        words = inline_ptx.pin(thread.words(fragment, range(len(fragment.places))))
+        # Once for all the products that share it: pinning what one of them still reads would make a copy.
+        words = thread.once(
+            (fragment, "pinned"), lambda: inline_ptx.pin(thread.words(fragment, fragment.packing_order))
+        )
     else:
         a = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, True, thread.warp // WARPGROUP_WARPS * rows)
     nvvm.wgmma_fence_aligned()
@@ -116,11 +117,11 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
         first = result.register_at[row, column]
         own = slice(first, first + columns // 2)
         if in_registers:
-            starts = {k: fragment.register_at[row, k] // 2 for k in range(0, inner, depth)}
+            starts = {k: fragment.register_at[row, k] * 8 // depth for k in range(0, inner, depth)}
             steps = [(words[start : start + 4], b.at(column, k)) for k, start in starts.items()]
             element = element_of(mma.a.type)
             sums[own] = inline_ptx.wgmma_from_registers(
-                sums[own], steps, mma.shape, element, b_is_k_major=b.k_major
+                sums[own], steps, mma.shape, element, b_is_k_major=b.k_major, adds=mma.accumulator is not None
             )
         else:
             descriptors = [(a.at(row, k), b.at(column, k)) for k in range(0, inner, depth)]

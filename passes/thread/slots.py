@@ -18,12 +18,13 @@ from attnc.dialects.layout import (
     WARP_LANES,
     WORD_BYTES,
     MemoryLayout,
+    in_packed_memory,
     in_shared_memory,
     in_tensor_memory,
     mma_fragments,
 )
 from attnc.dialects.traversal import definer, users
-from attnc.dialects.types import Slot, element_bytes, i32, integer, is_tile, shape_of
+from attnc.dialects.types import Slot, element_bits, element_bytes, i32, integer, is_tile, shape_of
 from attnc.dialects.values import Val, constant, constant_of, lift, select
 
 from ..pipe.allocate_smem import BARRIER_BYTES
@@ -39,11 +40,11 @@ def memory_layout(slot: ir.Value) -> MemoryLayout:
     """A slice of a slot has the slot's rows, so its blocks are where the slot's are."""
     width, place = element_bytes(slot.type), Slot.of(slot.type)
     rows, columns = shape_of(slot.type)
-    return (
-        in_tensor_memory(width)
-        if place.space == "tmem"
-        else in_shared_memory((rows, place.column + columns), width)
-    )
+    if place.space == "tmem":
+        return in_tensor_memory(width)
+    if element_bits(slot.type) < 8:
+        return in_packed_memory((rows, place.column + columns), element_bits(slot.type))
+    return in_shared_memory((rows, place.column + columns), width, place.plain)
 
 
 def slot_offset(thread: Thread, slot: ir.Value) -> Val:
@@ -150,9 +151,8 @@ def _tensor_address(thread: Thread, slot: ir.Value, column: int) -> ir.Value:
 
 
 def _registers_per_copy(slot: ir.Value, fragment: Fragment, streamed: bool) -> int:
-    width = element_bytes(fragment.type)
     if Slot.of(slot.type).space == "smem":
-        return min(fragment.run, VECTOR_BYTES // width)
+        return min(fragment.run, 8 * VECTOR_BYTES // element_bits(fragment.type))
     count = len(fragment.places)
     return min(count & -count, TMEM_STREAMED_COLUMNS if streamed else TMEM_COPY_COLUMNS)
 
@@ -174,10 +174,8 @@ def _read(thread: Thread, read: pipe.Read) -> None:
         return
     fragment, element = Fragment(first.type, int), register_type(first.type)
     piece = _registers_per_copy(slot, fragment, read.streamed)
-    words, starts = (
-        _word_vector(max(1, piece * element_bytes(element) // WORD_BYTES)),
-        range(0, len(fragment.places), piece),
-    )
+    piece_bytes, starts = piece * element_bits(element) // 8, range(0, len(fragment.places), piece)
+    words = _word_vector(max(1, piece_bytes // WORD_BYTES))
 
     def from_tensor_memory(registers: range) -> list[Element]:
         shape = nvvm.Tcgen05LdStShape.SHAPE_32X32B
@@ -194,13 +192,17 @@ def _read(thread: Thread, read: pipe.Read) -> None:
             register - start
         ]
 
-    if read.space == "smem" and piece * element_bytes(element) < WORD_BYTES:
+    if read.space == "smem" and element_bits(element) == 4 and piece == 2:
+        address = _shared_addresses(thread, slot, fragment)
+        loaded = [Val(llvm.load(integer(8), address(at))).to(i32(), unsigned=True).ssa for at in starts]
+        thread.define(first, [each for byte in loaded for each in from_words([byte], element)[:piece]])
+    elif read.space == "smem" and piece_bytes < WORD_BYTES:
         address, pair = _shared_addresses(thread, slot, fragment), ir.VectorType.get([piece], element)
         pairs = [llvm.load(pair, address(at), alignment=piece) for at in starts]
         thread.define(first, [Half(each, lane) for each in pairs for lane in range(piece)])
     elif read.space == "smem":
         address = _shared_addresses(thread, slot, fragment)
-        loaded = [llvm.load(words, address(at), alignment=piece * element_bytes(element)) for at in starts]
+        loaded = [llvm.load(words, address(at), alignment=piece_bytes) for at in starts]
         thread.define(first, from_words([word for vector in loaded for word in words_of(vector)], element))
     elif read.finds_maximum:
         pieces = [load_with_maximum(_tensor_address(thread, slot, at), piece) for at in starts]

@@ -15,7 +15,7 @@ from attnc.dialects import pipe
 from attnc.dialects.creation import unwrap
 from attnc.dialects.declare import Op
 from attnc.dialects.layout import Digit, Layout, Shape, coordinates
-from attnc.dialects.types import element_of, integer, layout_of, shape_of
+from attnc.dialects.types import element_bits, element_of, integer, layout_of, shape_of
 from attnc.dialects.values import Val, constant, lift
 
 from ..registry import Settings
@@ -26,10 +26,18 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Nibbles:
+    """The two 4-bit values in one byte of a word. Only a conversion takes them, a whole word at a time."""
+
+    word: ir.Value
+    byte: int
+
+
+@dataclass(frozen=True)
 class Half:
     """One lane of a two-element vector, not extracted until something needs it alone."""
 
-    pair: ir.Value
+    pair: ir.Value | Nibbles
     lane: int
 
 
@@ -95,6 +103,14 @@ class Fragment:
         """How many consecutive registers hold adjacent columns."""
         first = self.layout.registers[0] if self.layout.registers else Digit(1, 0, 1)
         return first.size if first.columns == 1 else 1
+
+    @cached_property
+    def packing_order(self) -> list[int]:
+        """The registers, as an MMA takes them in words. Of an accumulator's bytes, a word has one row's."""
+        registers = range(len(self.places))
+        if element_bits(self.type) != 8 or self.run != 2:
+            return list(registers)
+        return [first + offset for first in registers[::8] for offset in (0, 1, 4, 5, 2, 3, 6, 7)]
 
 
 @dataclass
@@ -197,20 +213,30 @@ class Thread:
         return self.once(("pair", first, second), lambda: join([self.scalar(first), self.scalar(second)]).ssa)
 
     def words(self, fragment: Fragment, registers: Sequence[int]) -> list[ir.Value]:
-        """Pack registers into i32s."""
+        """Pack registers into i32s. Two bytes alone make an i16."""
         elements, bits = (
             [self.element(fragment, register) for register in registers],
             element_of(fragment.type).width,
         )
         if bits == 32:
             return [Val(self.scalar(element)).bitcast(integer(32)).ssa for element in elements]
-        pairs = [
-            reinterpret(self.pair(*elements[i : i + 2]), integer(2 * bits))
-            for i in range(0, len(elements), 2)
-        ]
-        if bits == 16:
-            return pairs
-        return [reinterpret(join(pairs[i : i + 2]).ssa, integer(32)) for i in range(0, len(pairs), 2)]
+
+        def packed(some: Sequence[Element]) -> ir.Value:
+            pairs = [
+                reinterpret(self.pair(*some[i : i + 2]), integer(2 * bits)) for i in range(0, len(some), 2)
+            ]
+            return pairs[0] if len(pairs) == 1 else reinterpret(join(pairs).ssa, integer(32))
+
+        groups = (elements[i : i + 32 // bits] for i in range(0, len(elements), 32 // bits))
+        return [self._memo.get(("word", *some)) or packed(some) for some in groups]
+
+    def define_packed(self, value: ir.Value, words: Sequence[ir.Value]) -> None:
+        """`words` hold the registers in `packing_order`. Packing them so again takes no instructions."""
+        elements, count = from_words(words, register_type(value.type)), 32 // element_bits(value.type)
+        for number, word in enumerate(words):
+            self._memo["word", *elements[number * count :][:count]] = word
+        by_register = dict(zip(Fragment(value.type, int).packing_order, elements, strict=True))
+        self.stream(value, by_register.__getitem__)
 
     def origin(self, layout: Layout) -> tuple[Val, Val]:
         """Return the row and column of the thread's first element."""
@@ -248,6 +274,8 @@ def from_words(words: Sequence[ir.Value], element: ir.Type) -> list[Element]:
     """Invert Thread.words."""
     if element.width == 32:
         return [reinterpret(word, element) for word in words]
+    if element.width == 4:
+        return [Half(Nibbles(word, byte), lane) for word in words for byte in range(4) for lane in (0, 1)]
     if element.width == 8:
         words = [(Val(word) >> shift).to(integer(16)).ssa for word in words for shift in (0, 16)]
     pairs = [reinterpret(word, ir.VectorType.get([2], element)) for word in words]

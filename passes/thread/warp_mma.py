@@ -12,7 +12,7 @@ from attnc.dialects import pipe
 from attnc.dialects.control import only_if
 from attnc.dialects.creation import create
 from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
-from attnc.dialects.types import element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
+from attnc.dialects.types import Slot, element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
 from attnc.dialects.values import Val, constant, constant_of, select
 
 from .inline_ptx import struct_of, unpack
@@ -38,6 +38,28 @@ def _as_memref(pointer: ir.Value, element: ir.Type) -> tuple[ir.Value, list[ir.V
 
 @lowers(pipe.Gather)
 def _gather(thread: Thread, gather: pipe.Gather) -> None:
+    (_gather_words if Slot.of(gather.slot.type).plain else _gather_vectors)(thread, gather)
+
+
+def _gather_words(thread: Thread, gather: pipe.Gather) -> None:
+    """Each thread copies whole rows. Elements narrower than a word must be adjacent."""
+    valid, element = thread.tile(gather.valid), register_type(gather.slot.type)
+    piece = WORD_BYTES // element_bytes(element)
+    addresses = SharedAddresses(thread, gather.slot, thread.origin(valid.layout)[0], constant(0))
+    places = zip(*(thread.scalars(thread.tile(index)) for index in gather.indices), strict=True)
+    lines = list(zip(valid.places, places, thread.scalars(valid), strict=True))
+    with only_if(thread.is_first_copy(valid.layout)):
+        for ((row, _), place, wanted), column in product(lines, range(0, gather.depth, piece)):
+            source = _row_address(thread, gather, element, [Val(x) for x in place], column, piece > 1)
+            nvgpu.device_async_copy(
+                *_as_memref(addresses.at(row, column), element),
+                *_as_memref(source, element),
+                piece,
+                src_elements=_index(select(wanted, piece, 0)),
+            )
+
+
+def _gather_vectors(thread: Thread, gather: pipe.Gather) -> None:
     """Eight lanes copy 128 bytes of a row. cp.async writes zeros in place of what it is told not to read."""
     valid, element = thread.tile(gather.valid), register_type(gather.slot.type)
     (rows, columns), width = shape_of(gather.slot.type), element_bytes(element)
@@ -70,9 +92,17 @@ def _gather(thread: Thread, gather: pipe.Gather) -> None:
             )
 
 
-def _row_address(thread: Thread, gather: pipe.Gather, element: ir.Type, place: list[Val]) -> ir.Value:
+def _row_address(
+    thread: Thread,
+    gather: pipe.Gather,
+    element: ir.Type,
+    place: list[Val],
+    column: int = 0,
+    contiguous: bool = True,
+) -> ir.Value:
     def in_array(array: str, indices: list[Val]) -> ir.Value:
-        return thread.cta.parameters.element_address(array, element, indices, len(indices) + 1)
+        whole = [*indices, constant(column)] if column else indices
+        return thread.cta.parameters.element_address(array, element, whole, len(indices) + 1, contiguous)
 
     if gather.second is None:
         return in_array(gather.array, place)

@@ -21,7 +21,8 @@ from attnc.runtime.arrays import Layout, dense_strides
 from .c_programs import STRICT, run
 
 # These numbers and layouts are promised to programs that are already compiled.
-DTYPES = {name: code for code, name in enumerate("bool i8 u8 i16 i32 i64 e4m3 f16 bf16 f32 f64".split(), 1)}  # noqa: SIM905
+_IN_ORDER = "bool i8 u8 i16 i32 i64 e4m3 f16 bf16 f32 f64 e5m2"
+DTYPES = {name: code for code, name in enumerate(_IN_ORDER.split(), 1)}
 BAD_ARGUMENT, WRONG_GPU, DRIVER_ERROR = 1, 2, 3
 NUMBER_OR_ARRAY = ("q_offset", "kv_offset", "q_scale", "k_scale", "v_scale")
 

@@ -30,10 +30,10 @@ def named(b, h, q_idx, kv_idx):
         ({"q": Q[0]}, r"q is bf16\[5, 4, 64\]"),
         ({"q": Q.astype(np.float64)}, "dtype is f64"),
         ({"q": Q.astype(np.float32), "k": K.astype(E4M3)}, "q's dtype is f32.*is e4m3; use f32 keys"),
-        ({"q": Q.astype(E4M3)}, "q's dtype is e4m3.*is bf16; use e4m3 keys"),
+        ({"q": Q.astype(E4M3)}, "q's dtype is e4m3.*is bf16; use e4m3 or e5m2 keys"),
         ({"q_scale": 2.0}, "q_scale is for an e4m3 q"),
         ({**FP8, "q_scale": np.ones(2)}, r"q_scale is f64\[2\].*\[4\]"),
-        ({"out_dtype": "e4m3"}, "out_dtype is e4m3"),
+        ({"out_dtype": "e5m2"}, "out_dtype is e5m2"),
         ({"out_dtype": ["f32"]}, "out_dtype is"),
         (
             {"out_dtype": "f32", "out": Q.copy()},

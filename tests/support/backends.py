@@ -23,11 +23,12 @@ from attnc.commands.verify.gradients import (
 from attnc.commands.verify.scenario import Scenario, expected_for, placed
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import LONG_NAMES
+from attnc.kernels.formats import KV_FORMATS
 from attnc.runtime.simulation import simulating
 
 GUARD_ELEMENTS = 4096
-GUARD_VALUE = 77.0
-COMPILED_IN = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache", "block_size")
+GUARD_VALUE = 72.0  # e4m3 holds it too
+COMPILED_IN = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache", "block_size", "fp8_mma")
 
 on_sm_80 = pytest.mark.parametrize(
     "backend", ["sm_80", pytest.param("gpu-sm_80", marks=pytest.mark.gpu)], indirect=True
@@ -81,7 +82,9 @@ class Backend:
         """Like `run`, but into a poisoned output between guards, and compared with float64."""
         __tracebackhide__ = True
         q = arguments["q"]
-        shape = (*q.shape[:-1], 512 if "kv_cache" in arguments else arguments["v"].shape[-1])
+        depth = 512 if "kv_cache" in arguments else arguments["v"].shape[-1]
+        form = None if "kv_cache" in arguments else KV_FORMATS.get(arguments.get("cache"))
+        shape = (*q.shape[:-1], form.depth(depth) if form else depth)
         inside = slice(GUARD_ELEMENTS, GUARD_ELEMENTS + math.prod(shape))
         dtype = arguments.get("out_dtype") or ("bf16" if q.itemsize == 1 else None)
         dtype = numpy_dtype(LONG_NAMES[dtype]) if dtype else q.dtype

@@ -19,6 +19,7 @@ from ..support.inputs import SERVED
 FIRST = 1000 * int(os.environ.get("ATTNC_TEST_SEED", "0"))
 # Compiling takes most of the time, so the sample keeps to kernels that other tests compile.
 KNOWN = {"score": None, "on_sm_80": False, "ragged": False, "batch_invariant": False, "out_dtype": None}
+KNOWN |= {"kv_format": None, "fp8_mma": False}
 KNOWN |= {"positive_scale": True, "queries": "one", "splitting": "always", "compiled": False, "large": False}
 DECODE = KNOWN | SERVED | {"cache": None, "dtype": "bf16", "kv_dtype": "bf16", "v_depth": 128}
 LATENT = KNOWN | {"cache": "bf16", "heads": 16, "page_size": 64, "mask": "causal", "sinks": True}

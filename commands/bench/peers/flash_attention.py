@@ -11,7 +11,11 @@ from . import Call, import_peer
 
 
 def fa3_call(work: Workload) -> Call:
-    return _call(import_peer("flash_attn_interface", "fa3_fwd_interface"), work)
+    case, names = work.case, "qkv" if work.case.fp8_mma else ""
+    scales = {
+        f"{x}_descale": work.put([[work.arguments[f"{x}_scale"]] * case.kv_heads] * case.batch) for x in names
+    }
+    return _call(import_peer("flash_attn_interface", "fa3_fwd_interface"), work, **scales)
 
 
 def fa4_call(work: Workload) -> Call:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnc import Attention, MLADecode, attention, compile, mla_decode, table
+from attnc.compiler.targets import find_target
 from attnc.dtypes import dtype_name
 from attnc.kernels.latent import FORMATS
 
@@ -42,6 +43,8 @@ class Call:
     def __init__(self, draw: Draw, site: Site, kernels: dict[str, Any]) -> None:
         self.draw, self.site, self.arrays, self._kernels = draw, site, site.arrays, kernels
         self.target = "sm_80" if draw.on_sm_80 else site.target
+        if find_target(self.target).mma == "mma_sync":
+            vars(draw).update(depth=draw.depth, v_depth=draw.v_depth, fp8_mma=False)
         self.problems: list[str] = []
         self.proves_nothing = False
 
@@ -126,6 +129,7 @@ class Call:
 
     def _fields_of(self, kind: type) -> dict[str, Any]:
         options = {field.name: _OPTION_OF_FIELD.get(field.name, field.name) for field in fields(kind)}
+        options |= {"cache": "kv_format"} if kind is Attention else {}
         return {field: getattr(self.draw, name) for field, name in options.items() if name in OPTIONS}
 
     def _bind(self, arguments: Arguments) -> tuple[Any, Arguments]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnc import merge
+from attnc.kernels.formats import KV_FORMATS
 from attnc.kernels.latent import FORMATS
 
 from ...verify.arithmetic import arithmetic_for
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
     from .call import Call
 
 Offset = int | list[int] | None
-GUARD_VALUE, GUARD_BYTES = 77.0, 4096
+GUARD_VALUE, GUARD_BYTES = 72.0, 4096
 INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "cache_lens", "page_table", "key_blocks")
+BY_TOKEN = ("q", "k", "v", "k_block_scale", "v_block_scale")
 
 # The scenario.
 
@@ -60,7 +62,11 @@ def spread(draw: Draw, random: Random) -> str:
 
 @call_option
 def fp8_scales(draw: Draw, random: Random) -> str | None:
-    return sometimes(random, draw.kv_dtype == "e4m3", "tensor", "head")
+    return sometimes(random, bool(draw.kv_format) or draw.kv_dtype == "e4m3", "tensor", "head", "sequence")
+
+
+def _has_opaque_pages(draw: Draw) -> bool:
+    return bool(draw.kv_format) and KV_FORMATS[draw.kv_format].holds_scales
 
 
 @call_option
@@ -141,7 +147,10 @@ def _share_pages(call: Call, value: bool) -> None:
 def broadcast(draw: Draw, random: Random) -> str | None:
     has_batch_axis = not (draw.page_size or draw.ragged_keys) and len(set(draw.lengths[1])) == 1
     return sometimes(
-        random, 0.12 * (not draw.cache and not draw.listed), "heads", "batch" if has_batch_axis else "heads"
+        random,
+        0.12 * (not draw.cache and not draw.listed and draw.kv_dtype != "u8"),
+        "heads",
+        "batch" if has_batch_axis else "heads",
     )
 
 
@@ -215,7 +224,7 @@ def scales_as(draw: Draw, random: Random) -> str | None:
 
 @scales_as.applies
 def _restate_scales(call: Call, way: str) -> None:
-    for name in ("q_scale", "k_scale", "v_scale", "kv_scale"):
+    for name in ("q_scale", "k_scale", "v_scale", "kv_scale", "out_scale"):
         if name in call.arguments and np.ndim(scale := call.arguments[name]) == 0:
             call.arguments[name] = float(scale) if way == "number" else np.array([scale], np.float32)
 
@@ -235,7 +244,8 @@ def _restate_cache(call: Call, way: str) -> None:
 
 @call_option
 def views(draw: Draw, random: Random) -> dict[str, str] | None:
-    names = ("q", "kv_cache", "kv_scale") if draw.cache else "" if draw.broadcast else "qkv"
+    names = ("q", "kv_cache", "kv_scale") if draw.cache else "" if draw.broadcast else BY_TOKEN
+    names = "q" if _has_opaque_pages(draw) else names
     chosen = {name: random.choice(list(VIEWS)) for name in names if random.random() < 0.6}
     return sometimes(random, 0.4, chosen or None)
 
@@ -302,9 +312,9 @@ def _merge_partials(call: Call, way: str) -> Iterator[None]:
         outs, lses = partials.out, partials.max + arithmetic_for(out).module.log(partials.sum)
     if way == "listed":
         outs, lses = list(outs), list(lses)
-    merged, lse = merge(
-        outs, lses, call.placed(call.problem.get("sinks")), out_dtype=out.dtype, target=call.target
-    )
+    is_narrow, sinks = call.out_dtype == "e4m3", call.placed(call.problem.get("sinks"))
+    merged, lse = merge(outs, lses, sinks, out_dtype="f32" if is_narrow else out.dtype, target=call.target)
+    merged = call.arrays.cast(merged.clip(-448, 448), "e4m3") if is_narrow else merged
     call.judge(merged, lse, what="after a merge of the partials, ", has_padding=False)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from random import Random
 
 from attnc.dtypes import OUTPUT_DTYPES
+from attnc.kernels.formats import KV_FORMATS
 from attnc.kernels.latent import FORMATS
 
 from ...verify.programs import HALVE_DEPTHS, MERGEABLE
@@ -33,12 +34,25 @@ def dtype(draw: Draw, random: Random) -> str | None:
 
 @spec_option
 def kv_dtype(draw: Draw, random: Random) -> str | None:
+    if draw.kv_format:
+        return KV_FORMATS[draw.kv_format].array_dtype
     return "e4m3" if draw.dtype in ("bf16", "f16") and random.random() < 0.35 else draw.dtype
 
 
 @spec_option
+def kv_format(draw: Draw, random: Random) -> str | None:
+    return sometimes(random, 0.25 * (draw.dtype not in (None, "f32")), *KV_FORMATS)
+
+
+@spec_option
+def fp8_mma(draw: Draw, random: Random) -> bool:
+    """A call drops it on a target that has no such MMAs."""
+    return (draw.dtype, draw.kv_dtype) == ("e4m3", "e4m3") and random.random() < 0.7
+
+
+@spec_option
 def out_dtype(draw: Draw, random: Random) -> str | None:
-    return None if draw.cache else sometimes(random, 0.3, *OUTPUT_DTYPES)
+    return None if draw.cache else sometimes(random, 0.3, *OUTPUT_DTYPES, "e4m3")
 
 
 @spec_option
@@ -55,10 +69,13 @@ def heads(draw: Draw, random: Random) -> int:
 
 
 def _any_depth(draw: Draw, random: Random) -> int:
-    step = 16 if draw.kv_dtype == "e4m3" else 8
-    return random.choice(
+    form = KV_FORMATS.get(draw.kv_format)
+    step = 16 if form or "e4m3" in (draw.kv_dtype, draw.out_dtype) else 8
+    step *= (4 if form.interleaves else 2) if form and form.block else 1
+    depth = random.choice(
         (64, 128, 128, 256, 512, *(random.randrange(step, top, step) for top in (129, 257, 513)))
     )
+    return depth - 256 if draw.fp8_mma and depth > 256 else depth
 
 
 @spec_option
@@ -73,7 +90,10 @@ def v_depth(draw: Draw, random: Random) -> int:
 
 @spec_option
 def page_size(draw: Draw, random: Random) -> int | None:
-    return sometimes(random, 1 if draw.cache else 0.5, 1, 16, 16, 48, 64, 256, 1024, random.randint(2, 130))
+    form = KV_FORMATS.get(draw.kv_format)
+    is_paged = draw.cache or (form and (form.interleaves or form.holds_scales))
+    size = sometimes(random, 1 if is_paged else 0.5, 1, 16, 16, 48, 64, 256, 1024, random.randint(2, 130))
+    return size + -size % 4 if size and form and form.interleaves else size
 
 
 @spec_option

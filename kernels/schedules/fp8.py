@@ -1,0 +1,60 @@
+"""Schedules for programs whose weights and values meet in FP8 MMAs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnc.compiler.schedule import Ring, Role, Schedule
+
+from .blackwell import BOX_ROWS, blackwell, gathering
+from .hopper import EVICT_FIRST_MIB, HOPPER_REGISTERS
+from .needs import Needs, loaders, own_queries, widener
+
+_WEIGHTS = ("weights", "sum", "narrow")
+
+
+def _order(needs: Needs, warpgroups: int) -> tuple[str, ...]:
+    """A tile's sum has registers of its own until it is flushed. The more there are to spare, the later."""
+    if needs.value_depth > 128:  # half of the columns at a time, in the registers that the scores have left
+        return "scores", *_WEIGHTS, "rescale", "accumulate.0", "flush.0", "accumulate.1", "flush.1"
+    if needs.value_depth > 96 and warpgroups > 1:
+        return "rescale", "accumulate", "scores", "flush", *_WEIGHTS
+    return "scores", "rescale", "accumulate", "weights", "sum", "flush", "narrow"
+
+
+def hopper_fp8(needs: Needs) -> Schedule:
+    """Two warps of the loading warpgroup transpose V."""
+    warpgroups = 1 if needs.short or (needs.widens and needs.deepest > 128) else 2
+    column_tiles = 2 if needs.value_depth > 128 else 1
+    math, widen, load = HOPPER_REGISTERS[warpgroups, needs.widens]
+    if warpgroups == 2 and not needs.widens:
+        math, load = 232, 40
+    steps = (*own_queries(needs), *_order(needs, warpgroups), "totals", "finish")
+    transposer = widener(needs, widen) or (Role("transpose", 2, ("widen.v",), load),)
+    return Schedule(
+        query_rows=64 * warpgroups,
+        key_rows=128,
+        column_tiles=column_tiles,
+        roles=(Role("math", 4 * warpgroups, steps, math), *transposer, *loaders(needs, load)),
+        lagging=("load.v", "widen.v", "rescale", "accumulate", "flush") if column_tiles == 1 else (),
+        rings=(
+            Ring(("load.k", "load.v"), 3 if needs.deepest <= 128 else 2),
+            Ring(("widen.k", "widen.v"), 2),
+            Ring(("load.q",), 1 if needs.deepest > 128 else 2),
+        ),
+        take_turns=True,
+        evict_first_mib=EVICT_FIRST_MIB if needs.short else 0,
+    )
+
+
+def blackwell_fp8(needs: Needs) -> Schedule:
+    """With half the time in MMAs, the exponentials are the limit, so more of them go to the FMA units.
+
+    Values come in blocks of 128 columns, so tensor memory holds two outputs only to that depth.
+    """
+    has_one_output = needs.short or needs.value_depth > 128
+    schedule = blackwell(replace(needs, short=has_one_output, depth=min(needs.depth, 128)))
+    schedule = schedule if needs.has_boxes_of(BOX_ROWS) else gathering(needs, schedule)
+    return schedule.replace(
+        key_rows=128, rescale_threshold=0.0, polynomial_share=0.125 if needs.short else 0.375
+    )

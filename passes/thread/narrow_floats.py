@@ -1,0 +1,77 @@
+"""Conversions of floats of 8 and 4 bits, two adjacent columns at a time."""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from attnc.dialects.types import i32, integer, scalar
+from attnc.dialects.values import Val, constant, lift
+
+from .thread import Nibbles, Thread, join, reinterpret
+
+# The bits of e2m1's magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+_E2M1_BITS = {
+    "f16": (0x0000, 0x3800, 0x3C00, 0x3E00, 0x4000, 0x4200, 0x4400, 0x4600),
+    "bf16": (0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0),
+}
+
+
+def _pair_of(element: ir.Type) -> ir.Type:
+    return ir.VectorType.get([2], element)
+
+
+def _word(bits: int) -> Val:
+    return constant(bits - (bits >> 31 << 32))
+
+
+def permute(low: Val, high: Val, selector: Val | int) -> Val:
+    """Each of the selector's low four nibbles picks one of the eight bytes. With 8 added, only its sign."""
+    return Val(nvvm.prmt(i32(), low.ssa, lift(selector).ssa, nvvm.PermuteMode.DEFAULT, hi=high.ssa))
+
+
+def narrow_to_e4m3(low: ir.Value, high: ir.Value) -> ir.Value:
+    rounding = {"rnd": nvvm.FPRoundingMode.RN, "sat": nvvm.SaturationMode.SATFINITE}
+    return nvvm.convert_f32x2_to_f8x2(_pair_of(integer(8)), high, low, scalar("e4m3"), **rounding)
+
+
+def widen(thread: Thread, pair: ir.Value | Nibbles, source: ir.Type, element: ir.Type) -> Val:
+    if isinstance(pair, Nibbles):
+        half = element if element.width == 16 else scalar("f16")
+        words = thread.once((pair.word, str(half)), lambda: _widen_e2m1(Val(pair.word), half))
+        return Val(reinterpret(words[pair.byte].ssa, _pair_of(half))).to(element)
+    return (widen_e4m3(thread, pair) if source == scalar("e4m3") else _widen_e5m2(pair)).to(element)
+
+
+def widen_e4m3(thread: Thread, pair: ir.Value) -> Val:
+    halves = _pair_of(scalar("f16"))
+    if thread.cta.has("cvt.e4m3x2"):
+        return Val(nvvm.convert_f8x2_to_f16x2(halves, pair, scalar("e4m3")))
+    # Moved into the fields of an FP16, the bits are 2^8 too small. All ones carry into the exponent: NaN.
+    both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
+    spread = (both | both << 8) & 0x00FF00FF
+    magnitude = spread & 0x007F007F
+    bits = (spread ^ magnitude) << 8 | (magnitude | (magnitude + 0x00010001) & 0x00800080) << 7
+    return Val(reinterpret(bits.ssa, halves)) * join([constant(256.0, scalar("f16"))] * 2)
+
+
+def _widen_e5m2(pair: ir.Value) -> Val:
+    """It is the upper byte of an FP16."""
+    both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
+    return Val(reinterpret(permute(both, constant(0), 0x1404).ssa, _pair_of(scalar("f16"))))
+
+
+def _widen_e2m1(word: Val, half: ir.Type) -> list[Val]:
+    """Return a word for each byte. Four values' magnitudes are one selector, into a table of eight bytes."""
+
+    def looked_up(selector: Val, shift: int) -> Val:
+        table = bytes(bits >> shift & 0xFF for bits in _E2M1_BITS[str(half)])
+        low, high = (_word(int.from_bytes(table[at : at + 4], "little")) for at in (0, 4))
+        return permute(low, high, selector) if any(table) else constant(0)
+
+    magnitudes, evens, words = word & 0x77777777, word << 4, []
+    for selector, signs in ((magnitudes, 0xD9C8), (magnitudes >> 16, 0xFBEA)):
+        upper = looked_up(selector, 8) | permute(evens, word, signs) & _word(0x80808080)
+        lower = looked_up(selector, 0)
+        words += [permute(lower, upper, 0x5140), permute(lower, upper, 0x7362)]
+    return words
