@@ -273,7 +273,7 @@ _facts: dict[tuple[Any, ...], Facts] = {}
 
 def facts_of(q: Tensor, v: Tensor, options: Options) -> Facts:
     """The options hold replayed functions, which never change."""
-    key = *map(options.get, _ROLES), options.get("sinks") is None, *map(int, _depths(q, v))
+    key = *map(options.get, _ROLES), options.get("sinks") is None, *map(int, _depths(q, v, options))
     if (facts := _facts.get(key)) is None:
         traced = _traced(q, v, options)
         tables = (each.name for each in traced.sources.values() if each.name and each.size_of_axis is None)
