@@ -8,6 +8,8 @@ from collections import defaultdict
 
 import pytest
 
+from .budget import KernelBudget
+
 EVERYWHERE = ("sm_100a", "sm_90a")
 SIMULATED = (*EVERYWHERE, "sm_80")  # tests marked `on_sm_80` run on the last
 SEED = int(os.environ.get("ATTNC_TEST_SEED", "0"))
@@ -22,6 +24,8 @@ def pytest_configure(config):
     if "ATTNC_CACHE_DIR" not in os.environ:
         cache = os.environ["ATTNC_CACHE_DIR"] = tempfile.mkdtemp(prefix="attnc-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+        if config.option.markexpr == "not slow" and not os.path.exists("/dev/nvidiactl"):
+            config.pluginmanager.register(KernelBudget(cache))  # a GPU's tests are not sampled
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +51,23 @@ def pytest_collection_modifyitems(items):
                 ):
                     dropped.add(item)
     items[:] = [item for item in items if item not in dropped]
+    _alternate_targets(items)
+
+
+def _alternate_targets(items):
+    """Under `either_target`, each case that is left runs on one main target, and is slow on the other."""
+    tests = defaultdict(list)
+    for item in items:
+        target = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        marks = {mark.name for mark in item.iter_markers()}
+        if target in EVERYWHERE and "either_target" in marks and "slow" not in marks:
+            tests[item.nodeid.partition("[")[0], target].append(item)
+    for (test, target), cases in tests.items():
+        if any((test, each) not in tests for each in EVERYWHERE):
+            continue
+        first = random.Random(f"{SEED} {test}").randrange(2) + EVERYWHERE.index(target)
+        for item in cases[first % 2 :: 2]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,8 @@ from attnc.commands.verify.variants import MASKS, SCORES, Twins, built_in, user_
 
 from ..support.inputs import dense, fitted
 
+pytestmark = pytest.mark.either_target
+
 
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("mask", MASKS)

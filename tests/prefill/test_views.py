@@ -8,6 +8,8 @@ from attnc.commands.verify.scenario import expected_for
 from ..support.backends import assert_right
 from ..support.inputs import dense
 
+pytestmark = pytest.mark.either_target
+
 
 @pytest.mark.memcheck
 def test_slices_of_a_fused_qkv(backend):

@@ -16,6 +16,8 @@ from attnc.commands.verify.scenario import expected_for
 from ..support.backends import assert_right
 from ..support.inputs import sequences
 
+pytestmark = pytest.mark.either_target
+
 FOLDER = Path(__file__).parents[2] / "examples"
 # Each one's file and function, by its twin's name.
 EXAMPLES = {
@@ -44,7 +46,6 @@ def tables_for(arguments):
     return tables
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_one_launch_matches_float64(backend, name):
     arguments = sequences(Q_LENS, KV_LENS, mask="causal", program=name)

@@ -12,6 +12,8 @@ from attnc.commands.verify.scenario import expected_for
 from ..support.backends import assert_right
 from ..support.inputs import dense
 
+pytestmark = pytest.mark.either_target
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -9,6 +9,8 @@ from attnc.commands.verify.variants import MASKS, SCORES
 from ..support.backends import assert_same_bits
 from ..support.inputs import decode, dense, fitted, sequences
 
+pytestmark = pytest.mark.either_target
+
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("num_splits", [None, 1, 3, 16])
@@ -69,7 +71,7 @@ def test_dense_cache_with_no_visible_key(backend):
 
 
 @pytest.mark.sample(1, divided=True)
-@pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 71])
+@pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, pytest.param(71, marks=pytest.mark.slow)])
 def test_groups(backend, group):
     arguments = sequences([2, 2], [300, 40], heads=2 * group, kv_heads=2, mask="user-per-head", sinks=True)
     backend.check({**arguments, "num_splits": 2})

@@ -9,6 +9,8 @@ from attnc.commands.verify.scenario import Scenario, expected_for
 from ..support.backends import assert_right
 from ..support.inputs import SERVED, dense, fitted, sequences
 
+pytestmark = pytest.mark.either_target
+
 layouts = pytest.mark.parametrize("ragged", [False, True], ids=["padded", "ragged"])
 
 

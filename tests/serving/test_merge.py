@@ -9,6 +9,8 @@ from attnc.commands.verify.scenario import expected_for
 from ..support.backends import assert_right, on_sm_80
 from ..support.inputs import decode, dense, sequences
 
+pytestmark = pytest.mark.either_target
+
 
 def test_merge_of_shards_is_the_whole(backend):
     whole = dense(3, 300, mask="causal", sinks=True)

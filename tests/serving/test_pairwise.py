@@ -50,7 +50,7 @@ def test_pairs(backend, case):
     check(backend, case)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("backend", "case"),
     [

@@ -16,6 +16,8 @@ from attnc.runtime.simulation import simulating
 from ..support.backends import assert_same_bits
 from ..support.inputs import SERVED, awkward_length, decode, latent, sequences
 
+pytestmark = pytest.mark.either_target
+
 UNEQUAL = [1200, 0, 130, 64, 520]
 
 

@@ -9,7 +9,7 @@ pytestmark = on_sm_80
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("num_splits", [None, 3, 16])
+@pytest.mark.parametrize("num_splits", [None, 3, pytest.param(16, marks=pytest.mark.slow)])
 def test_splits_with_sinks_and_empty_sequences(backend, num_splits):
     backend.check({**decode([520, 0, 1]), "num_splits": num_splits})
 
