@@ -70,7 +70,10 @@ def test_every_argument_and_field_is_drawn(monkeypatch):
     assert given == {
         name for f in (attnc.attention, attnc.mla_decode) for name in inspect.signature(f).parameters
     }
-    for kind, undrawn in ((attnc.Attention, {"program"}), (attnc.MLADecode, set())):
+    for kind, undrawn in (
+        (attnc.Attention, {"backward", "deterministic", "full_blocks"}),
+        (attnc.MLADecode, set()),
+    ):
         assert {field.name for field in fields(kind)} - call._fields_of(kind).keys() == undrawn
 
 
