@@ -237,20 +237,20 @@ def _depths(q: Tensor, v: Tensor, options: Options) -> tuple[int, int]:
             f"q and v have {q.ndim} and {v.ndim} axes; give [batch, tokens, heads, depth], "
             "or [total, heads, depth] with cu_seqlens_q"
         )
-    return q.shape[-1], _value_depth(v, options)
+    return q.shape[-1], _value_columns(v, options)[0]
 
 
-def _value_depth(v: Tensor, options: Options) -> int:
+def _value_columns(v: Tensor, options: Options) -> Sequence[int]:
     """The call itself refuses a width that the format does not have."""
-    if options.get("cache") is None:
-        return v.shape[-1]
-    return find_kv_format(options["cache"]).depth(int(v.shape[-1])) or v.shape[-1]
+    if options.get("cache") is None or not v.ndim:
+        return v.shape[-1:]
+    return [find_kv_format(options["cache"]).depth(int(v.shape[-1])) or v.shape[-1]]
 
 
 def _new_outputs(q: Tensor, v: Tensor, options: Options) -> list[Tensor]:
     """The options hold functions, and not recordings."""
     if options.get("program") is None:
-        return [_new_output(q, [_value_depth(v, options)] if v.ndim else [], options)]
+        return [_new_output(q, _value_columns(v, options), options)]
     statistic, outputs = {**options, "out_dtype": "f32"}, _traced(q, v, options).outputs
     return [_new_output(q, (x.columns,), options if x.columns > 1 else statistic) for x in outputs]
 
@@ -321,7 +321,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, T
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
     options = unpack(*packed)
-    return _new_output(q, v.shape[-1:], options), _fake_lse(q, options)
+    return _new_output(q, _value_columns(v, options), options), _fake_lse(q, options)
 
 
 def _program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]:

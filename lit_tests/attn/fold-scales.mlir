@@ -109,3 +109,20 @@ func.func @maximum(%q: !queries, %k: !keys) -> !per_row {
   %top = "attn.reduce"(%y) {kind = "max", over = "key"} : (!scores) -> !per_row
   return %top : !per_row
 }
+
+// Under e4m3 weights, a factor of any sign goes there too. Its sign is applied only if it is negative.
+// CHECK-LABEL: @under_e4m3
+// CHECK:       %[[X:[^ ]+]] = "attn.contract"(
+// CHECK:       %[[SIGNED:[^ ]+]] = "tile.rescale"(%[[X]], {{.*}} {rarely = true}
+// CHECK:       %[[SIZE:[^ ]+]] = math.absf %arg2
+// CHECK:       %[[FACTOR:[^ ]+]] = arith.maximumf %[[SIZE]]
+// CHECK:       "attn.softmax"(%[[SIGNED]], %[[FACTOR]])
+func.func @under_e4m3(%q: !queries, %k: !keys, %scale: f32) -> !queries {
+  %x = "attn.contract"(%q, %k) {rounded = "e4m3"} : (!queries, !keys) -> !scores
+  %wide = "tile.broadcast"(%scale) : (f32) -> !scores
+  %y = arith.mulf %x, %wide : !scores
+  %one = arith.constant 1.0 : f32
+  %weights = "attn.softmax"(%y, %one) : (!scores, f32) -> !scores
+  %out = "attn.mix"(%weights, %k) {rounded = "e4m3"} : (!scores, !keys) -> !queries
+  return %out : !queries
+}

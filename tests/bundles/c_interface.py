@@ -107,25 +107,23 @@ class Refused(Exception):
 
 
 def c_call(arguments):
-    call = Call(ctypes.sizeof(Call))
+    call, others = Call(ctypes.sizeof(Call)), {}
     for name, value in arguments.items():
         name = {"kv_cache": "k", "kv_scale": "k_scale"}.get(name, name)
         if name == "tables":
             tables = [Table(key.encode(), array.for_c()) for key, array in value.items()]
             call.tables, call.table_count = (Table * len(tables))(*tables), len(tables)
         elif isinstance(value, tuple):
-            others = [Table(f"out{n}".encode(), array.for_c()) for n, array in enumerate(value) if n]
-            call.out, call.arrays, call.array_count = (
-                value[0].for_c(),
-                (Table * len(others))(*others),
-                len(others),
-            )
-        elif name == "dropout_seed":
-            call.arrays, call.array_count = (Table * 1)(Table(name.encode(), value.for_c())), 1
+            call.out = value[0].for_c()
+            others |= {f"out{n}": array for n, array in enumerate(value) if n}
+        elif isinstance(value, Ghost) and not hasattr(call, name):
+            others[name] = value
         elif isinstance(value, Ghost):
             setattr(call, name + "s" * (name in NUMBER_OR_ARRAY), value.for_c())
         elif value is not None:
             setattr(call, name, value if name == "num_splits" else Number(value, 1))
+    if arrays := [Table(name.encode(), array.for_c()) for name, array in others.items()]:
+        call.arrays, call.array_count = (Table * len(arrays))(*arrays), len(arrays)
     return call
 
 

@@ -62,13 +62,17 @@ SPECS = {
     "ragged_pages": attnc.Attention(
         q_heads=1, kv_heads=1, ragged=True, max_q_len=100, page_size=1, kv_dtype="e4m3"
     ),
+    "nvfp4": attnc.Attention(**SMALL, ragged=True, cache="nvfp4", out_dtype="e4m3"),
+    "nvfp4_vllm": attnc.Attention(**SMALL, page_size=4, max_q_len=4, cache="nvfp4_vllm"),
+    "e5m2": attnc.Attention(**SMALL, max_q_len=4, kv_dtype="e5m2"),
     "invariant": attnc.Attention(**SMALL, batch_invariant=True, max_q_len=4),
     "dropout": attnc.Attention(**SMALL, dropout=True, batch_invariant=True, max_q_len=4),
     "no_softmax": attnc.Attention(**SMALL, program=keys_as_values),
     "mla_ragged": attnc.MLADecode(heads=16, ragged=True, max_q_len=None, page_size=1, sinks=True, **TABLES),
     **{f"mla_{name}": attnc.MLADecode(heads=16, cache=name, max_q_len=4) for name in FORMATS},
 }
-ALIKE = ("mla_f16", "mla_bf16", "mla_fp8", "mla_fp8_block32", "mla_fp8_block64")  # others, in their binding
+# Like others, in their binding.
+ALIKE = ("e5m2", "mla_f16", "mla_bf16", "mla_fp8", "mla_fp8_block32", "mla_fp8_block64")
 
 
 @pytest.fixture(scope="module")

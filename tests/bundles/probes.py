@@ -12,6 +12,7 @@ from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 from ..runtime import probe_plan
 
 RANKS = probe_plan.RANKS | {"k_rope": 4, "kv_scales": 4, **{f"table{number}": 3 for number in range(4)}}
+RANKS |= {"k_block_scale": 4, "v_block_scale": 4, "q_scale": 3, "k_scale": 2, "v_scale": 2, "out_scale": 3}
 NUMBERS = (
     "batch",
     "sm_count",

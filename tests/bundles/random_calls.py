@@ -40,8 +40,8 @@ class Drawer:
     def integers(self, *shape):
         return self.array(self.random.choice(("i32", "i64")), *shape)
 
-    def scale(self, heads):
-        shape = self.random.choice([None, None, (heads,), (1,), ()])
+    def scale(self, heads, *by_sequence):
+        shape = self.random.choice([None, None, (heads,), (1,), (), *by_sequence])
         return self.random.choice([None, 0.37]) if shape is None else self.array("f32", *shape)
 
 
@@ -58,6 +58,9 @@ def _spec_of(kernel):
         page_size=keys.page_size,
         max_q_len=evaluator(longest)({"tokens": 20_000})[0],
         head_dim=depths["q"],
+        k_width=depths["k"],
+        scale_counts={name: x.extents[-1].size for name, x in arrays.items() if name.endswith("block_scale")},
+        has_opaque_pages=arrays["k"].opaque,
         v_head_dim=depths.get("v"),
         out_depth=depths["out"],
         dtype=arrays["q"].dtypes[0],
@@ -82,8 +85,11 @@ def random_call(random, kernel, device=0):
         "scale": random.choice([0.1, 0.1, 0.0, -0.3, 1e-31, *[None] * (not form)]),
         "num_splits": random.choice([None, None, 1, 2, 7]),
         "sinks": draw.array("f32", spec.q_heads) if spec.sinks else None,
-        "q_scale": draw.scale(spec.q_heads) if spec.dtype == "e4m3" else None,
     }
+    by_sequence = [] if form else [(batch, spec.q_heads), (batch, spec.kv_heads), (1, spec.q_heads)]
+    call["q_scale"] = draw.scale(spec.q_heads, *by_sequence) if spec.dtype == "e4m3" else None
+    if spec.out_dtype == "e4m3" and draw.maybe():
+        call["out_scale"] = draw.array("f32", *random.choice([(), (spec.q_heads,), *by_sequence]))
     if draw.maybe():
         call["max_q_len"] = max(q_len, 1) + random.choice([0, 5])
     if spec.dropout and draw.maybe(0.8):
@@ -119,9 +125,14 @@ def _cache(draw, spec, keys, batch, tokens):
             call["cu_seqlens_k"] = draw.integers(batch + 1)
     elif draw.maybe(0.7):
         call[draw.random.choice(("kv_lens", "cache_lens"))] = draw.integers(batch)
-    for name, depth in (("k", spec.head_dim), ("v", spec.v_head_dim)):
-        call[name] = draw.array(spec.kv_dtype, *keys, spec.kv_heads, depth, tiled=True)
-        call[f"{name}_scale"] = draw.scale(spec.kv_heads) if spec.kv_dtype == "e4m3" else None
+    for name, depth in (("k", spec.k_width), ("v", spec.v_head_dim)):
+        rows, is_quantized = (*keys, spec.kv_heads), ELEMENT_BYTES[spec.kv_dtype] == 1
+        call[name] = draw.array(spec.kv_dtype, *rows, depth, tiled=True, dense=spec.has_opaque_pages)
+        call[f"{name}_scale"] = draw.scale(spec.kv_heads, (batch, spec.kv_heads)) if is_quantized else None
+        if count := spec.scale_counts.get(f"{name}_block_scale"):
+            call[f"{name}_block_scale"] = draw.array(
+                draw.random.choice(("e4m3", "u8")), *rows, count, tiled=True
+            )
     return call if spec.reads_v or draw.maybe() else call | {"v": None}
 
 

@@ -19,6 +19,7 @@ def decode(kv_lens, kv_format="nvfp4_trtllm", **fields):
     return sequences([1] * len(kv_lens), kv_lens, **shapes | fields, kv_format=kv_format)
 
 
+@pytest.mark.either_target
 def test_lengths_inside_a_group_of_interleaved_tokens(backend):
     backend.check(decode([129, 2, 0, 19]))
 
@@ -55,6 +56,7 @@ def test_without_tma(backend, kv_format):
     backend.check(decode([70, 3], kv_format))
 
 
+@pytest.mark.either_target
 def test_every_code_under_every_scale_is_exact(backend):
     """With one key the weight is 1, so the output is V. Scales run from zero through subnormals to 448."""
     arguments = decode([1] * 8) | {"v_scale": 1.0}
@@ -72,6 +74,7 @@ def test_every_code_under_every_scale_is_exact(backend):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("offset", [1, 4])
+@pytest.mark.either_target
 def test_scales_are_read_in_place_or_copied(backend, offset):
     arguments = decode([40])
     out, _ = backend.run(arguments)
@@ -134,3 +137,22 @@ def test_refusal(kv_format, change, words):
     arguments |= {name: new(arguments[name]) if callable(new) else new for name, new in change.items()}
     with pytest.raises(attnc.Error, match=words):
         attnc.attention(**arguments)
+
+
+@pytest.mark.sample(0, divided=True)
+@pytest.mark.parametrize("block_size", [(1, 64), (1, 3)])
+@pytest.mark.parametrize(
+    "fields", [{}, {"kv_format": "nvfp4"}, {"kv_format": "e4m3", "dtype": "e4m3", "fp8_mma": True}]
+)
+def test_listed_keys(backend, fields, block_size):
+    backend.check(decode([300, 70], **fields, block_size=block_size))
+
+
+def test_the_operators_output_has_the_formats_depth():
+    torch, operators = pytest.importorskip("torch"), pytest.importorskip("attnc.torch")
+    k = torch.empty(3, 16, 2, 72, dtype=torch.uint8, device="meta")
+    q, pages = (
+        torch.empty(1, 1, 4, 128, dtype=torch.float16, device="meta"),
+        k.new_empty(1, 3, dtype=torch.int32),
+    )
+    assert operators.attention(q, k, k, cache="nvfp4_vllm", page_table=pages).shape == q.shape

@@ -83,10 +83,12 @@ def test_every_mma_is_in_fp8(target):
 # Under a stale maximum, weights would grow past e4m3's 448.
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("rise", [0.7, 3.0, 6.5])
+@pytest.mark.either_target
 def test_maximum_that_rises_on_every_tile(backend, rise):
     backend.check(decode(640, with_added_scores(rise * (np.arange(640) // 128))))
 
 
+@pytest.mark.either_target
 def test_small_weights_are_kept(backend):
     """The other keys have a third of the weight between them, and each would round to 0 beside a 1."""
 
@@ -100,6 +102,7 @@ def test_small_weights_are_kept(backend):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("factors", [[1, -1, 0, 1], [-1, -1, -1, -1]])
+@pytest.mark.either_target
 def test_negative_and_zero_scales(backend, factors):
     arguments = decode(150)
     backend.check(arguments | {"q_scale": arguments["q_scale"] * np.float32(factors)})

@@ -34,6 +34,8 @@ documents = attnc.Attention(
 )
 no_softmax = attnc.Attention(**_SMALL, mask=attnc.masks.causal(), program=_sigmoid_attention)
 two_outputs = attnc.Attention(**_SMALL, mask=attnc.masks.causal(), program=_gated_and_largest)
+four_bits = attnc.Attention(**_SMALL, cache="nvfp4_vllm", page_size=16, max_q_len=2, out_dtype="e4m3")
+fp8 = attnc.Attention(**_SMALL, dtype="e4m3", fp8_mma=True)
 invariant = attnc.Attention(**_SMALL, max_q_len=1, batch_invariant=True)
 tf32 = attnc.Attention(**_SMALL, dtype="f32", mask=attnc.masks.sliding_window(40))
 latent = attnc.MLADecode(heads=16)
