@@ -129,6 +129,8 @@ def attention_backward(
     program: Callable[..., Any] | None = None,
     batch_invariant: bool = False,
     deterministic: bool = False,
+    cache: str | None = None,
+    fp8_mma: bool = False,
     block_size: tuple[int, int] | None = None,
     out_dtype: Any = None,
     target: str | None = None,
@@ -137,7 +139,7 @@ def attention_backward(
     """`Kernel.backward` for a call of `attention`."""
     given = (arguments.get(name) is not None for name in ("cu_seqlens_q", "page_table", "sinks"))
     lists = block_size and _outline_of_lists(arguments.get("key_blocks"), block_size)
-    form = _form_of(q, k, v, (*given, False, out_dtype, target, lists))
+    form = _form_of(q, k, v, (*given, False, cache, bool(fp8_mma), out_dtype, target, lists))
     form = _with_dropout(form, arguments.get("dropout_p"))
     fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
     form = _recall.new_form(None, fields, form.target)
