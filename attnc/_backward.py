@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from attnc.compiler import cache
@@ -14,9 +14,10 @@ from attnc.compiler.gradients.tables import Table
 from attnc.compiler.graph import Problem
 from attnc.compiler.lang.sources import Source
 from attnc.compiler.targets import Target
-from attnc.kernels.backward import Wanted, backward_chain, backward_signature
+from attnc.kernels.backward import Flags, Wanted, backward_chain, backward_rules, backward_signature
 from attnc.kernels.signatures import output_name
 from attnc.runtime.call import Call
+from attnc.runtime.choice import Choice
 from attnc.runtime.entry import Entry
 from attnc.runtime.executor import Executor
 from attnc.runtime.signature import Signature
@@ -111,49 +112,44 @@ class BackwardEntries(Mapping[str, Compiled]):
     ) -> None:
         check_differentiable(forward)
         self._forward, self._target, self._deterministic = forward, target, deterministic
-        self._wanted, self._chains = _wanted(forward, signature, sources, names), dict[bool, Chain]()
-        self._compiled: dict[bool, Compiled] = {}
-        self._runnable: dict[bool, Entry] = {}
-        self._ragged_keys = forward.queries.starts is not None
-        read = {
-            x.attrs.get("array", "")
-            for stage in self.chain(self._ragged_keys).stages
-            for x in stage.problem.nodes
-        }
+        self._wanted, self._chains = _wanted(forward, signature, sources, names), dict[Flags, Chain]()
+        self._compiled: dict[Flags, Compiled] = {}
+        self._runnable: dict[Flags, Entry] = {}
+        self.rules = backward_rules(forward, target, deterministic)
+        self._choice = Choice(list(self.rules.values()))
+        fused, by_head = (self.rules[flag] != "0" for flag in ("fused", "by_head"))
+        self.main = Flags(fused, by_head, forward.queries.starts is not None)
+        nodes = (node for stage in self.chain(self.main).stages for node in stage.problem.nodes)
+        read = {node.attrs["array"] for node in nodes if "array" in node.attrs}
         self.signature = backward_signature(signature, forward.outputs, self._wanted, read)
         self.executor = Executor(self.signature, self._entry_for, target)
 
-    def chain(self, ragged_keys: bool) -> Chain:
-        if ragged_keys not in self._chains:
-            keys = self._forward.keys if ragged_keys else replace(self._forward.keys, starts=None)
-            problem = replace(self._forward, keys=keys)
-            self._chains[ragged_keys] = backward_chain(
-                problem, self._wanted, self._target, self._deterministic
-            )
-        return self._chains[ragged_keys]
+    def chain(self, flags: Flags) -> Chain:
+        if flags not in self._chains:
+            options = self._target, self._deterministic, flags
+            self._chains[flags] = backward_chain(self._forward, self._wanted, *options)
+        return self._chains[flags]
 
-    def compiled(self, ragged_keys: bool) -> Compiled:
-        if ragged_keys not in self._compiled:
+    def compiled(self, flags: Flags) -> Compiled:
+        if flags not in self._compiled:
             with cache.compiling:
-                self._compiled[ragged_keys] = cache.load_or_compile_chain(
-                    self.chain(ragged_keys), self._target
-                )
-        return self._compiled[ragged_keys]
+                self._compiled[flags] = cache.load_or_compile_chain(self.chain(flags), self._target)
+        return self._compiled[flags]
 
     def _entry_for(self, call: Call, sm_count: int) -> Entry:
-        ragged_keys = bool(call.names.get("ragged_keys"))
-        if ragged_keys not in self._runnable:
-            compiled = self.compiled(ragged_keys)
-            self._runnable[ragged_keys] = Entry(
+        flags = Flags(*self._choice.flags(call.names | {"sm_count": sm_count}))
+        if flags not in self._runnable:
+            compiled = self.compiled(flags)
+            self._runnable[flags] = Entry(
                 compiled.ptx, compiled.cubin, compiled.plan, self.signature, self._target
             )
-        return self._runnable[ragged_keys]
+        return self._runnable[flags]
 
     @property
-    def _variants(self) -> dict[str, bool]:
-        return {
-            "backward" + "+ragged_keys" * flag: flag for flag in (self._ragged_keys, not self._ragged_keys)
-        }
+    def _variants(self) -> dict[str, Flags]:
+        """The main one first."""
+        every = (Flags(*each) for each in product(*(dict.fromkeys([flag, False]) for flag in self.main)))
+        return {flags.name: flags for flags in every if flags.by_head == self.main.by_head or not flags.fused}
 
     def __getitem__(self, name: str) -> Compiled:
         return self.compiled(self._variants[name])

@@ -162,6 +162,7 @@ class Output:
     partials: tuple[str, ...] = ()
     start: int = 0  # the array's column for the value's first
     optional: bool = False  # a call may leave the array out
+    adds: bool = False  # the value is a mix over the resident axis, and each work item adds its share
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,9 @@ class Problem:
     positive_scale: bool = True  # lets the row maximum be taken before scaling
     batch_invariant: bool = False
     scatters: tuple[Scatter, ...] = ()
+    # With keys resident: the parts that a group's heads are cut into. Each has work items of its own, and an
+    # index of its own after the head's in the outputs.
+    group_parts: int = 1
 
     @property
     def roots(self) -> list[Node]:

@@ -79,7 +79,7 @@ _POINTWISE: dict[str, Callable[..., Val]] = {
 
 def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.Module:
     module = ir.Module.create()
-    facts = {"resident": problem.resident, "batch_invariant": problem.batch_invariant}
+    facts = {name: getattr(problem, name) for name in ("resident", "batch_invariant", "group_parts")}
     set_attribute(module.operation, "attn.problem", facts)
     described: dict[str, Any] = {
         "query": problem.queries,
@@ -95,7 +95,8 @@ def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.M
         with inside(function.regions[0].blocks.append()):
             values = import_graph(problem.roots, problem.positive_scale, _fp8_types(target, schedule))
             for output in problem.outputs:
-                shape = shape_over([EXTENTS[problem.resident]], output.value.columns)
+                rows = output.value.shape[0] if output.adds else EXTENTS[problem.resident]
+                shape = shape_over([rows], output.value.columns)
                 fields: dict[str, Any] = {**vars(output), "partials": output.partials or None}
                 attn.Output.build(broadcast(values[fields.pop("value")], shape), **fields)
             for scatter in problem.scatters:

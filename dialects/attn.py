@@ -178,6 +178,7 @@ class Output(Op):
     partials = attribute(None)
     start = attribute(0)  # the array's column for the value's first
     optional = attribute(False)  # a call may leave the array out
+    adds = attribute(False)  # the value is a mix over the resident axis, and each work item adds its share
 
 
 @dialect.op("scatter")

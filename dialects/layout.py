@@ -94,6 +94,13 @@ class Layout:
         registers = tuple(digit for digit in fit(self.registers) if not digit.holds_copies)
         return Layout(registers, tuple(fit(self.lanes)), tuple(fit(self.warps)))
 
+    def transposed(self) -> Layout:
+        """The same registers, as the tile's transpose."""
+        hardware = self.registers, self.lanes, self.warps
+        return Layout(
+            *(tuple(Digit(size, columns, rows) for size, rows, columns in each) for each in hardware)
+        )
+
     def splits_vectors(self, element_bytes: int) -> bool:
         """Whether four lanes hold one word each of 16 bytes. Stored so, they would fill half a sector."""
         run = WORD_BYTES // element_bytes
@@ -124,6 +131,10 @@ def mma_fragments(shape: Shape, warps: int) -> Layout:
     if columns <= 4:  # partial row sums, one a lane
         registers, lanes = registers[1:], (Digit(4, 0, 1), Digit(8, 1, 0))
     return Layout(registers, lanes, (Digit(warps, 16, 0),)).fitted(shape)
+
+
+def transposed_fragments(shape: Shape, warps: int) -> Layout:
+    return mma_fragments(shape[::-1], warps).transposed()
 
 
 def swapped_fragments(shape: Shape, warps: int) -> Layout:

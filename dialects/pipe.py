@@ -191,6 +191,15 @@ class TmaLoad(SlotOp):
         self.require(len(self.coordinates) == len(self.tensor_map["box"]), "needs one coordinate a dimension")
 
 
+@dialect.op("tma_add")
+class TmaAdd(SlotOp):
+    """Add a whole slot to memory, one box for each of its blocks of columns, and wait until it is read."""
+
+    slot = operand(SLOT)
+    coordinates = operand(INTEGER, "variadic")
+    tensor_map = attribute()
+
+
 @dialect.op("elect", pure=True)
 class Elect(Op):
     """True in one lane of the warp, always the same."""

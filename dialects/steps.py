@@ -24,6 +24,10 @@ KINDS = (
     "rescale",
     "accumulate",
     "flush",
+    "publish",
+    "contribute",
+    "offer",
+    "add",
     "totals",
     "finish",
 )

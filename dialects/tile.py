@@ -156,14 +156,13 @@ class Concat(Op):
 
 @dialect.op("transpose", pure=True)
 class Transpose(Op):
-    """A column vector as a row vector. Its source must come from another role, through a slot."""
+    """A vector's source must come from another role, through a slot. A product's can only go to one."""
 
     source = operand()
     value = result()
 
     def verify(self) -> None:
-        rows, columns = shape_of(self.source.type)
-        self.require(columns == 1 and shape_of(self.value.type) == (1, rows), "needs n x 1, and gives 1 x n")
+        self.require(shape_of(self.value.type) == shape_of(self.source.type)[::-1], "must swap the extents")
 
 
 @dialect.op("transpose_bytes", pure=True)
@@ -271,6 +270,18 @@ class Gather(Op):
     value = result(TILE)
 
 
+@dialect.op("add")
+class Add(TileSource):
+    """Atomically add an FP32 tile to the rows that a load would read. It is a slot once channels are in."""
+
+    value = operand()
+    batch = operand(INTEGER)
+    head = operand(INTEGER)
+    token = operand(INTEGER)
+    count = operand(INTEGER)
+    column = operand(INTEGER)
+
+
 @dialect.op("store")
 class Store(Op):
     """Write each valid row to array[indices]; a row of several columns goes to the array's last axis."""
@@ -307,11 +318,12 @@ class Product(Op):
     """a @ b, or a @ b.T. Either operand may be a slot. If a is FP16, b may be e4m3."""
 
     transposed = attribute(False)
+    left_transposed = attribute(False)  # a.T in place of a. Both operands are then read from shared memory
     ctas = attribute(1)  # that share the product: each has its own rows of a, and half of b's columns
 
     def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value) -> None:
         (rows, inner), (b_inner, columns) = (
-            shape_of(a.type),
+            shape_of(a.type)[:: -1 if self.left_transposed else 1],
             shape_of(b.type)[:: -1 if self.transposed else 1],
         )
         self.require(inner == b_inner, f"contracts {inner} columns with {b_inner}")
@@ -341,6 +353,9 @@ class Mask(Op):
     keep = operand(TILE)
     fill = operand()
     needed = operand(INTEGER, "optional")  # if it is given and false, `keep` holds everywhere
+    ends_apart = attribute(
+        False
+    )  # `keep` is an `and`, whose first side fails so seldom that it has its own test
     value = result(TILE)
 
     def verify(self) -> None:
@@ -456,6 +471,10 @@ def columns(source: Val, wanted: range) -> Val:
     if len(wanted) == source.shape[1]:
         return source
     return Slice.emit(tile_type((source.shape[0], len(wanted)), source.element), source, start=wanted.start)
+
+
+def transpose(source: Val) -> Val:
+    return Transpose.emit(tile_type(source.shape[::-1], source.element), source)
 
 
 def concat(parts: list[Val]) -> Val:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from attnc.compiler.chain import Chain, Fill, Stage
 from attnc.compiler.gradients.stages import Job, Staging, axis_of, rounds, unscaled
@@ -14,9 +15,16 @@ from attnc.compiler.gradients.terms import spread
 from attnc.compiler.graph import Node, Output, Problem, Scatter, in_order, unsliced
 from attnc.compiler.lang.matrices import MIXED_MULTIPLE
 from attnc.compiler.targets import Target
+from attnc.dialects.axes import EXTENTS
+from attnc.runtime.plan import Formula
 from attnc.runtime.signature import HAS_WORK, Array, Declaration, Extent, Number, Signature
 
+from .schedules.mask_reach import sees_old_keys
 from .schedules.sums import Family, families, rows_schedule
+
+# Below this many keys, clearing and rounding the queries' sums costs more than the two products saved.
+LONG_FROM = 2048
+LEAST_KEYS_PER_SM = 512
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,38 @@ class Wanted:
     tables: Mapping[str, Table]  # by the array that is read. Several may have one gradient
 
 
-def backward_chain(forward: Problem, wanted: Wanted, target: Target, deterministic: bool) -> Chain:
+class Flags(NamedTuple):
+    """What sets an entry apart."""
+
+    fused: bool  # one pass makes all the gradients, and adds the queries' to memory in any order
+    by_head: bool  # a group's heads are apart in the pass over the queries
+    ragged_keys: bool
+
+    @property
+    def name(self) -> str:
+        return "+".join(["backward", *(name for name, flag in self._asdict().items() if flag)])
+
+
+def backward_rules(forward: Problem, target: Target, deterministic: bool) -> dict[str, Formula]:
+    """Return a formula for each of the flags, as `entry_rules` does.
+
+    A work item that takes a whole group is long, so L2 no longer has what its neighbours read; and there may
+    be too few of them.
+    """
+    keys = "(max_kv_len if ragged_keys else max_kv_len * batch)"
+    is_long = f"{keys} >= {LONG_FROM} * batch" if sees_old_keys(forward.nodes) else "0"
+    are_few = f"{keys} * {forward.kv_heads} < {LEAST_KEYS_PER_SM} * sm_count"
+    return {
+        "fused": is_long if target.mma == "wgmma" and not deterministic else "0",
+        "by_head": f"{is_long} or {are_few}" if forward.q_heads > forward.kv_heads else "0",
+        "ragged_keys": "ragged_keys",
+    }
+
+
+def backward_chain(
+    forward: Problem, wanted: Wanted, target: Target, deterministic: bool, flags: Flags
+) -> Chain:
+    forward = forward if flags.ragged_keys else replace(forward, keys=replace(forward.keys, starts=None))
     gradients = differentiate(forward.outputs, {*wanted.operands, *wanted.tables})
     axes = {"query": forward.queries, "key": forward.keys}
     results: list[Output | Scatter] = []
@@ -44,7 +83,12 @@ def backward_chain(forward: Problem, wanted: Wanted, target: Target, determinist
     staging = Staging(
         [*results, *(each for table in tables for each in table.scatters)], gradients.names, axes
     )
-    stages = [stage for jobs in rounds(staging.jobs) for stage in _Packing(forward, target).stages(jobs)]
+    packing = _Packing(forward, target)
+    if flags.by_head:
+        packing.split_groups(staging)
+    if flags.fused:
+        packing.fuse(staging)
+    stages = [stage for jobs in rounds(staging.jobs) for stage in packing.stages(jobs)]
     return Chain(
         (*staging.scratch, *(each for table in tables for each in table.scratch)),
         (*before, *(each for table in tables for each in table.before)),
@@ -57,7 +101,7 @@ class _Packing:
     """Puts as many jobs in a launch as its accumulators hold, since they share their products."""
 
     def __init__(self, forward: Problem, target: Target) -> None:
-        self._forward, self._target = forward, target
+        self._forward, self._target, self._group_parts = forward, target, 1
 
     def _problem(self, jobs: Sequence[Job]) -> Problem:
         written = [job.written for job in jobs]
@@ -67,6 +111,7 @@ class _Packing:
             scatters=tuple(each for each in written if isinstance(each, Scatter)),
             resident=jobs[0].resident,
             positive_scale=False,
+            group_parts=self._group_parts if jobs[0].resident == "key" and jobs[0].streams else 1,
         )
 
     def _stage(self, jobs: Sequence[Job], family: Family) -> Stage | None:
@@ -74,14 +119,38 @@ class _Packing:
         schedule = family(problem, self._target)
         return Stage(f"{problem.resident}_sums", problem, schedule) if schedule else None
 
+    def split_groups(self, staging: Staging) -> None:
+        summed = [
+            x for x in staging.jobs if x.streams and x.resident == "key" and isinstance(x.written, Output)
+        ]
+        if all(job.written.value.columns > 1 for job in summed):
+            self._group_parts = self._forward.q_heads // self._forward.kv_heads
+            for job in summed:
+                staging.sum_by_parts(job, self._group_parts)
+
+    def fuse(self, staging: Staging) -> None:
+        """Let the pass over the queries do the one mix over the keys too, if it has those weights already."""
+        over_keys, over_queries = (
+            [x for x in staging.jobs if x.streams and x.resident == axis] for axis in EXTENTS
+        )
+        mixes = [unscaled(job.written.value) for job in (*over_keys, *over_queries)]
+        if len(over_keys) != 1 or any(mix.op != "mix" for mix in mixes):
+            return
+        added = Job(Output("sums", mixes[0], "f32", adds=True), "key", True)
+        is_shared = any(mix.args[0] is mixes[0].args[0] for mix in mixes[1:])
+        if is_shared and self._stage(_in_turn([*over_queries, added]), families(self._target)[0]):
+            staging.add_in_memory(over_keys[0])
+
     def stages(self, jobs: Sequence[Job]) -> Iterator[Stage]:
         if not jobs[0].streams:
             problem = self._problem(jobs)
             yield Stage(f"{problem.resident}_rows", problem, rows_schedule(problem))
             return
         groups: list[tuple[Family, list[Job]]] = []
-        # Sums that need fewer products come first, as their MMAs can start sooner.
-        for job in sorted(jobs, key=lambda job: sum(x.op == "contract" for x in in_order(*job.roots))):
+        if together := self._stage(_in_turn(jobs), families(self._target)[0]):
+            yield together
+            return
+        for job in _in_turn(jobs):
             family, pieces = self._pieces(job)
             for piece in pieces:
                 group = next(
@@ -101,6 +170,15 @@ class _Packing:
                 if all(self._stage([piece], family) for piece in pieces):
                     return family, pieces
         raise AssertionError("the last family takes any job")
+
+
+def _in_turn(jobs: Sequence[Job]) -> list[Job]:
+    """Sums that need fewer products come first, as their MMAs can start sooner."""
+
+    def turn(job: Job) -> tuple[bool, int]:
+        return getattr(job.written, "adds", False), sum(x.op == "contract" for x in in_order(*job.roots))
+
+    return sorted(jobs, key=turn)
 
 
 def _by_columns(job: Job, width: int) -> Iterator[Job]:

@@ -22,8 +22,9 @@ from .locks import ForkSafeLock
 from .packing import TENSOR_MAP_BYTES, PackedLaunch
 from .plan import Launch, TensorMap
 
-# Values of cuda.h's CUtensorMapDataType (unsigned, by width), CUtensorMapSwizzle and CUtensorMapL2promotion.
-_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# Values of cuda.h's CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion. Only an addition
+# looks at the type, and it adds FP32.
+_MAP_TYPES = {1: 0, 2: 1, 4: 7, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 # Bit 85 of a Blackwell tensor map, which the driver sets if the sizes look large. TMA then reads anywhere in
 # the 128 KiB after the map's address for rows that are out of bounds, and our maps' sizes say nothing of the

@@ -163,7 +163,7 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *c
 
 static attnc_status pack_map(const attnc_NAME_kernel *kernel, struct evaluation *e,
                              const struct parameter *parameter, struct tensor_map *out) {
-    static const int types[] = {[1] = 0, [2] = 1, [4] = 2, [8] = 4}; /* unsigned integers, by width */
+    static const int types[] = {[1] = 0, [2] = 1, [4] = 7, [8] = 4}; /* unsigned, but FP32 for additions */
     static const uint32_t unit_steps[] = {1, 1, 1, 1, 1};
     const struct map *map = parameter->map;
     const int swizzle = map->swizzle == 128 ? 3 : map->swizzle / 32;

@@ -6,11 +6,13 @@ arrays, works on the pairs, and sums; and all the work on columns is done where 
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
-from attnc.dialects.axes import EXTENTS, shape_over
+from attnc.dialects.axes import EXTENTS, other_axis, shape_over
 from attnc.runtime.signature import Axis
 
 from ..chain import Scratch
@@ -53,7 +55,7 @@ def unscaled(node: Node) -> Node:
 
 
 class Staging:
-    """Its jobs come after those whose arrays they read."""
+    """The jobs, and the arrays that they pass on."""
 
     def __init__(
         self, results: Sequence[Output | Scatter], names: Mapping[Node, str], axes: Mapping[str, Axis]
@@ -81,6 +83,41 @@ class Staging:
                 self._store(node, rebuilt, "f32") if is_carried(node) and node not in direct else rebuilt
             )
         self.jobs += [self._job(each) for each in results]
+
+    def add_in_memory(self, job: Job) -> None:
+        """Have the other axis's pass add up a job's mix, in an array that is cleared first."""
+        mix = unscaled(whole := job.written.value)
+        read = self._store(mix, spread(0.0, mix.shape).node, "f32")
+        value = read if whole is mix else replace(whole, args=(read, whole.args[1]))
+        added = Output(read.attrs["array"], mix, "f32", adds=True)
+        rounded = Job(replace(job.written, value=value), job.resident, False)
+        self._replace(job, Job(added, other_axis(job.resident), True), rounded)
+
+    def sum_by_parts(self, job: Job, parts: int) -> None:
+        """Have each part of a group's heads write its own sum of a job's mix, and add those up afterwards."""
+        assert isinstance(job.written, Output)
+        value, stored, name = job.written.value, job.written.stored, f"{job.written.array}_parts"
+        self.scratch.append(
+            Scratch(name, stored, (*self._sizes(job.resident), str(parts), str(value.columns)))
+        )
+        attrs = {"array": name, "stored": stored, "block": None}
+        every = Node("operand", (), "f32", (value.shape[0], parts * value.columns), attrs)
+        own = (
+            Value(Node("slice", (every,), "f32", value.shape, {"start": n * value.columns}))
+            for n in range(parts)
+        )
+        total = replace(job.written, value=reduce(operator.add, own).node)
+        self._replace(
+            job, replace(job, written=replace(job.written, array=name)), Job(total, job.resident, False)
+        )
+
+    def _replace(self, job: Job, *others: Job) -> None:
+        self.jobs = [*(each for each in self.jobs if each is not job), *others]
+
+    def _sizes(self, resident: str) -> tuple[str, str, str]:
+        """The batch, tokens and heads of an array with a row for each token."""
+        axis = self._axes[resident]
+        return f"{axis.holder}_size0", f"{axis.holder}_size1", str(axis.heads)
 
     def _job(self, result: Output | Scatter) -> Job:
         if result.value.shape != PAIRS:
@@ -116,8 +153,7 @@ class Staging:
     def _store(self, original: Node, value: Node, stored: str) -> Node:
         """Have a job write `value` to a new array, and return what reads it there."""
         if (original, stored) not in self._stored:
-            name, axis = self._name(original), self._axes[axis_of(value)]
-            batch, tokens, heads = f"{axis.holder}_size0", f"{axis.holder}_size1", str(axis.heads)
+            name, (batch, tokens, heads) = self._name(original), self._sizes(axis_of(value))
             shape = shape_over([EXTENTS[axis_of(value)]], value.columns)
             if value.columns == 1:
                 self.scratch.append(Scratch(name, stored, (batch, heads, tokens)))

@@ -242,7 +242,7 @@ class _Sweep:
         self._found.names[delta.node] = "delta"
         weights, terms = self._weights[node], self._terms.pop(node, [])
         centred = added(terms).whole - delta if terms else -delta
-        self._pass_to(self._unmasked(node.args[0])[0], weights.times(centred))
+        self._pass_to(self._unmasked(node.args[0])[0], replace(weights.times(centred), ends_late=True))
         for sink in node.args[1:]:
             share = functions.exp2(self._again[sink] * LOG2_E - self._shifts[node])
             self._pass_to(sink, Term(-share * delta, (QUERIES, 1)))

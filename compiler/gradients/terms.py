@@ -55,12 +55,18 @@ class Term:
     shape: Shape
     conditions: tuple[Condition, ...] = ()
     factors: tuple[Node, ...] = ()
+    ends_late: bool = (
+        False  # `value` is a product whose second side is ready last, so new factors join its first
+    )
 
     def times(self, thing: Any) -> Term:
         other = as_value(thing)
         if other.node.shape == (1, 1):
             return replace(self, factors=(*self.factors, other.node))
-        return replace(self, value=apply("mul", self.value, other))
+        if self.ends_late:
+            early, late = map(Value, self.value.node.args)
+            return replace(self, value=early * other * late)
+        return replace(self, value=self.value * other)
 
     def given(self, *conditions: Condition) -> Term:
         return replace(self, conditions=tuple(dict.fromkeys((*self.conditions, *conditions))))
@@ -87,6 +93,8 @@ class Term:
 def added(terms: Sequence[Term]) -> Term:
     """Add terms of one shape. What they have in common still waits."""
     first = terms[0]
+    if len(terms) == 1:
+        return first
     conditions = tuple(each for each in first.conditions if all(each in term.conditions for term in terms))
     shares_factors = all(term.factors == first.factors for term in terms)
     values = [

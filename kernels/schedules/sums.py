@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,7 +16,9 @@ Family = Callable[[Problem, Target], Schedule | None]  # None if the program doe
 
 OTHER_BYTES = 3072  # barriers, the plan's messages and the vectors
 OTHER_REGISTERS = 24
-ON_PAIRS = ("weights", "sum", "narrow")
+MATH, LOADING = 232, 40  # registers of a thread on Hopper
+ON_PAIRS, LAST = ("weights", "sum", "narrow"), ("totals", "finish")
+PLAIN = ("scores", *ON_PAIRS, "accumulate")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Sizes:
     products: tuple[str, ...]  # by their streamed arrays
     mixes: tuple[Node, ...]
     others: int  # sums and scatters with no accumulator
+    added: int  # padded columns of a mix over the resident axis
     reads_tables: bool  # at each pair
     element_bytes: int
 
@@ -40,7 +43,8 @@ class Sizes:
             {x.attrs["array"]: _row_bytes(x) for x in operands if (streamed in x.shape) == side}
             for side in (False, True)
         )
-        mixes = tuple(node for node in nodes if node.op == "mix")
+        mixes = tuple(node for node in nodes if node.op == "mix" and streamed not in node.shape)
+        added = [output.value.columns for output in problem.outputs if output.adds]
         return Sizes(
             problem.resident,
             held,
@@ -50,7 +54,8 @@ class Sizes:
                 _array(arg) for x in nodes if x.op == "contract" for arg in x.args if streamed in arg.shape
             ),
             mixes,
-            len(problem.outputs) + len(problem.scatters) - len(mixes),
+            len(problem.outputs) + len(problem.scatters) - len(mixes) - len(added),
+            sum(columns + -columns % 64 for columns in added),
             any(node.op == "lookup" and node.shape == (QUERIES, KEYS) for node in nodes),
             max((ELEMENT_BYTES[node.attrs["stored"]] for node in operands), default=2),
         )
@@ -58,17 +63,32 @@ class Sizes:
     def columns(self, unit: int) -> int:
         return sum(mix.columns + -mix.columns % unit for mix in self.mixes)
 
-    def pair_words(self, streamed_rows: int) -> float:
-        """The words that are live at once in a row: the products, and all but the last weights."""
-        rounded = max(0, len(self.mixes) - 1) * self.element_bytes / 4
-        return streamed_rows * (max(1, len(self.products)) + rounded + self.others + self.reads_tables / 2)
+    @property
+    def mixed(self) -> list[str]:
+        """The streamed array of each mix."""
+        return [_array(mix.args[1]) for mix in self.mixes]
 
-    def rings(self, rows: tuple[int, int], room: int, least: int = 2) -> tuple[Ring, ...] | None:
-        """Return rings for the loads in `room` bytes, with `least` slots for each streamed array or more."""
-        held, passing = rows[0] * sum(self.held.values()), rows[1] * sum(self.streamed.values())
+    def pair_words(self, streamed_rows: int, weights: int = 0) -> float:
+        """The words that a row has live at once: its products, and so many tiles of rounded `weights`."""
+        tiles = max(1, len(self.products)) + self.others + self.reads_tables / 2
+        return streamed_rows * (tiles + weights * self.element_bytes / 4)
+
+    def rings(
+        self, rows: tuple[int, int], room: int, least: int = 2, late: Collection[str] = ()
+    ) -> tuple[Ring, ...] | None:
+        """Return rings for the loads in `room` bytes, with `least` slots for each streamed array or more.
+
+        An array that a product reads, and a `late` mix a trip after it, needs one more.
+        """
         for held_slots, slots in ((2, 3), (2, 2), (1, 3), (1, 2), (1, 1)):
-            if slots >= least and held * held_slots + passing * slots + OTHER_BYTES <= room:
-                depths = {**dict.fromkeys(self.held, held_slots), **dict.fromkeys(self.streamed, slots)}
+            depths = dict.fromkeys(self.held, held_slots)
+            depths |= {x: max(slots, least + (x in late and x in self.products)) for x in self.streamed}
+            sizes = {
+                x: size * count
+                for each, count in zip((self.held, self.streamed), rows)
+                for x, size in each.items()
+            }
+            if sum(sizes[array] * depth for array, depth in depths.items()) + OTHER_BYTES <= room:
                 return tuple(Ring((f"load.{array}",), depth) for array, depth in depths.items())
         return None
 
@@ -76,18 +96,21 @@ class Sizes:
         query_rows, key_rows = rows if self.resident == "query" else rows[::-1]
         return Schedule(query_rows, key_rows, roles).replace(**fields)
 
-    def loaders(self, registers: int | None, warps: int = 1) -> tuple[Role, ...]:
-        """A vector is read by ordinary loads, whose wait must not hold up the copies."""
-        steps = tuple(f"load.{array}" for array in self.vectors)
-        vectors = (Role("vectors", 1, steps, registers),) if steps else ()
-        return Role("load", warps, ("load",), registers), *vectors, Role("plan", 1, ("plan",), registers)
+    def loaders(self, registers: int | None) -> tuple[Role, ...]:
+        """The role that streams also plans, and so claims the next item no sooner than it must.
 
-    def math_steps(self) -> tuple[str, ...]:
-        """Each mix starts as soon as its own weights are ready, and runs under the next one's."""
-        names = [_array(mix.args[1]) for mix in self.mixes]
-        apart = names[:-1] if len(set(names)) == len(names) and not self.others else []
-        early = (f"{kind}.{name}" for name in apart for kind in ("weights", "narrow", "accumulate"))
-        return "scores", *early, *ON_PAIRS, "accumulate", "totals", "finish"
+        Its copies must not wait behind those of the resident arrays, nor behind a vector's ordinary loads.
+        """
+        held = tuple(f"load.{array}" for array in self.held)
+        vectors = tuple(f"{kind}.{array}" for kind in ("load", "offer") for array in self.vectors)
+        others = (
+            Role(name, 1, steps, registers) for name, steps in (("held", held), ("vectors", vectors)) if steps
+        )
+        return Role("load", 1, ("plan", "load"), registers), *others
+
+    def lagging(self) -> tuple[str, ...]:
+        """For mixes that are a trip late."""
+        return "accumulate", *(f"load.{x}" for x in dict.fromkeys(self.mixed) if x not in self.products)
 
 
 def _row_bytes(operand: Node) -> int:
@@ -107,44 +130,57 @@ def rows_schedule(problem: Problem) -> Schedule:
 
 def _hopper(problem: Problem, target: Target) -> Schedule | None:
     sizes = Sizes.of(problem)
-    if sizes.element_bytes != 2:
-        return None
-    found = (form(sizes, target.smem_bytes) for form in (_by_rows, _by_mixes, _by_columns))
+    forms = (_fused,) if sizes.added else (_lagged, _by_rows, _by_columns)
+    found = (form(sizes, target.smem_bytes) for form in forms if sizes.element_bytes == 2)
     return next(filter(None, found), None)
 
 
-def _by_rows(sizes: Sizes, room: int) -> Schedule | None:
+def _has_registers(sizes: Sizes, streamed_rows: int, weights: int = 0) -> bool:
+    return (sizes.columns(32) + sizes.pair_words(streamed_rows, weights)) / 2 + OTHER_REGISTERS <= MATH
+
+
+def _in_turns(sizes: Sizes, count: int, steps: tuple[str, ...], *others: Role, **fields: object) -> Schedule:
     """Two warpgroups have 64 rows each. One's work on the pairs runs under the other's MMAs."""
-    for count in (128, 96, 64, 48, 32):
-        registers = (sizes.columns(32) + sizes.pair_words(count)) / 2 + OTHER_REGISTERS
-        if registers <= 232 and (rings := sizes.rings((128, count), room)):
-            roles = Role("math", 8, sizes.math_steps(), 232), *sizes.loaders(40)
-            return sizes.schedule((128, count), *roles, rings=rings)
+    roles = Role("math", 8, (*steps, *LAST), MATH), *sizes.loaders(LOADING), *others
+    return sizes.schedule((128, count), *roles, take_turns=True, **fields)
+
+
+def _fused(sizes: Sizes, room: int) -> Schedule | None:
+    """Both warpgroups put their weights in shared memory, and each then multiplies all of them.
+
+    What reads them there is a trip late, so neither waits for the other.
+    """
+    count = {64: 128, 128: 64}.get(sizes.added, 0)  # either way, each warpgroup gets 64 x 64 of the product
+    weights, contribution = 128 * count * 2, count * sizes.added * 4
+    rings = sizes.rings((128, count), room - 2 * weights - contribution, late=sizes.mixed[-1:])
+    if not (count and rings and _has_registers(sizes, count) and len(set(sizes.mixed)) == len(sizes.mixes)):
+        return None
+    last = f"accumulate.{sizes.mixed[-1]}"
+    return _in_turns(
+        sizes,
+        count,
+        ("scores", last, *ON_PAIRS, "contribute", "accumulate", "publish", "offer"),
+        Role("add", 1, ("add",), LOADING),
+        lagging=(last, "contribute", "offer", "add"),
+        rings=(*rings, Ring(("publish",), 2)),
+    )
+
+
+def _lagged(sizes: Sizes, room: int) -> Schedule | None:
+    """One mix is a trip late, and runs under the work on the next pairs."""
+    for count in (128, 96, 64) if len(sizes.mixes) == 1 and sizes.products else ():
+        if _has_registers(sizes, count, 1) and (rings := sizes.rings((128, count), room, late=sizes.mixed)):
+            return _in_turns(
+                sizes, count, ("scores", "accumulate", *ON_PAIRS), rings=rings, lagging=sizes.lagging()
+            )
     return None
 
 
-def _by_mixes(sizes: Sizes, room: int) -> Schedule | None:
-    """Each of two warpgroups has one product and one accumulator, and the first hands its weights on."""
-    names = [_array(mix.args[1]) for mix in sizes.mixes]
-    if sizes.others or len(set(names)) != 2 or sizes.products != tuple(names[::-1]):
-        return None
-    first, second = (set(in_order(mix.args[0])) for mix in sizes.mixes)
-    handed = {x for node in second - first for x in node.args if x in first and x.shape == (QUERIES, KEYS)}
-    handed = {node for node in handed if any(each.op == "contract" for each in in_order(node))}
-    for count, slots in product((64, 32), (2, 1)):
-        rings = sizes.rings((64, count), room - len(handed) * slots * 64 * count * 4)
-        if rings and max(mix.columns for mix in sizes.mixes) <= 256:
-            steps = [
-                (
-                    f"scores.{other}",
-                    *(f"{kind}.{own}" for kind in ("weights", "narrow", "accumulate", "finish")),
-                )
-                for own, other in (names, names[::-1])
-            ]
-            roles = Role("first", 4, steps[0], 232), Role("second", 4, (*steps[1], "totals"), 232)
-            return sizes.schedule(
-                (64, count), *roles, *sizes.loaders(40), rings=(*rings, Ring(("weights",), slots))
-            )
+def _by_rows(sizes: Sizes, room: int) -> Schedule | None:
+    """Below 64 streamed rows, shared memory starves the MMAs. Two mixes then do better in a launch each."""
+    for count in (128, 96, 64, *((48, 32) if len(sizes.mixes) < 2 else ())):
+        if _has_registers(sizes, count) and (rings := sizes.rings((128, count), room)):
+            return _in_turns(sizes, count, PLAIN, rings=rings)
     return None
 
 
@@ -153,36 +189,33 @@ def _by_columns(sizes: Sizes, room: int) -> Schedule | None:
     tiles = 2 if sizes.columns(64) > 256 else 1
     if len(sizes.mixes) + sizes.others > 1 or sizes.columns(64) > 512:
         return None
+    # With one slot a ring, half a tile can be refilled while the other half is read.
+    half = -(-sizes.columns(64) // 128) * 64 if tiles > 1 and sizes.mixes[0].args[1].op == "operand" else None
     for count, least in ((64, 2), (32, 2), (32, 1), (16, 2), (16, 1)):
         if rings := sizes.rings((64, count), room - (tiles - 1) * 64 * 128, least):
-            right = [Role("right", 4, ("accumulate.1", "finish.1"), 232)] * (tiles - 1)
-            roles = Role("math", 4, sizes.math_steps(), 232), *right, *sizes.loaders(40)
-            return sizes.schedule((64, count), *roles, rings=rings, column_tiles=tiles)
+            right = [Role("right", 4, ("accumulate.1", "finish.1"), MATH)] * (tiles - 1)
+            roles = Role("math", 4, (*PLAIN, *LAST), MATH), *right, *sizes.loaders(LOADING)
+            return sizes.schedule((64, count), *roles, rings=rings, column_tiles=tiles, load_columns=half)
     return None
 
 
 def _blackwell(problem: Problem, target: Target) -> Schedule | None:
     """The tensor cores make the next tile's products, and sum the last one's, while a tile is weighed."""
     sizes = Sizes.of(problem)
+    if sizes.added or sizes.element_bytes != 2 or not (sizes.mixes and sizes.products):
+        return None
     for count, slots in product((64, 32), (2, 1)):
         in_slots = len(sizes.products) * count + len(sizes.mixes) * max(32, count // 2)
         fits = sizes.columns(64) + slots * in_slots <= target.tmem_columns
-        fits &= sizes.pair_words(count) + OTHER_REGISTERS <= 232 and sizes.element_bytes == 2
-        if (
-            fits
-            and sizes.mixes
-            and sizes.products
-            and (rings := sizes.rings((128, count), target.smem_bytes))
-        ):
+        fits &= sizes.pair_words(count, len(sizes.mixes) - 1) + OTHER_REGISTERS <= MATH
+        if fits and (rings := sizes.rings((128, count), target.smem_bytes, late=sizes.mixed)):
             return sizes.schedule(
                 (128, count),
-                Role(
-                    "weights", 4, (*(x for x in sizes.math_steps() if x.startswith(ON_PAIRS)), "totals"), 232
-                ),
+                Role("weights", 4, (*ON_PAIRS, "totals"), MATH),
                 Role("finish", 4, ("finish",), 112),
                 Role("mma", 1, ("scores", "accumulate"), 80),
                 *sizes.loaders(80),
-                lagging=("accumulate",),
+                lagging=sizes.lagging(),
                 rings=(*rings, Ring(("scores", "narrow"), slots, space="tmem")),
             )
     return None
@@ -190,13 +223,13 @@ def _blackwell(problem: Problem, target: Target) -> Schedule | None:
 
 def _generic_forms(sizes: Sizes) -> Iterator[tuple[int, int, int]]:
     """Warps, streamed rows, and the fewest slots."""
-    for least, warps, count in product((2, 1), (4, 2, 1), (64, 32, 16)):
+    for least, warps, count in () if sizes.added else product((2, 1), (4, 2, 1), (64, 32, 16)):
         if (sizes.columns(32) + sizes.pair_words(count)) / 2 + 2 * OTHER_REGISTERS <= 248:
             yield warps, count, least
 
 
 def _with_mma_sync(sizes: Sizes, warps: int, count: int, rings: tuple[Ring, ...]) -> Schedule:
-    roles = Role("math", warps, sizes.math_steps()), *sizes.loaders(None, warps=2)
+    roles = Role("math", warps, (*PLAIN, *LAST)), *sizes.loaders(None)
     return sizes.schedule((16 * warps, count), *roles, rings=rings, mma="mma_sync", copies="cp_async")
 
 

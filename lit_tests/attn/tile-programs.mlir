@@ -120,7 +120,7 @@ module attributes {
 // CHECK:       %[[FIRST:[^ ]+]] = "tile.dot"({{.*}}step = "scores.0"
 // CHECK:       %[[BOTH:[^ ]+]] = "tile.dot"(%{{[^ ,)]+}}, %{{[^ ,)]+}}, %[[FIRST]]) {step = "scores.0"
 // CHECK-NOT:   arith.addf
-// CHECK:       "tile.mask"(%[[BOTH]],
+// CHECK:       arith.truncf %[[BOTH]]
 module attributes {
   attn.target = {mma = "wgmma"},
   attn.query = {heads = 1}, attn.key = {heads = 1},

@@ -14,9 +14,9 @@
 // CHECK:       %[[S:[^ ]+]] = "tile.dot"(%[[Q]], %[[K]]) {step = "scores.0", transposed = true}
 // CHECK:       %[[INSIDE:[^ ]+]] = arith.cmpi slt, {{.*}} : tensor<1x32xi32>
 // CHECK:       %[[KEEP:[^ ]+]] = "tile.broadcast"(%[[INSIDE]])
+// CHECK:       %[[W:[^ ]+]] = arith.truncf %[[S]] {step = "narrow.0"}
 // CHECK:       %[[ZERO:[^ ]+]] = arith.constant 0.0
-// CHECK:       %[[W:[^ ]+]] = "tile.mask"(%[[S]], %[[KEEP]], %[[ZERO]]) {step = "weights.0"}
-// CHECK:       %[[P:[^ ]+]] = arith.truncf %[[W]] {step = "narrow.0"}
+// CHECK:       %[[P:[^ ]+]] = "tile.mask"(%[[W]], %[[KEEP]], %[[ZERO]]) {step = "narrow.0"}
 // CHECK:       %[[V:[^ ]+]] = "tile.load"({{.*}}array = "v"{{.*}}step = "load.v.0"
 // CHECK:       %[[NEW:[^ ]+]] = "tile.dot"(%[[P]], %[[V]], %[[OLD]]) {step = "accumulate.0"}
 // CHECK-NEXT:  scf.yield %[[NEW]]

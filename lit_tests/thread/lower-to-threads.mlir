@@ -95,7 +95,7 @@ module attributes {attn.target = {name = "sm_90a", mma = "wgmma", instructions =
       %slot = "pipe.slot"(%c0) : (i32) -> !slot
       %one = "pipe.elect"() : () -> i1
       "pipe.expect_bytes"(%slot) {size = 8192} : (!slot) -> ()
-      "pipe.tma_load"(%slot, %one, %c0, %c0, %one, %c0, %c0) {tensor_map = {box = [64, 64]}} : (!slot, i1, i32, i32, i1, i32, i32) -> ()
+      "pipe.tma_load"(%slot, %one, %c0, %c0, %one, %c0, %c0) {tensor_map = {address = "x", dims = ["64", "64"], strides = ["128"], box = [64, 64]}} : (!slot, i1, i32, i32, i1, i32, i32) -> ()
       gpu.yield
     }) {name = "loader", first_warp = 4, warps = 1} : () -> ()
     return

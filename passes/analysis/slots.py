@@ -18,11 +18,13 @@ _ACCESSES = (
     pipe.CopyTransposed,
     pipe.MmaSync,
     pipe.TmaLoad,
+    pipe.TmaAdd,
     pipe.DotInto,
     pipe.Tcgen05Mma,
     pipe.Wgmma,
     tile.Dot,
     tile.Pick,
+    tile.Add,
 )
 _ACCESS_NAMES = {kind.op_name for kind in _ACCESSES}
 

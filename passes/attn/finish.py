@@ -129,7 +129,7 @@ def finish(
     kernel: Kernel, item: WorkItem, resident_tile: int, before: Frame, parts: dict[int, Carried]
 ) -> None:
     program, tiling, merged = before.program, item.tiling, _Merged(kernel, item.tiling, before, parts)
-    final = Destination(item.sequence.resident, item.rows(resident_tile))
+    final = Destination(item.sequence.resident, item.rows(resident_tile), item.group_part)
     split = PartialDestination(final, kernel.axis(kernel.resident).heads, *item.split) if item.split else None
     totals = _Finished(before, merged, final, f"totals.{merged.first}")
     _finish_rows(totals, merged, split)

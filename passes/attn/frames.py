@@ -84,12 +84,8 @@ class Frame:
         axis, side, head = ("query", "q", "head") if is_query else ("key", "kv", "kv_head")
         known = self.indices
         token = known[axis] - known[f"{side}_offset"]
-        place = [known[f"{axis}_start"] + token, known[head]]
-        place = [known[f"{axis}_batch"], *(place[::-1] if vector.heads_first else place)]
-        exists = token < known[f"{side}_len"]
-        if vector.optional:
-            exists &= tile.argument(f"has_{vector.array}").ne(0)
-        return select(exists, tile.lookup(vector.array, "f32", f32(), place), 0.0)
+        values = read_vector(vector, known[f"{axis}_batch"], known[head], known[f"{axis}_start"] + token)
+        return select(token < known[f"{side}_len"], values, 0.0)
 
     def _operand(self, operand: attn.Operand, columns: range) -> Val:
         raise NotImplementedError
@@ -138,6 +134,13 @@ class TileFrame(Frame):
                 total = tile.reduce_rows(reduction.kind, source)
                 totals.append(tile.COMBINE[reduction.kind](totals[-1], total) if totals else total)
         return totals[-1]
+
+
+def read_vector(vector: attn.Vector, batch: Val, head: Val, token: Val) -> Val:
+    values = tile.lookup(
+        vector.array, "f32", f32(), [batch, head, token] if vector.heads_first else [batch, token, head]
+    )
+    return select(tile.argument(f"has_{vector.array}").ne(0), values, 0.0) if vector.optional else values
 
 
 def shifted(columns: range, distance: int) -> range:

@@ -60,7 +60,7 @@ class Tiles(TileFrame):
         **options: Any,
     ) -> None:
         super().__init__(outer.program, outer.known, outer.indices, place.rows)
-        self._tiling, self._place, self._part, self.exists, self._shift = tiling, place, part, exists, shift
+        self._tiling, self.place, self._part, self.exists, self._shift = tiling, place, part, exists, shift
         self._hints = [hint for hint in [options.pop("evict_first", None)] if hint is not None]
         self._options, self._step = options, ""
         self._loaded: dict[tuple[str, range], Val] = {}
@@ -166,7 +166,7 @@ class Tiles(TileFrame):
 
     def _copy(self, operand: attn.Operand, type_: ir.Type, columns: range, packing: int) -> Val:
         """Load some columns, or all of a row of scales. Each element has `packing` columns."""
-        place, options = self._place, {"depth": ceil_div(width_of(operand.value), packing), **self._options}
+        place, options = self.place, {"depth": ceil_div(width_of(operand.value), packing), **self._options}
         if operand.block:
             unit = INTERLEAVED_TOKENS if operand.interleaved else 1
             count, column = place.count.ceil_div(unit) * unit, lift(0)
@@ -223,11 +223,11 @@ class Tiles(TileFrame):
             )
 
     def _looked_up(self, operand: attn.Operand, entry: Val) -> Val:
-        outer, token = self._place.batch, tile.iota(self.rows, 1) + self._place.token
+        outer, token = self.place.batch, tile.iota(self.rows, 1) + self.place.token
         if self._options.get("page_size"):
             outer, token = page_of(self._options["page_table"], self._options["page_size"], outer, token)
         token, entry = where_scale_lies(operand, token, entry)
-        return tile.lookup(operand.array, operand.stored, f32(), [outer, token, self._place.head, entry])
+        return tile.lookup(operand.array, operand.stored, f32(), [outer, token, self.place.head, entry])
 
 
 def _scale_count(scales: attn.Operand) -> int:

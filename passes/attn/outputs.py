@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from attnc.dialects import attn, tile
 from attnc.dialects.types import scalar
@@ -28,8 +29,8 @@ def declare_partials(program: Program, rows: str) -> None:
 class Destination:
     """Some resident rows of the output arrays."""
 
-    def __init__(self, tokens: Tokens, rows: Rows) -> None:
-        self.tokens, self.rows = tokens, rows
+    def __init__(self, tokens: Tokens, rows: Rows, group_part: Sequence[Val] = ()) -> None:
+        self.tokens, self.rows, self._group_part = tokens, rows, group_part
         self.exists = (rows.token < tokens.rows) & rows.real_head
         self.is_inside = rows.token < tokens.length  # and not padding
         self.place = [tokens.batch, tokens.start + rows.token, rows.head]
@@ -50,7 +51,13 @@ class Destination:
 
     def store(self, program: Program, output: attn.Output, value: Val, first_column: int) -> None:
         columns = {"start": output.start + first_column, "depth": output.start + width_of(output.value)}
-        tile.store(output.array, self._stored(program, output, value), self.exists, self.place, **columns)
+        tile.store(
+            output.array,
+            self._stored(program, output, value),
+            self.exists,
+            [*self.place, *self._group_part],
+            **columns,
+        )
 
     def scatter(self, scatter: attn.Scatter, value: Val, indices: list[Val], columns: range) -> None:
         valid = self.is_inside & self.rows.real_head

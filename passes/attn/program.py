@@ -15,7 +15,7 @@ from attnc.dialects.types import shape_of
 
 from ..registry import find
 from ..rewrite import TERMINATORS, producers
-from .states import Mix, RowMaximum, RowSum, Scattered, Softmax, State, Sum
+from .states import Contribution, Mix, RowMaximum, RowSum, Scattered, Softmax, State, Sum
 
 
 def width_of(value: ir.Value) -> int:
@@ -57,7 +57,9 @@ def contractions(op: ir.Operation | None) -> list[attn.Contract]:
 class Program:
     def __init__(self, function: ir.Operation, resident: str) -> None:
         self.resident, self.streamed = EXTENTS[resident], EXTENTS[other_axis(resident)]
-        self.outputs, self.operands = find(function, attn.Output), find(function, attn.Operand)
+        outputs, self.operands = find(function, attn.Output), find(function, attn.Operand)
+        self.outputs = [output for output in outputs if not output.adds]
+        added = {definer(output.value): output for output in outputs if output.adds}
         self.data: set[ir.Value] = set()  # what is not just a function of position
         self.late: set[ir.Value] = set()  # what is known only after the loop
         self.states: list[State] = []
@@ -66,7 +68,9 @@ class Program:
         self._weights: dict[ir.Value, tuple[Softmax, ir.Value | None]] = {}  # a softmax's, times a factor
         self.row_scatters: list[attn.Scatter] = []  # those after the loop
         for op in ops_in(blocks_of(function)[0]):
-            if (scatter := attn.Scatter.match(op)) and self.streamed in shape_of(scatter.value.type):
+            if op in added:
+                self.states.append(Contribution(added[op]))
+            elif (scatter := attn.Scatter.match(op)) and self.streamed in shape_of(scatter.value.type):
                 self.states.append(Scattered(scatter))
             elif scatter:
                 self.row_scatters.append(scatter)
@@ -150,7 +154,7 @@ class Program:
         streamed_sides = {op: array_of(self.sides(terms[0])[1]) for op, terms in self.products.items()}
         self.product_labels = dict(zip(streamed_sides, _labels(streamed_sides.values())))
         named = [state for state in self.states if not (isinstance(state, Softmax) and state.members)]
-        names = (array_of(state.values) if isinstance(state, Mix) else state.kind for state in named)
+        names = (array_of(x.values) if isinstance(x, (Mix, Contribution)) else x.kind for x in named)
         for state, label in zip(named, _labels(names)):
             state.label = label
         self.pair_labels: dict[ir.Operation, str] = {}
@@ -161,6 +165,10 @@ class Program:
             if state.label:
                 found = producers(state.inputs, stop=lambda value: definer(value) in self.pair_labels)
                 self.pair_labels.update(dict.fromkeys(found, state.label))
+                for op in self.per_pair:  # so that what they read need not stay in registers for a later step
+                    read = [x for x in op.operands if x in self.data]
+                    if read and all(definer(x) in self.pair_labels for x in read) and op not in self.products:
+                        self.pair_labels.setdefault(op, state.label)
 
     @property
     def softmaxes(self) -> list[Softmax]:
@@ -177,8 +185,12 @@ class Program:
         return any(array_of(mix.values) in keys for mix in self.mixes)
 
     @property
+    def contributions(self) -> list[Contribution]:
+        return [state for state in self.states if isinstance(state, Contribution)]
+
+    @property
     def sums(self) -> list[Sum]:
-        """The states that have a value: all but the softmaxes and the scatters."""
+        """The states that have a value: not the softmaxes, nor those that are kept in memory."""
         return [state for state in self.states if isinstance(state, Sum)]
 
     @property

@@ -15,12 +15,14 @@ from mlir import ir
 
 from attnc.dialects import attn, tile
 from attnc.dialects.creation import in_step
-from attnc.dialects.types import scalar, shape_of
+from attnc.dialects.diagnostics import error_at
+from attnc.dialects.layout import round_up
+from attnc.dialects.types import f32, scalar, shape_of, tile_type
 from attnc.dialects.values import Val, broadcast, elementwise, fma
 
 from .merging import MAXIMUM, SUM
 from .online_softmax import OnlineSoftmax, Weighed
-from .work_item import Tiling
+from .work_item import BLOCK_COLUMNS, Tiling
 
 E4M3_GAIN = 8
 
@@ -44,6 +46,11 @@ class Visit(Protocol):
         """Return a tile with zeros past the resident axis's end."""
 
     def values(self, mix: attn.Mix, columns: range, transposed: bool = False) -> Val: ...
+
+    def resident_values(self, mix: attn.Mix, columns: range) -> Val: ...
+
+    def add(self, array: str, value: Val, depth: int) -> None:
+        """Add a tile to an array's rows for the streamed tokens."""
 
     def online(self, softmax: Softmax) -> OnlineSoftmax: ...
 
@@ -245,4 +252,44 @@ class Scattered(State):
         with self.op.location, in_step(self.step("weights", visit.part)):
             value = visit.in_resident_rows(visit.masked(self.value, self.keep, 0.0))
             tile.scatter(scatter.array, scatter.kind, value, [visit.at(index) for index in scatter.indices])
+        return []
+
+
+class Contribution(State):
+    """A mix over the resident axis. Each trip adds its tile's share to memory."""
+
+    kind, parts = "contribute", ()
+
+    def __init__(self, output: attn.Output) -> None:
+        mix = attn.Mix.defining(output.value)
+        if mix is None or output.stored != "f32":
+            raise error_at(output.op, "only a mix can be added to an array, and that must be FP32")
+        super().__init__(mix.op)
+        self.array, self.values, self.width = output.array, mix.values, shape_of(mix.mixed.type)[1]
+        self.weights, self.keep = _unmasked(mix.weights)
+        self.inputs = [self.weights]
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return []
+
+    def columns(self) -> range:
+        return range(round_up(self.width, BLOCK_COLUMNS))
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        """An MMA's rows are dealt to the warps. If the tokens are too few for that, the columns are."""
+        mix, rows = attn.Mix(self.op), visit.tiling.streamed_rows
+        with self.op.location, in_step(self.step("narrow", visit.part)):
+            weights = visit.masked(self.weights, self.keep, 0.0, scalar(mix.rounded))
+        with self.op.location, in_step(self.step("publish", visit.part)):
+            weights = elementwise("arith.bitcast", [weights])
+        factors = [weights, visit.resident_values(mix, self.columns())]
+        is_flipped = rows % visit.tiling.resident_rows != 0
+        left, right = factors[::-1] if is_flipped else factors
+        with self.op.location, in_step(self.step("contribute", visit.part)):
+            type_ = tile_type((left.shape[1], right.shape[1]), f32())
+            share = tile.Dot.emit(type_, left, right, left_transposed=True)
+        with self.op.location, in_step(self.step("offer", visit.part)):
+            share = tile.transpose(share) if is_flipped else elementwise("arith.bitcast", [share])
+        with self.op.location, in_step(self.step("add", visit.part)):
+            visit.add(self.array, share, self.width)
         return []

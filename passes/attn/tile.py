@@ -22,7 +22,7 @@ from attnc.dialects.attributes import set_attribute
 from attnc.dialects.control import build_for, results_of
 from attnc.dialects.creation import after, before, create, inside
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import TMEM_LANES
+from attnc.dialects.layout import TMEM_LANES, WORD_BYTES
 from attnc.dialects.steps import MIXED
 from attnc.dialects.traversal import blocks_of, ops_in
 from attnc.dialects.types import element_bits, i32, scalar, shape_of
@@ -75,7 +75,8 @@ class _Tiler:
         sizes = {
             x.array: width_of(x.value) * element_bits(scalar(x.stored)) // 8 for x in streamed if not x.block
         }
-        self.streamed_bytes = max(1, sum(sizes.values()) * self.tiling.repeats)
+        added = sum(state.width * WORD_BYTES for state in program.contributions)
+        self.streamed_bytes = max(1, (sum(sizes.values()) + added) * self.tiling.repeats)
         self._check_tiling()
 
     def _check_tiling(self) -> None:
@@ -166,6 +167,8 @@ class _Tiler:
             side = program.sides(term)[0]
             for columns in between(tiles.cuts(side), contracted_columns(term)):
                 tiles.factor(side, columns, term.rounded)
+        for state in program.contributions:
+            tiles.factor(state.values, state.columns(), attn.Mix(state.op).rounded)
         for value in program.reduced_before:
             frame.known[value, None] = tiles.vector(value)
         return tiles
@@ -214,9 +217,9 @@ class _Tiler:
 
     def _visit(self, index: Val, *values: Val) -> list[Val]:
         tiling, rows, carried = self.tiling, self.tiling.streamed_rows, self._by_part(list(values))
-        head = self.item.kv_head
+        head = self.item.first_streamed_head
         if tiling.repeats > 1:
-            index, head = index // tiling.repeats, head * tiling.repeats + index % tiling.repeats
+            index, head = index // tiling.repeats, head + index % tiling.repeats
         for number in range(tiling.streamed_tiles):
             if self.lists:
                 place = index * tiling.streamed_tiles + number

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 
 from mlir import ir
 
 from attnc.dialects import attn, tile
+from attnc.dialects.axes import QUERIES
 from attnc.dialects.creation import in_step
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import round_up
+from attnc.dialects.layout import WARP_LANES, round_up
 from attnc.dialects.types import f32, shape_of, tile_type
 from attnc.dialects.values import Val, broadcast, constant, select
 
-from .frames import Frame
+from .frames import Frame, read_vector
 from .online_softmax import OnlineSoftmax, Weighed
 from .operands import Tiles
 from .program import array_of, unsliced, width_of
@@ -74,7 +76,8 @@ class Visit(Frame):
         self.narrowed: dict[tuple[ir.Value, ir.Type], Val] = {}
         self._keeps: dict[ir.Value | None, Val] = {}
         self._masked: dict[Hashable, Val] = {}
-        for op in self.program.per_pair:
+        # The wait for a vector comes first, while the MMAs run.
+        for op in sorted(self.program.per_pair, key=lambda op: not attn.Vector.match(op)):
             self.at(op.result)
 
     def online(self, softmax: Softmax) -> OnlineSoftmax:
@@ -86,17 +89,26 @@ class Visit(Frame):
         exists, has_holes = self._streamed.gathered or (None, None)
         if keep not in self._keeps:
             with in_step(None):
-                exists = broadcast(exists or self._streamed.position < self._streamed.end, self._shape)
+                exists = self._exists(exists or self._streamed.position < self._streamed.end)
                 self._keeps[keep] = exists if keep is None else exists & self.at(keep)
         key = source, keep, fill, element
         if key not in self._masked:
             whole = broadcast(self.at(source), self._shape)
             whole = whole.to(element or whole.element)
             needed = has_holes and (has_holes if keep is None else constant(True))
-            self._masked[key] = tile.Mask.emit(
-                whole.type, whole, self._keeps[keep], constant(fill, whole.element), needed
-            )
+            # With keys resident, the test for the end runs the other way from a causal mask's.
+            ends_apart = keep is not None and self.program.resident != QUERIES
+            operands = whole, self._keeps[keep], constant(fill, whole.element), needed
+            self._masked[key] = tile.Mask.emit(whole.type, *operands, ends_apart=ends_apart)
         return self._masked[key]
+
+    def _exists(self, streamed: Val) -> Val:
+        if self.program.resident == QUERIES:
+            return broadcast(streamed, self._shape)
+        # Rows past the end would count in a contribution.
+        limits = [streamed, self._resident.exists] if self.program.contributions else [streamed]
+        # As comparisons, the two would be merged for each element, in registers held through the loop.
+        return reduce(Val.__and__, (broadcast(select(each, True, False), self._shape) for each in limits))
 
     def in_resident_rows(self, value: Val) -> Val:
         return select(self._resident.exists, value, 0)
@@ -105,6 +117,15 @@ class Visit(Frame):
         tiles, own = self._streamed.mixed(columns)
         return (tiles.transposed if transposed else tiles.factor)(
             mix.values, own, mix.values_rounded or mix.rounded
+        )
+
+    def resident_values(self, mix: attn.Mix, columns: range) -> Val:
+        return self._resident.factor(mix.values, columns, mix.rounded)
+
+    def add(self, array: str, value: Val, depth: int) -> None:
+        place = self._streamed.rows.place
+        tile.Add.build(
+            value, place.batch, place.head, place.token, place.count, constant(0), array=array, depth=depth
         )
 
     def _is_reduced_vector(self, value: ir.Value) -> bool:
@@ -123,16 +144,26 @@ class Visit(Frame):
             return self._add_up(
                 self.program.products[op], f"scores.{self.part}{self.program.product_labels[op]}"
             )
-        if read := attn.Vector.match(op):
-            with in_step(f"load.{read.array}.{self.part}"):
-                return super()._leaf(op, columns)
+        if (read := attn.Vector.match(op)) and not self._streamed.gathered:
+            return self._streamed_vector(read)
         if not self._is_reduced_vector(op.result):
             return super()._leaf(op, columns)
         if self.tiling.mma_ctas > 1:
             raise error_at(op, "in a pair, each CTA has only half of these rows", "help: use ctas=1")
         vector = self._streamed.rows.vector(op.result)
         with in_step(None):
-            return tile.Transpose.emit(tile_type(vector.shape[::-1], vector.element), vector)
+            return tile.transpose(vector)
+
+    def _streamed_vector(self, vector: attn.Vector) -> Val:
+        """It is handed on in a step of its own, so that several loads can be in flight. A lane reads each."""
+        place, name = self._streamed.rows.place, f"{vector.array}.{self.part}"
+        column = tile.iota(1, round_up(place.rows, WARP_LANES))
+        with in_step(f"load.{name}"):
+            values = read_vector(vector, place.batch, place.head, column + place.token)
+        with in_step(f"offer.{name}"):
+            values = select(column < place.count, values, 0.0)
+        with in_step(None):
+            return tile.columns(values, range(place.rows))
 
     def _add_up(self, terms: list[attn.Contract], step: str) -> Val:
         if terms[0].rounded == "e4m3" and self.tiling.mma == "wgmma":

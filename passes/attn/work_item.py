@@ -40,6 +40,7 @@ class Tiling:
     named_steps: frozenset[str]
     group: int  # resident heads for each streamed one
     repeats: int  # streamed heads for each resident one. They take turns in the loop
+    group_parts: int  # each takes `repeats` of the streamed heads
     kv_heads: int
     block: int | None = None  # resident tokens that share their lists, if they are not whole items
 
@@ -47,6 +48,7 @@ class Tiling:
     def of(kernel: Kernel) -> Tiling:
         schedule = kernel.schedule
         resident, streamed = kernel.axis(kernel.resident), kernel.axis(kernel.streamed)
+        parts = kernel.problem.get("group_parts", 1)
         tiling = Tiling(
             resident_rows=getattr(schedule, f"{kernel.resident}_rows"),
             streamed_rows=getattr(schedule, f"{kernel.streamed}_rows"),
@@ -62,7 +64,8 @@ class Tiling:
             guess_maximum=schedule.get("guess_maximum", False),
             named_steps=frozenset(step for role in schedule.get("roles", []) for step in role["steps"]),
             group=ceil_div(resident.heads, streamed.heads),
-            repeats=ceil_div(streamed.heads, resident.heads),
+            repeats=ceil_div(streamed.heads, resident.heads * parts),
+            group_parts=parts,
             kv_heads=kernel.axis("key").heads,
         )
         block = streamed.get("lists", {}).get("other_block", 0)
@@ -89,7 +92,7 @@ class Tiling:
 
     @property
     def blocks_per_group(self) -> int:
-        return ceil_div(self.group, self.packed_heads)
+        return ceil_div(self.group, self.packed_heads) * self.group_parts
 
     def column_ranges(self, columns: int) -> list[range]:
         """Pad to what the MMA and 16-byte stores need, and cut into at most the column tiles."""
@@ -157,6 +160,10 @@ class WorkItem:
         self.kv_head = head_block // tiling.blocks_per_group
         self._first_in_group = head_block % tiling.blocks_per_group * tiling.packed_heads
         self.first_head = self.kv_head * tiling.group + self._first_in_group
+        self.first_streamed_head, self.group_part = self.kv_head, list[Val]()
+        if kernel.resident == "key":
+            self.first_head, self.first_streamed_head = self.kv_head, head_block * tiling.repeats
+            self.group_part = [head_block % tiling.group_parts] * (tiling.group_parts > 1)
         self._first_token, self._block_end = number * tiling.item_tokens, None
         if tiling.block:
             items = ceil_div(tiling.block, tiling.item_tokens)

@@ -22,7 +22,9 @@ def drop_implied_waits(kernel: Kernel) -> None:
         runs, channels = orderings(function), channels_of(function)
         in_tmem = [name for name, channel in channels.items() if channel.space == "tmem"]
         evidence = {(name, kind) for name in in_tmem for kind in ("acquire", "wait")}
-        asynchronous = channels_used_by(function, pipe.TmaLoad, pipe.Gather, pipe.Tcgen05Mma, pipe.Wgmma)
+        asynchronous = channels_used_by(
+            function, pipe.TmaLoad, pipe.TmaAdd, pipe.Gather, pipe.Tcgen05Mma, pipe.Wgmma
+        )
         ordinary = [name for name in channels if in_tmem and name not in {*in_tmem, *asynchronous}]
         for name in (*in_tmem, *ordinary):
             if all(_is_implied(ordering, name, evidence - {(name, "acquire")}) for ordering in runs):

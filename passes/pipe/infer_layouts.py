@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from attnc.dialects import layout, pipe
+from attnc.dialects import layout, pipe, tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layout, Shape
@@ -38,6 +38,8 @@ def infer_layouts(kernel: Kernel) -> None:
 def _meetings(op: ir.Operation) -> list[list[ir.Value]]:
     if op.name in TERMINATORS:
         return []
+    if tile.Transpose.match(op):
+        return [[op.result]]
     if not op.name.startswith("scf."):
         return [[*op.operands, *op.results]]
     carriers = [list(last_in(block).operands) for block in blocks_of(op)]
@@ -64,6 +66,8 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
         return [
             (mma.value, layout.swapped_fragments if get_attribute(op, "swapped") else layout.mma_fragments)
         ]
+    if tile.Transpose.match(op) and is_tile(op.result.type):
+        return [(op.result, layout.transposed_fragments)]
     if gather := pipe.Gather.match(op):
         return [(gather.valid, layout.row_per_thread if Slot.of(gather.slot.type).plain else layout.blocked)]
     access = pipe.Read.match(op) or pipe.Write.match(op)
@@ -90,10 +94,6 @@ def _is_in_whole_blocks(value: ir.Value) -> bool:
     return (columns == 1 or columns % 64 == 0) and not (read and Slot.of(read.slot.type).column % 64)
 
 
-def _shape(value: ir.Value) -> Shape:
-    return shape_of(value.type)
-
-
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
     assert len(anchored) <= 1, "a kernel has one kind of MMA, and the indices of a gather meet no data"
     has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
@@ -103,8 +103,6 @@ def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement])
         packed_rows = {shape_of(value.type)[0] for value in family if element_bits(value.type) == 4}
         if by_shape is layout.blocked and any(rows % (16 * role.warps) == 0 for rows in packed_rows):
             by_shape = layout.widely_blocked
-    elif has_columns and not all(by_shape(x, role.warps).covers(x) for x in map(_shape, family)):
-        by_shape = layout.mma_fragments
     arrange = anchored.pop() if anchored else by_shape
     for value in family:
         shape = shape_of(value.type)

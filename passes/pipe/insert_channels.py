@@ -8,6 +8,7 @@ Rejects: a load that is read in the role that issues it, and a vector or bytes t
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 from mlir import ir
@@ -16,22 +17,32 @@ from attnc.dialects import pipe, tile
 from attnc.dialects.creation import after, before, step_of
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.steps import best_match, covers
-from attnc.dialects.traversal import ancestor_in, users
+from attnc.dialects.traversal import ancestor_in, ops_in, users
 from attnc.dialects.types import Slot, element_bits, element_of, is_slot, is_tile, shape_of
 from attnc.dialects.values import constant
 
+from ..analysis.steps import Steps
 from ..registry import Kernel, channels_of, find, register_pass
-from ..rewrite import erase_dead_code, own_attributes, replace
+from ..rewrite import TERMINATORS, erase_dead_code, is_elementwise, own_attributes, replace
 
 # Scalars and row vectors cost almost nothing to buffer, and their sender should not have to wait.
 DEFAULT_SCALAR_DEPTH = 4
 DEFAULT_VECTOR_DEPTH = 2
-_READ_IN_PLACE = (tile.Dot.op_name, pipe.DotInto.op_name, tile.Pick.op_name, tile.TransposeBytes.op_name)
+_READ_IN_PLACE = (
+    tile.Dot.op_name,
+    pipe.DotInto.op_name,
+    tile.Pick.op_name,
+    tile.TransposeBytes.op_name,
+    tile.Add.op_name,
+)
+_WAITING = (tile.Broadcast.op_name, tile.Lookup.op_name, tile.Exp2.op_name)
 
 
 @register_pass("insert-channels")
 def insert_channels(kernel: Kernel) -> None:
     for function in kernel.functions:
+        for dot in (dot for dot in find(function, tile.Dot) if dot.left_transposed):
+            _through_own_slots(Steps(kernel.schedule), dot)
         sends = find(function, pipe.Send)
         _check_transposed_operands(function)
         slots = {send.link: _declare(kernel, function, send) for send in sends}
@@ -40,7 +51,7 @@ def insert_channels(kernel: Kernel) -> None:
         for send in sends:
             _produce(send, *slots[send.link])
         erase_dead_code(function)
-        for transpose in (each for each in find(function, tile.Transpose) if is_tile(each.source.type)):
+        for transpose in filter(_is_of_own_vector, find(function, tile.Transpose)):
             step = step_of(transpose.source.owner.operation)
             raise error_at(
                 transpose.op, f"{step} must hand its vector to another role", "help: give it its own"
@@ -64,6 +75,31 @@ def _check_transposed_operands(function: ir.Operation) -> None:
         if is_mix and dot.transposed and pipe.Receive.defining(dot.a):
             problem = f"{step_of(dot.op)} needs its e4m3 weights in registers"
             raise error_at(dot.op, problem, "help: give it and narrow to one role")
+
+
+def _is_of_own_vector(transpose: tile.Transpose) -> bool:
+    return is_tile(transpose.source.type) and 1 in shape_of(transpose.source.type)
+
+
+def _through_own_slots(steps: Steps, dot: tile.Dot) -> None:
+    """Each warp needs what all the others have made, so the role sends it to itself.
+
+    Lagging products read it there too, and then no registers hold it from trip to trip.
+    """
+    for value in (dot.a, dot.b):
+        piece = tile.Slice.defining(value)
+        maker = (piece.source if piece else value).owner.operation
+        if pipe.Receive.match(maker):
+            continue
+        same = {value, *(maker.operands if maker.name == "arith.bitcast" else ())}
+        dots = (each.op for each in map(tile.Dot.match, ops_in(dot.op.block)) if each)
+        readers = [op for op in dots if same.intersection(op.operands) and (op == dot.op or steps.lag(op))]
+        with after(maker):
+            pipe.Send.build(value, link=step_of(maker))
+        with before(readers[0]):
+            received = pipe.Receive.emit(value.type, link=step_of(maker)).ssa
+        for reader, each in product(readers, same):
+            reader.replace_uses_of_with(each, received)
 
 
 def _ring(kernel: Kernel, link: str) -> dict[str, Any]:
@@ -173,8 +209,21 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
             user.replace_uses_of_with(value, slot)
             readers.append(user)
     if users(value):
+        # Every thread needs many elements of a vector that lies along the columns.
+        is_streamed = shape_of(value.type)[0] == 1
         with after(slot.owner.operation):
-            copy = pipe.Read.emit(value.type, slot).ssa
+            copy = pipe.Read.emit(value.type, slot, streamed=is_streamed).ssa
         value.replace_all_uses_with(copy)
-        readers.append(copy.owner.operation)
+        readers += _until_computed(copy) if is_streamed else [copy.owner.operation]
     return readers
+
+
+def _until_computed(value: ir.Value) -> list[ir.Operation]:
+    """Return the ops that a streamed read goes on through. An elementwise one waits until it is used."""
+    block, found, pending = value.owner.operation.block, dict[ir.Operation, None](), [value]
+    while pending:
+        for user in filter(None, (ancestor_in(block, each) for each in users(pending.pop()))):
+            if user not in found and user.name not in TERMINATORS:
+                found[user] = None
+                pending += user.results if is_elementwise(user) or user.name in _WAITING else []
+    return list(found)

@@ -1,4 +1,4 @@
-"""Fill slots by TMA.
+"""Fill slots by TMA, and add them to memory.
 
 Rows past a sequence's end must arrive as zeros: memory there may hold NaN, and a zero weight times NaN is
 NaN. TMA zeroes only what is outside the tensor map, so each map has a token dimension exactly one box long.
@@ -9,6 +9,7 @@ The map's own address cannot be moved back instead: TMA reads there for every ro
 Requires: each pipe.fill stands between the acquire and the commit of its slot.
 Ensures:  pipe.expect_bytes and pipe.tma_load replace the fill and the commit. Each lane looks up a page.
           Of a tile that a whole cluster wants, each CTA copies half of the rows to all.
+          pipe.tma_add replaces tile.add, and leaves out the same rows.
 """
 
 from __future__ import annotations
@@ -21,14 +22,17 @@ from typing import Any
 from attnc.dialects import pipe, tile, warp
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.creation import before
+from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import SWIZZLE_BYTES, WARP_LANES
 from attnc.dialects.traversal import users
-from attnc.dialects.types import Slot, element_bytes, i32, integer, shape_of
+from attnc.dialects.types import Slot, element_bytes, i32, integer, is_slot, shape_of
 from attnc.dialects.values import Val, constant, select
 
 from ..analysis.slots import paired_channels
 from ..analysis.work import is_in_pool, page_of
 from ..registry import Kernel, find, register_pass
+
+Copy = pipe.Fill | tile.Add  # the first operand of either is the slot
 
 OFFSET_EXTENT = 1 << 30
 OFFSET_UNITS = (16, 16 * OFFSET_EXTENT)  # together they reach 2^64
@@ -52,6 +56,20 @@ def insert_tma(kernel: Kernel) -> None:
         for fill in find(function, pipe.Fill):
             to = "all" if fill.multicast else "leader" if Slot.of(fill.slot.type).channel in paired else "own"
             _lower(fill, to, get_attribute(function, "cluster", 1), kernel.schedule.get("box_rows", 0))
+        for add in find(function, tile.Add):
+            _lower_add(add)
+
+
+def _lower_add(add: tile.Add) -> None:
+    if not is_slot(add.value.type):
+        raise error_at(
+            add.op, f"{add.array} is added to by the role that computes it", "help: give add its own"
+        )
+    rows = shape_of(add.value.type)[0]
+    with before(add.op):
+        place = _coordinates(add, constant(0), rows)
+        pipe.TmaAdd.build(add.value, add.column, *place, tensor_map=_tensor_map(add, rows))
+    add.op.erase()
 
 
 def _lower(fill: pipe.Fill, to: str, ctas: int, most_rows: int) -> None:
@@ -100,7 +118,7 @@ def _one_at_a_time(in_lanes: _Box, rows: list[Val]) -> Iterator[_Box]:
         yield _Box(elected, row, place)
 
 
-def _coordinates(fill: pipe.Fill, row: Val, tokens: int) -> list[Any]:
+def _coordinates(fill: Copy, row: Val, tokens: int) -> list[Any]:
     """Of the box that starts at `row`, the column aside."""
     outer, token, count = Val(fill.batch), row + fill.token, (Val(fill.count) - row).clamp(0, tokens)
     if fill.page_size:
@@ -113,17 +131,17 @@ def _coordinates(fill: pipe.Fill, row: Val, tokens: int) -> list[Any]:
     return [*_arrange(fill, skipped, fill.head), low, high]
 
 
-def _arrange(fill: pipe.Fill, token: Any, head: Any) -> list[Any]:
+def _arrange(fill: Copy, token: Any, head: Any) -> list[Any]:
     """Packed heads vary fastest among a tile's rows."""
     return [head, token] if fill.heads > 1 else [token, head]
 
 
-def _stride(fill: pipe.Fill, axis: int) -> str:
-    return f"{fill.array}_stride{axis} * {element_bytes(fill.slot.type)}"
+def _stride(fill: Copy, axis: int) -> str:
+    return f"{fill.array}_stride{axis} * {element_bytes(fill.op.operands[0].type)}"
 
 
-def _tensor_map(fill: pipe.Fill, tokens: int) -> dict[str, Any]:
-    width = element_bytes(fill.slot.type)
+def _tensor_map(fill: Copy, tokens: int) -> dict[str, Any]:
+    width = element_bytes(fill.op.operands[0].type)
     dims = [fill.depth, *_arrange(fill, tokens, f"{fill.array}_size2"), OFFSET_EXTENT, OFFSET_EXTENT]
     return {
         "address": fill.array,

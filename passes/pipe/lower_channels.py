@@ -83,14 +83,19 @@ class _RoleLowering:
         self.role, self.channels = role, channels_of(function)
         self.ctas = get_attribute(function, "cluster", 1)
         self.multiplied_here = channels_used_by(role.op, pipe.Tcgen05Mma)
-        self.copied_here = channels_used_by(role.op, pipe.Read, pipe.Write, pipe.CopyTransposed)
+        self.copied_here = {
+            "full": channels_used_by(role.op, pipe.Write, pipe.CopyTransposed),
+            "empty": channels_used_by(role.op, pipe.Read, pipe.CopyTransposed),
+        }
         self.gathered_here = channels_used_by(role.op, pipe.Gather)
         self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
-        self.in_async_proxy = channels_used_by(function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad)
+        self.in_async_proxy = channels_used_by(
+            function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
+        )
         self.gathered = channels_used_by(function, pipe.Gather)
         self.paired = paired_channels(function)
         self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
-        self.counters: dict[str, _Counter] = {}
+        self.counters: dict[tuple[str, str], _Counter] = {}  # by channel and end: a role may be at both
         self.arrivals: dict[tuple[str, str], int] = {}
 
     def run(self) -> dict[tuple[str, str], int]:
@@ -119,7 +124,7 @@ class _RoleLowering:
         # An MMA's arrival must not land in the shared memory of a CTA that has gone.
         with before(last_in(self.role.body)):
             for name in sorted(self.released_by_mma.intersection(produced) - self.multiplied_here):
-                count, depth = self.counters[name].read(), self.channels[name].depth
+                count, depth = self.counters[name, pipe.Acquire.op_name].read(), self.channels[name].depth
                 for ahead in range(depth):
                     self._take(produced[name], "empty", (count + ahead) % (2 * depth))
         return self.arrivals
@@ -142,11 +147,11 @@ class _RoleLowering:
     def _count(self, takes: list[pipe.Acquire | pipe.Wait]) -> dict[ir.Operation, Val]:
         """Number each take. Rings that one block alone takes from, once, share its counter."""
         advancing = [take for take in takes if not get_attribute(take.op, "peek")]
-        sites = Counter(take.channel for take in advancing)
+        sites = Counter((take.channel, take.op_name) for take in advancing)
         shared: dict[Hashable, tuple[_Counter, Val]] = {}
         counts = {}
         for take in advancing:
-            name, period = take.channel, _period(self.channels[take.channel].depth)
+            name, period = (take.channel, take.op_name), _period(self.channels[take.channel].depth)
             if sites[name] > 1:
                 if name not in self.counters:
                     self.counters[name] = _Counter(self.role, period)
@@ -160,7 +165,7 @@ class _RoleLowering:
             self.counters[name], counts[take.op] = shared[take.op.block, period]
         for take in (take for take in takes if take.op not in counts):
             with before(take.op):
-                counts[take.op] = self.counters[take.channel].read()
+                counts[take.op] = self.counters[take.channel, take.op_name].read()
         return counts
 
     def _take(self, slot_type: ir.Type, side: str, count: Val, fenced: bool = False) -> Val:
@@ -193,7 +198,7 @@ class _RoleLowering:
         after = "mma" if name in self.multiplied_here else "copies" if name in self.gathered_here else None
         if handover.space == "tmem" and not after:
             pipe.Fence.build(kind="tmem_before_sync")
-        elif name in self.copied_here and name in self.in_async_proxy:
+        elif name in self.copied_here[side] and name in self.in_async_proxy:
             # TMA and MMAs use the async proxy, which a barrier alone does not order with ordinary accesses.
             pipe.Fence.build(kind="async_proxy")
         by_leader = name in self.paired and after == "mma"

@@ -29,6 +29,10 @@ DEPTH_BYTES = 32  # contracted by one instruction
 def select_mma(kernel: Kernel) -> None:
     for role in kernel.find(pipe.Role):
         for dot in find(role.op, tile.Dot):
+            is_possible = not dot.left_transposed or kernel.mma == "wgmma"
+            _require(
+                dot.op, is_possible, "transposes its left operand, which needs wgmma", "use a second launch"
+            )
             if kernel.mma == "tcgen05":
                 raise error_at(
                     dot.op,
@@ -71,7 +75,7 @@ def _instruction_columns(
 
 
 def _instruction_depth(dot: tile.Dot | pipe.DotInto) -> int:
-    depth, inner = DEPTH_BYTES // element_bytes(dot.a.type), shape_of(dot.a.type)[1]
+    depth, inner = DEPTH_BYTES // element_bytes(dot.a.type), shape_of(dot.a.type)[not dot.left_transposed]
     _require(dot.op, inner % depth == 0, f"contracts {inner} columns", f"use a multiple of {depth}")
     return depth
 
@@ -105,7 +109,8 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
         _instruction_depth(dot),
     ]
     with before(dot.op):
-        value = pipe.Wgmma.emit(dot.value.type, *dot.op.operands, transposed=dot.transposed, shape=shape)
+        sides = {"transposed": dot.transposed, "left_transposed": dot.left_transposed}
+        value = pipe.Wgmma.emit(dot.value.type, *dot.op.operands, **sides, shape=shape)
     replace(dot.op, [value])
 
 

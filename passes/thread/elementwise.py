@@ -169,7 +169,10 @@ def spread(thread: Thread, source: Fragment, like: Fragment) -> Callable[[int], 
 
 @lowers(tile.Transpose)
 def _transpose(thread: Thread, transpose: tile.Transpose) -> None:
-    thread.values[transpose.value] = thread.values[transpose.source]
+    if is_slot(transpose.value.type):
+        thread.values[transpose.value] = thread.values[transpose.source]
+    else:
+        thread.defer(transpose.op, partial(thread.element, thread.tile(transpose.source)))
 
 
 @lowers(tile.Unpack)

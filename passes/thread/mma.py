@@ -95,7 +95,10 @@ def _widen_columns(thread: Thread, word: ir.Value) -> list[ir.Value]:
 
 def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
     (rows, columns, depth), result = mma.shape, Fragment(mma.value.type, int)
-    inner, rows_at_once = shape_of(mma.a.type)[1], rows * thread.warps // WARPGROUP_WARPS
+    inner, rows_at_once = (
+        shape_of(mma.a.type)[not mma.left_transposed],
+        rows * thread.warps // WARPGROUP_WARPS,
+    )
     b = _SharedOperand(thread, mma.b, WGMMA_UPPER_WORD, k_major=mma.transposed)
     in_registers = is_tile(mma.a.type)
 
@@ -110,7 +113,9 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
             (fragment, "pinned"), lambda: inline_ptx.pin(thread.words(fragment, fragment.packing_order))
         )
     else:
-        a = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, True, thread.warp // WARPGROUP_WARPS * rows)
+        # Transposed, a warpgroup's rows are one block of the slot's columns.
+        skipped = thread.warp // WARPGROUP_WARPS * (inner if mma.left_transposed else rows)
+        a = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, not mma.left_transposed, skipped)
     nvvm.wgmma_fence_aligned()
 
     for row, column in product(range(0, result.shape[0], rows_at_once), range(0, result.shape[1], columns)):
@@ -154,7 +159,7 @@ def _wgmma_from_shared(
             adds,
             one,
             one,
-            nvvm.MMALayout.row,
+            nvvm.MMALayout.col if mma.left_transposed else nvvm.MMALayout.row,
             b_layout,
         )
     return inline_ptx.unpack(struct, types)

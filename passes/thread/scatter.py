@@ -4,16 +4,33 @@ from __future__ import annotations
 
 from functools import reduce
 
-from mlir.dialects import llvm
+from mlir.dialects import llvm, nvvm
 
-from attnc.dialects import tile, warp
+from attnc.dialects import pipe, tile, warp
 from attnc.dialects.control import only_if
 from attnc.dialects.layout import Digit, Layout
 from attnc.dialects.types import is_float, shape_of
 from attnc.dialects.values import Val, unbroadcast
 
 from .global_memory import confined
+from .slots import memory_layout, shared_pointer, slot_offset
+from .synchronization import elect
 from .thread import Element, Thread, lowers
+
+
+@lowers(pipe.TmaAdd)
+def _tma_add(thread: Thread, add: pipe.TmaAdd) -> None:
+    cta, (first, *place) = thread.cta, (thread[each] for each in add.coordinates)
+    with only_if(elect(cta)):
+        for column in range(0, int(add.tensor_map["dims"][0]), add.tensor_map["box"][0]):
+            source = shared_pointer(
+                cta, slot_offset(thread, add.slot) + memory_layout(add.slot).offset(0, column)
+            )
+            corner = [each.ssa for each in (first + column, *place)]
+            tensor_map = cta.parameters.tensor_map(add.tensor_map)
+            nvvm.cp_async_bulk_tensor_reduce(tensor_map, source, nvvm.TMAReduxKind.ADD, corner)
+        nvvm.cp_async_bulk_commit_group()
+        nvvm.cp_async_bulk_wait_group(0, read=True)
 
 
 @lowers(tile.Scatter)

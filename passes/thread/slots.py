@@ -192,7 +192,18 @@ def _read(thread: Thread, read: pipe.Read) -> None:
             register - start
         ]
 
-    if read.space == "smem" and element_bits(element) == 4 and piece == 2:
+    def from_shared_memory(register: int) -> Element:
+        address = thread.once((fragment, "address"), lambda: _shared_addresses(thread, slot, fragment))
+        start = register - register % piece
+        loaded = thread.once(
+            (fragment, "piece", start),
+            lambda: words_of(llvm.load(words, address(start), alignment=piece_bytes)),
+        )
+        return from_words(loaded, element)[register - start]
+
+    if read.space == "smem" and read.streamed:
+        thread.stream(first, from_shared_memory)
+    elif read.space == "smem" and element_bits(element) == 4 and piece == 2:
         address = _shared_addresses(thread, slot, fragment)
         loaded = [Val(llvm.load(integer(8), address(at))).to(i32(), unsigned=True).ssa for at in starts]
         thread.define(first, [each for byte in loaded for each in from_words([byte], element)[:piece]])

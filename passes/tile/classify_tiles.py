@@ -148,7 +148,15 @@ def _guarded(mask: tile.Mask, needed: Val, loop: ForLoop, mapping: ValueMap) -> 
         local = dict(mapping)
         for op in producers([mask.keep], stop=lambda value: not is_inside(value, loop.op)):
             clone(op, local)
-        return [select(local.get(mask.keep, mask.keep), source, local.get(mask.fill, mask.fill))]
+
+        def hidden(keep: ir.Value, value: ir.Value | Val) -> list[Val]:
+            return [select(local.get(keep, keep), value, local.get(mask.fill, mask.fill))]
+
+        if not mask.ends_apart:
+            return hidden(mask.keep, source)
+        ends, own = mask.keep.owner.operands
+        is_cut, masked = ~Bounds(loop, point(Val(mapping[loop.index]))).of(ends).low, hidden(own, source)
+        return if_else(unlikely(is_cut), lambda: hidden(ends, masked[0]), masked)
 
     rare = unlikely(needed)
     with mask.op.location, in_step(get_attribute(mask.op, "step")):

@@ -108,13 +108,9 @@ class _Scheduler:
         work, tiles = self.work, self.numbers.resident_tiles(batch)
         if self.kernel.schedule.get("tile_order") != "heavy_first":
             return [number // tiles, number % tiles]
-        heads = self.kernel.axis("key").heads
+        heads = work.head_blocks if work.resident == "key" else self.kernel.axis("key").heads
         cached_tokens = tile.argument(f"l2_bytes // {L2_SHARE * work.streamed_bytes}")
         cached_heads = (cached_tokens // tile.sequence(batch, work.streamed).max(1)).clamp(1, heads)
-        if (
-            work.resident == "key"
-        ):  # its items span a group of heads, so fewer and longer ones must end evenly
-            cached_heads = cached_heads.max(tile.argument("2 * sm_count").ceil_div(tiles)).min(heads)
         section = cached_heads * (work.head_blocks // heads)
         # The one narrower section comes first, so that the last has enough short tiles to end evenly.
         leading = constant(work.head_blocks) % section

@@ -160,6 +160,14 @@ def tensor_copy(binder: Binder) -> Run:
     return _tensor_store(binder) if into == "global" else _tensor_load(binder, into)
 
 
+@instruction("cp.reduce.async.bulk.tensor")
+def tensor_reduction(binder: Binder) -> Run:
+    if _directions(binder) != ("global", "shared::cta"):
+        raise IllegalInstruction("a tensor reduction goes from shared::cta to global")
+    binder.qualifiers.need("add")
+    return _tensor_store(binder, adds=True)
+
+
 def _window(
     warp: Warp, tensor: TensorMap, corner: tuple[int, ...], *, write: bool
 ) -> tuple[Array, tuple[slice, ...]] | None:
@@ -196,13 +204,16 @@ def _tensor_load(binder: Binder, space: str) -> Run:
     return _in_each_lane(start)
 
 
-def _tensor_store(binder: Binder) -> Run:
+def _tensor_store(binder: Binder, adds: bool = False) -> Run:
     binder.qualifiers.need("bulk_group")
     target, source, *_ = binder.operands(2 + skip_cache_hints(binder.qualifiers))
     box, address = _Box(binder, target), SharedAddress(binder, source, "shared::cta")
 
     def start(warp: Warp, lane: int, tensor: TensorMap, corner: tuple[int, ...], offset: int) -> None:
         warp.grid.forms |= {f"TMA store, rank {box.rank}", f"TMA store, swizzle {tensor.swizzle}"}
+        if adds and tensor.element_bytes != 4:
+            raise Unsupported("a tensor reduction is modelled only for FP32")
+        warp.grid.forms |= {"TMA store, adding FP32"} if adds else set()
         if min(corner) < 0:
             raise IllegalInstruction(f"a TMA store cannot start at the negative coordinates {corner}")
         window = _window(warp, tensor, corner, write=True)
@@ -214,14 +225,16 @@ def _tensor_store(binder: Binder) -> Run:
             if marks is not None:
                 marks = marks.reshape(*tensor.box[::-1], -1)[inside]
                 warp.require_defined(marks if marks.any() else None, "is stored to global memory")
-            view[...] = data.view(view.dtype).reshape(tensor.box[::-1])[inside]
+            tile = data.view(view.dtype).reshape(tensor.box[::-1])[inside]
+            with np.errstate(all="ignore"):
+                view[...] = (view.view(np.float32) + tile.view(np.float32)).view(view.dtype) if adds else tile
 
         _start_store(warp, lane, _tile(offset, tensor, warp.cta), deposit)
 
     def run(warp: Warp, lanes: Lanes) -> None:
+        issued = [((*box.at(warp, lane), address.at(warp, lane)[1]), lane) for lane in reversed(lanes.ids)]
         # Lanes that all issue the same store write the same bytes, so one of them stands for the rest.
-        stores = {(*box.at(warp, lane), address.at(warp, lane)[1]): lane for lane in reversed(lanes.ids)}
-        for store, lane in stores.items():
+        for store, lane in issued if adds else dict(issued).items():
             start(warp, lane, *store)
 
     return run

@@ -156,7 +156,7 @@ def _for_simulator(data):
     address, _, *values, rank, kind, swizzle, _, _, _ = MAP.unpack(data)
     return simulator.encode_tensor_map(
         address=address,
-        element_bytes={0: 1, 1: 2, 2: 4, 4: 8}[kind],
+        element_bytes={0: 1, 1: 2, 7: 4, 4: 8}[kind],
         dims=tuple(values[:rank]),
         strides=tuple(values[5 : 4 + rank]),
         box=tuple(values[9 : 9 + rank]),
