@@ -45,7 +45,7 @@ def orders() -> Iterator[Order]:
     from attnc.commands.bench.cases import CASES
 
     seen = []
-    for case in CASES.values():
+    for case in (each for each in CASES.values() if not each.trains):
         fields: dict[str, Any] = {"variant": case.variant, "page_size": case.page_size}
         if case.cache:
             fields |= {"heads": case.q_heads, "cache": case.cache, "max_q_len": case.q_len}

@@ -29,6 +29,8 @@ class Case:
     v_depth: int = 128
     variant: str = "causal"  # or "full"; or a user function: "window", "softcap", "alibi" or "documents"
     window: int = 0  # the keys that a query sees under that variant
+    trains: bool = False  # it is a forward and a backward pass
+    deterministic: bool = False
     spread: str = "normal"  # of the scores, as a Scenario names it
     page_size: int | None = None
     ragged: bool = False
@@ -79,7 +81,8 @@ class Case:
     @property
     def flops(self) -> int:
         pairs = sum(int((stops - starts).sum()) for starts, stops in self._visible_keys())
-        return 2 * pairs * self.q_heads * (self.depth + self.v_depth)
+        # A backward pass has five products, to the forward one's two.
+        return (7 if self.trains else 2) * pairs * self.q_heads * (self.depth + self.v_depth)
 
     @property
     def cache_bytes(self) -> int:
@@ -166,6 +169,17 @@ def _fp8_cases() -> list[Case]:
     ]
 
 
+def _training_cases(forward: dict[str, Case]) -> list[Case]:
+    cases = [
+        replace(forward[name], name=f"B{number}", title=f"Training: {forward[name].title}", trains=True)
+        for number, name in enumerate(("P1", "P2", "P3", "P4", "P5", "P7", "V2", "V4", "P6"), 1)
+    ]
+    return [
+        *cases,
+        replace(cases[2], name="B3-deterministic", title="Training: Deterministic", deterministic=True),
+    ]
+
+
 def _decode_cases() -> list[Case]:
     d1 = _decode("D1", "Paged decode", [8192] * 64)
     e1 = _decode("E1", "Chunks of 1,500 and 512 with 96 decodes", [6000, 2048, *_unequal(96)])
@@ -211,6 +225,7 @@ def _latent_cases() -> list[Case]:
 
 
 CASES = {case.name: case for case in (*_prefill_cases(), *_fp8_cases(), *_decode_cases(), *_latent_cases())}
+CASES |= {case.name: case for case in _training_cases(CASES)}
 FAMILIES = ", ".join(sorted({name[0] for name in CASES}))
 
 

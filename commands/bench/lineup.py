@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .cases import Case
 
@@ -73,7 +73,15 @@ PEERS = {
 }
 
 
+def _training_peers(case: Case, asked: Sequence[str] | None) -> list[str]:
+    """Only these have a backward pass, and only up to depth 256."""
+    able = ("fa4",) if case.deterministic else ("fa4", "cudnn", "flex", "fa2") if case.depth <= 256 else ()
+    return [name for name in peers_for(replace(case, trains=False), asked) if name in able]
+
+
 def peers_for(case: Case, asked: Sequence[str] | None) -> list[str]:
+    if case.trains:
+        return _training_peers(case, asked)
     return [
         name
         for name, peer in PEERS.items()

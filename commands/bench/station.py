@@ -23,6 +23,7 @@ from .peers.flashmla import flashmla_call
 from .peers.pytorch import cudnn_call, fa2_call, flex_call
 from .results import HostCost, Outcome
 from .specs import spec_of
+from .training import Training, workload_of
 from .workload import Workload, device_target
 
 PEER_CALLS = {
@@ -38,6 +39,11 @@ PEER_CALLS = {
 
 def call_of(work: Workload, name: str, schedule: Any = None) -> Call:
     """A contender that is named after a target is compiled for that."""
+    if isinstance(work, Training):
+        if schedule is not None:
+            raise Error("training cases race no schedules")
+        target = name if name in TARGETS else device_target()
+        return work.with_backward(PEER_CALLS[name](work) if name in PEER_CALLS else work.our_forward(target))
     if name in PEER_CALLS:
         return PEER_CALLS[name](work)
     target = name if name in TARGETS else device_target()
@@ -66,7 +72,7 @@ class Station:
 
     def rehearse(self, case: Case, name: str) -> None:
         """Make one call, which leaves a contender's kernel in its disk cache."""
-        work = Workload(case)
+        work = workload_of(case)
         torch.cuda.empty_cache()  # many processes share the GPU now
         self._first_call(work, name, None)
         del work
@@ -75,7 +81,7 @@ class Station:
 
     def begin(self, case: Case) -> None:
         self._work, self._graphs = None, {}
-        self._work = Workload(case)
+        self._work = workload_of(case)
 
     def enter(self, name: str, schedule: Any) -> Outcome:
         """Capture a contender's call, and check its result."""
@@ -83,7 +89,7 @@ class Station:
         call = self._first_call(self._work, name, schedule)
         if isinstance(call, str):
             return Outcome(refusal=call)
-        graph = self._graphs[name] = timing.Graph(call)
+        graph = self._graphs[name] = (timing.Eager if self._work.case.trains else timing.Graph)(call)
         return Outcome(wrong=self._work.problem_with(graph.result(), is_peer=name in PEERS))
 
     def turn(self, name: str) -> tuple[float, int | None]:

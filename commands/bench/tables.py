@@ -96,7 +96,7 @@ def _section(case: Case) -> str:
         family = "Masks and score functions" if case.has_user_function else "Prefill"
     else:
         family = "MLA decode" if case.cache else "Decode and serving steps"
-    return f"{family}, in {_unit(case)}"
+    return f"{'Forward and backward' if case.trains else family}, in {_unit(case)}"
 
 
 def _unit(case: Case) -> str:

@@ -33,12 +33,25 @@ class Graph:
         with torch.cuda.graph(self.graph):
             self.out = call()
 
+    def replay(self) -> None:
+        self.graph.replay()
+
     def result(self) -> Any:
         """Replay into a poisoned output, so that an unwritten element shows."""
         self.out.fill_(math.nan)
-        self.graph.replay()
+        self.replay()
         torch.cuda.synchronize()
         return self.out
+
+
+class Eager(Graph):
+    """The call itself, as a training loop makes it: where the host falls behind, that is timed too."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call, self.out = call, call()
+
+    def replay(self) -> None:
+        self.out = self.call()
 
 
 def time_in_turns(graphs: Mapping[str, Graph], rounds: int) -> dict[str, list[float]]:
@@ -63,7 +76,7 @@ def take_turn(graph: Graph) -> tuple[float, int | None]:
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.zero_()
         start.record()
-        graph.graph.replay()
+        graph.replay()
         stop.record()
         pairs.append((start, stop))
         if len(pairs) >= REPLAYS_AHEAD:

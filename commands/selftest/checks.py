@@ -15,6 +15,7 @@ from ..verify.accuracy import judge
 from ..verify.latent_scenario import LatentScenario
 from ..verify.scenario import Scenario, expected_for, placed
 from .device_array import DeviceArray, Memory
+from .gradient_checks import GRADIENT_CHECKS, GradientCheck
 
 REPEATS = 3
 MOST_ROWS_CHECKED = 300
@@ -69,7 +70,7 @@ def _mla(q_lens: list[int], num_splits: int | None = None, **fields: Any) -> Che
     return Check(LatentScenario(q_lens, [3000, 129, 0, 517], **{"mask": "causal", **fields}), num_splits)
 
 
-CHECKS = {
+CHECKS: dict[str, Check | GradientCheck] = {
     "one tile": Check(Scenario([128], [128], heads=1, depth=128)),
     "no mask, FP16": _prefill(dtype="f16"),
     "causal, BF16": _prefill(mask="causal"),
@@ -111,4 +112,5 @@ CHECKS = {
     "MLA, native FP8, 16 heads": _mla([2] * 4, cache="fp8_native", sinks=True),
     "MLA, FP8 token scales": _mla([1] * 4, cache="fp8_token", heads=64),
     "MLA, 656-byte tokens": _mla([1] * 4, cache="fp8_flashmla", heads=128),
+    **GRADIENT_CHECKS,
 }

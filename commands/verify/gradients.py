@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,11 @@ class ExpectedGradients:
     of: dict[str, ExpectedGradient]
     dtypes: dict[str, str]
     has_score: bool
+
+    def only(self, tokens: slice) -> ExpectedGradients:
+        """Of a dense batch's q, k and v."""
+        of = {name: ExpectedGradient(*(x[:, tokens] for x in vars(self.of[name]).values())) for name in "qkv"}
+        return replace(self, of=of)
 
 
 def learned_tables(arguments: Arguments) -> dict[str, Any]:
@@ -111,9 +116,15 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
         for name, array in inputs.items()
     }
     # Without a softmax no output is read back, and the strays only show which inputs matter.
-    roundoff = (2.0**-8 if dtype == "bfloat16" else 2.0**-11) if count_softmaxes(arguments) else 2.0**-60
+    roundoff = (
+        (2.0**-8 if "bfloat16" in (dtype, dtype_name(d_outs[0])) else 2.0**-11)
+        if count_softmaxes(arguments)
+        else 2.0**-60
+    )
     random = np.random.default_rng(0)
-    for piece in _pieces(arguments):
+    by_token = [*(d_out.reshape(*q.shape[:-2], math.prod(d_out.shape[-2:])) for d_out in d_outs)]
+    by_token += [] if d_lse is None else [d_lse.swapaxes(-1, -2)]
+    for piece in _pieces(arguments, arithmetic.to_numpy(sum((each != 0).sum(-1) for each in by_token))):
         piece.inputs = {
             name: arithmetic.wide(array[piece.places.get(name, ...)]) for name, array in inputs.items()
         }
@@ -135,11 +146,12 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
             total.matters[place] += abs(exact) + abs(stray)
     for name, total in of.items():
         total.matters = (total.matters.sum(-1)[..., None] if name in ("q", "k", "v") else total.matters) != 0
-    dtypes = {name: dtype_name(array) for name, array in inputs.items()}
+    dtypes = {name: dtype_name(array) for name, array in inputs.items()} | {"sinks": "float32"}
     return ExpectedGradients(of, dtypes, "score" in arguments or "program" in arguments)
 
 
-def _pieces(arguments: Arguments) -> Iterator[_Piece]:
+def _pieces(arguments: Arguments, has_gradient: np.ndarray) -> Iterator[_Piece]:
+    """Leave out the queries whose results have no gradient."""
     q, k, given = arguments["q"], arguments["k"], arguments.get
     arithmetic, heads = arithmetic_for(q), q.shape[-2]
     q_spans = _spans(q, given("cu_seqlens_q"), given("q_lens"), None)
@@ -150,16 +162,16 @@ def _pieces(arguments: Arguments) -> Iterator[_Piece]:
         keys = (*[b] * (k.ndim - 3), slice(kv_start, kv_start + kv_len))
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
         most = arithmetic.scores_at_once // (_KEPT_PER_SCORE * heads * max(kv_len, 1))
-        step = max(min(most, q_len // _LEAST_PIECES), 1)
-        for start in range(0, q_len, step):
-            stop = min(start + step, q_len)
+        rows = np.flatnonzero((has_gradient[b] if q.ndim == 4 else has_gradient)[q_start : q_start + q_len])
+        step = max(min(most, len(rows) // _LEAST_PIECES), 1)
+        for some in (rows[start : start + step] for start in range(0, len(rows), step)):
             where = (
                 arithmetic.indices([[[b]]]),
                 arithmetic.indices(np.arange(heads))[:, None, None],
-                arithmetic.indices(first_query + np.arange(start, stop))[None, :, None],
+                arithmetic.indices(first_query + some)[None, :, None],
                 arithmetic.indices((kv_offsets[b] if kv_offsets else 0) + np.arange(kv_len))[None, None, :],
             )
-            queries = (*[b] * (q.ndim - 3), slice(q_start + start, q_start + stop))
+            queries = (*[b] * (q.ndim - 3), arithmetic.indices(q_start + some))
             yield _Piece({"q": queries, "k": keys, "v": keys}, where)
 
 

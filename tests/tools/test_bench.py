@@ -46,6 +46,8 @@ def test_a_peer_that_is_asked_for_runs_wherever_it_can():
     assert peers_for(CASES["E1"], None) == ["fa3", "fa4", "flashinfer"]
     assert peers_for(CASES["M2"], None) == ["fa3", "flashinfer", "flashmla"]
     assert peers_for(CASES["P3"], []) == []
+    training = [peers_for(CASES[name], None) for name in ("B3", "B7", "B9", "B3-deterministic")]
+    assert training == [["fa4", "cudnn"], ["fa4", "flex"], [], ["fa4"]]
 
 
 def test_cases_that_share_a_peers_kernel_compile_it_once():
@@ -76,6 +78,7 @@ def test_the_ratio_is_of_medians_and_to_the_fastest_right_peer():
     ("name", "unit", "work"),
     [
         ("P3", "TFLOPS", 2 * 4 * (8192 * 8193 // 2) * 32 * 256 / 1e12),
+        ("B3", "TFLOPS", 3.5 * 2 * 4 * (8192 * 8193 // 2) * 32 * 256 / 1e12),
         ("D1", "GB/s", 2**31 / 1e9),
         ("D1-fp8", "GB/s", 2**30 / 1e9),
         ("E5", "GB/s", 96 * 128 * 8 * 128 * 2 / 1e9),
@@ -190,6 +193,19 @@ def test_mla_check_rejects_a_damaged_row(name):
     work = workload(name)
     out = work.put(work.expected().out).bfloat16()
     assert_accepted_until_damaged(work, out)
+
+
+@pytest.mark.parametrize("contender", ["fa2", pytest.param("attnc", marks=pytest.mark.slow)])
+def test_training_check_rejects_a_damaged_gradient(contender):
+    pytest.importorskip("torch")
+    from attnc.commands.bench.peers.pytorch import fa2_call
+    from attnc.commands.bench.training import Training
+
+    work = Training(replace(small("B3"), q_lens=(96,) * 2, kv_lens=(96,) * 2, depth=64, v_depth=64), "cpu")
+    out = work.with_backward(fa2_call(work) if contender == "fa2" else work.our_forward("sm_90a"))()
+    assert work.problem_with(out) is None
+    work.gradients["k"][-1, 70] *= 1.2
+    assert "d_k is wrong" in work.problem_with(out)
 
 
 def plain_flash_attention(torch):

@@ -27,6 +27,12 @@ PLAIN = DECODE | {"lengths": ([1, 1], [70, 9]), "spread": "normal", "num_splits"
 PLAIN |= dict.fromkeys(("return_partials", "out", "repeated", "other_sinks", "q_offset", "kv_offset"))
 
 
+TRAINING = KNOWN | {"cache": None, "dtype": "bf16", "kv_dtype": "bf16", "page_size": None, "block_size": None}
+TRAINING |= {"heads": 2, "kv_heads": 1, "depth": 64, "v_depth": 64, "mask": "causal", "sinks": False}
+TRAINING |= {"queries": "many", "splitting": "never", "ragged_keys": False, "program": None, "dropout": False}
+TRAINING |= {"backward": True, "deterministic": False, "unwanted": None, "d_out": "fused"}
+
+
 def problems_of(seed, site=None, kernels=None, **fixed):
     kernels = {} if kernels is None else kernels
     return calls.Call(Draw(seed, **fixed), site or Simulator("sm_90a"), kernels).check()
@@ -42,6 +48,16 @@ def test_calls_of_known_kernels(backend, fixed):
     for call in range(3):
         seed = Seed(FIRST + (backend.target == "sm_90a"), call)
         assert not problems_of(seed, site_of(backend), **fixed), seed
+
+
+def test_gradients_are_checked(backend, monkeypatch):
+    assert not problems_of(Seed(FIRST, 0), site_of(backend), **TRAINING)
+    backward = calls.attention_backward
+    monkeypatch.setattr(
+        calls, "attention_backward", lambda **given: (found := backward(**given))._replace(k=found.v)
+    )
+    fixed = TRAINING | {"lengths": ([70], [90]), "spread": "normal"}
+    assert "d_k is wrong" in str(problems_of(Seed(FIRST, 0), site_of(backend), **fixed))
 
 
 @pytest.mark.sample(0, divided=True)

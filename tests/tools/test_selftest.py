@@ -27,6 +27,7 @@ MERGED = checks.Check(
 LATENT = checks.Check(
     LatentScenario([1, 1], [130, 0], cache="fp8_native", mask="causal", sinks=True), num_splits=2
 )
+GRADIENTS = checks.GradientCheck(Scenario([40], [50], mask="causal"))
 
 
 class HostMemory:
@@ -55,7 +56,9 @@ def test_permuted_array_is_a_view():
         np.testing.assert_array_equal(seen, values.transpose(2, 0, 1))
 
 
-@pytest.mark.parametrize("check", [SMALL, MERGED, LATENT], ids=["plain", "merged", "mla"])
+@pytest.mark.parametrize(
+    "check", [SMALL, MERGED, LATENT, GRADIENTS], ids=["plain", "merged", "mla", "gradients"]
+)
 def test_check_passes_a_right_kernel(check):
     passed, line = check.run(HostMemory())
     assert passed, line

@@ -37,6 +37,8 @@ def _fa4_alibi(heads: int) -> Function:
 def _call(library: Any, work: Workload, **options: Any) -> Call:
     case = work.case
     options |= {"softmax_scale": work.arguments["scale"], "causal": case.variant != "full", "num_splits": 0}
+    if case.trains:
+        options |= {"num_splits": 1, "deterministic": case.deterministic}
     if case.variant == "window":
         options["window_size"] = (case.window - 1, 0)
     if case.variant == "softcap":

@@ -3,6 +3,6 @@
 To test a new argument or field, declare one option in `spec_options.py` or `call_options.py`.
 """
 
-from . import call_options, spec_options
+from . import call_options, gradient_options, spec_options
 
-__all__ = ["call_options", "spec_options"]
+__all__ = ["call_options", "gradient_options", "spec_options"]

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnc import Attention, MLADecode, attention, compile, mla_decode, table
+from attnc._attention import attention_backward
 from attnc.compiler.targets import find_target
 from attnc.dtypes import dtype_name
 from attnc.kernels.latent import FORMATS
 
 from ...verify.accuracy import PROVE_NOTHING, judge, rounding_error
+from ...verify.gradients import learned_tables
 from ...verify.latent_scenario import LatentScenario
 from ...verify.programs import ProgramTwins
 from ...verify.reference import Expected
@@ -26,6 +28,7 @@ from .sites import Site
 CHECKED_SCORES = 1 << 20
 FEWEST_ROWS = 3
 _OPTION_OF_FIELD = {"q_heads": "heads", "head_dim": "depth", "v_head_dim": "v_depth"}
+_OF_RESULTS = ("out", "workspace", "num_splits", "return_lse", "return_partials")
 _ALSO_OF_CALLS = ("sinks", "max_q_len")  # as well as of specs
 
 
@@ -87,6 +90,22 @@ class Call:
         out, *rest = results if isinstance(results, tuple) else [results]
         return Result(out, *(rest.pop(0) if given.get(f"return_{x}") else None for x in ("lse", "partials")))
 
+    def run_backward(self, d_out: Any, d_lse: Any, wanted: list[str]) -> Any:
+        function, given = self._bind(
+            {name: x for name, x in self.arguments.items() if name not in _OF_RESULTS}
+        )
+        given |= {
+            "d_out": d_out,
+            "out": self.result.out,
+            "lse": self.result.lse,
+            "d_lse": d_lse,
+            "wanted": wanted,
+        }
+        with self.site.running(self.draw.seed):
+            if self.draw.compiled:
+                return function.backward(**given)
+            return attention_backward(**given, deterministic=self.draw.deterministic)
+
     def workspace_bytes(self) -> int:
         kernel, given = self._bind(self.arguments)
         names = ("q", "kv_cache", "page_table", "kv_lens") if self.draw.cache else "qkv"
@@ -136,13 +155,13 @@ class Call:
         """Return what to call, and its keywords."""
         draw = self.draw
         tables: dict[str, Any] = {}
-        captured = []
+        captured, names = [], {id(array): name for name, array in learned_tables(arguments).items()}
 
         def put_table(array: np.ndarray) -> Any:
             if not draw.named_tables:
                 captured.append(array)
                 return self.arrays.put(array)
-            tables[name := f"table{len(tables)}"] = self.arrays.put(array)
+            tables[name := names.get(id(array), f"table{len(tables)}")] = self.arrays.put(array)
             return table(name=name, dtype=array.dtype, ndim=array.ndim)
 
         functions = {
