@@ -41,7 +41,7 @@ class Call:
         self.layouts: dict[str, Layout] = {}  # of the memory that the kernel touches, with all its axes
         self.copies: dict[str, str] = {}  # inputs that it cannot read in place, and their copies' types
         self.constants: dict[str, bytes | None] = {}  # to put on the device; None for a host array's
-        self.borrowed: list[str] = []  # empty arrays, which take the first array's address
+        self.borrowed: list[str] = []  # empty arrays, which take the address of `lender`
         self.results: dict[str, Result] = {}
         self._unused = dict.fromkeys(given.keys() - {"workspace"})
         for argument, layout in given.items():
@@ -58,6 +58,13 @@ class Call:
         if "workspace" in given:
             self._check_device("workspace")
         self.has_work = bool(self.names[HAS_WORK])
+
+    @property
+    def lender(self) -> str:
+        """A masked loop reads a tile even of an empty array. Only in a backward call can the first be one."""
+        first, *others = self.arguments
+        is_empty = self.layouts[first].is_empty
+        return max(others, key=lambda name: self.layouts[name].span_bytes) if is_empty else first
 
     def evaluate(self, formula: str) -> Any:
         return evaluator(formula)(self.names)[0]

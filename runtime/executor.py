@@ -352,7 +352,7 @@ def _rearrange(
         array = arrays[call.arguments[name]]
         held[name], addresses[name] = FRAMEWORKS[type(array)].dense_copy(array, dtype)
     for name in call.borrowed:
-        addresses[name] = addresses[next(iter(call.arguments))]
+        addresses[name] = addresses[call.lender]
     if call.constants:
         held["constants"], start = framework.empty(arrays[call.first], (2 * len(call.constants),), "i32")
         held["words"] = words = []

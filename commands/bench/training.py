@@ -29,7 +29,7 @@ class Training(Workload):
         self.gradients: dict[str, Any] = {}  # of the latest call
 
     def our_forward(self, target: str) -> Call:
-        options = {
+        options: dict[str, Any] = {
             "mask": masks.causal() if self.case.variant == "causal" else self.mask,
             "score": self.score,
         }
@@ -47,7 +47,7 @@ class Training(Workload):
         return call
 
     def _last_group(self, array: Any) -> Any:
-        """Of the last sequence. No training case's functions depend on the head or differ between sequences."""
+        """Of the last sequence. A training case's functions are the same for all heads and sequences."""
         return array.detach()[-1:, :, -array.shape[2] // self.case.kv_heads :]
 
     @cached_property

@@ -8,6 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import attnc
@@ -324,3 +325,23 @@ def test_sdpa_trains_a_broadcast_mask_with_dropout(device):
     q, k, v = (x.transpose(1, 2) for x in problem.qkv)
     out = attnc.torch.scaled_dot_product_attention(q, k, v, problem.leaves["bias"], 0.3, enable_gqa=True)
     problem.check(out.transpose(1, 2))
+
+
+@thorough
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_flex_attention_trains_a_captured_tensor(device, is_compiled):
+    def layer(q, k, v, slopes):
+        out, lse = attnc.torch.flex_attention(
+            *(x.transpose(1, 2) for x in (q, k, v)),
+            lambda s, b, h, i, j: s - slopes[h] * (i - j),
+            blocks,
+            enable_gqa=True,
+            return_lse=True,
+        )
+        return out.transpose(1, 2), lse
+
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 120, 200, device=device, BLOCK_SIZE=32)
+    problem = Problem(Scenario([120], [200], mask="causal", score="alibi", q_offset=0), device)
+    for name in "kv":  # no list names these
+        problem.leaves[name].data[:, 128:] = torch.nan
+    problem.check((compiled(layer, device) if is_compiled else layer)(*problem.leaves.values()), has_lse=True)
