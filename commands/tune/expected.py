@@ -52,6 +52,7 @@ class GraphAttention(Evaluation):
         attrs = node.attrs
         if node.op == "operand":  # the cache's own scales are already in its values
             rows = np.ones(node.columns) if attrs["block"] else self._operands[attrs["array"]]
+            rows = rows[..., : node.columns]  # a latent cache may keep its last columns in another array
             return rows[:, :, None] if node.shape[0] == QUERIES else rows
         if node.op == "row":
             return self._read(attrs["array"])[
