@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 # The workers already fill the cores.
 export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: demo test test-full lint format clean
+.PHONY: demo test test-full test-vllm lint format clean
 
 demo: .venv/has-attnc
 	"$(BIN)/python" examples/demo.py
@@ -21,6 +21,9 @@ test: .venv/has-test
 test-full: .venv/has-test
 	"$(BIN)/lit" --succinct lit_tests
 	"$(BIN)/pytest" -n $(WORKERS) -m ""
+
+test-vllm: .venv/has-test .venv/has-vllm
+	PYTHONPATH="$(CURDIR)/.venv/vllm" "$(BIN)/pytest" -m "" tests/vllm
 
 lint: .venv/has-lint
 	"$(BIN)/ruff" check .
@@ -48,6 +51,12 @@ clean:
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[test-frameworks]"
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --editable ".[test]"
 	touch $@ .venv/has-attnc
+
+# Apart, and with only what its classes import: all that it asks for is several gigabytes of CUDA libraries.
+.venv/has-vllm: tests/vllm/requirements.txt | .venv/pyvenv.cfg
+	rm -rf .venv/vllm
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-deps --target .venv/vllm -r $<
+	touch $@
 
 .venv/has-%: pyproject.toml | .venv/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$*]"

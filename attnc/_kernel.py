@@ -272,12 +272,16 @@ def compile(
             f"schedule is a {type(schedule).__name__}; give an attnc.Schedule, "
             "such as kernel.report.schedule.replace(...)"
         )
-    kernel: Kernel[Entries] | MLAKernel[Entries]
-    if isinstance(spec, MLADecode):
-        trace = trace_mla(spec)
-        kernel = MLAKernel(LatentEntries(spec, trace, find_target(target), schedule), trace)
-    else:
-        trace = trace_spec(spec)
-        kernel = Kernel(Entries(spec, trace, find_target(target), schedule), trace)
+    kernel = uncompiled(spec, target, schedule)
     kernel._entries.main_entry()
     return kernel
+
+
+def uncompiled(
+    spec: Attention | MLADecode, target: str, schedule: Schedule | None = None
+) -> Kernel[Entries] | MLAKernel[Entries]:
+    if isinstance(spec, MLADecode):
+        trace = trace_mla(spec)
+        return MLAKernel(LatentEntries(spec, trace, find_target(target), schedule), trace)
+    trace = trace_spec(spec)
+    return Kernel(Entries(spec, trace, find_target(target), schedule), trace)
