@@ -96,9 +96,10 @@ class _Run:
             self._write(piece, self._codes(piece), self.valid)
             return
         values = self._values(piece)
-        divisor = self._own_scale(piece.scale) if piece.scale else None
-        if piece.blocks:
-            divisor = self._scale_blocks(piece.blocks, values, divisor)
+        if piece.scale:
+            scale = self._own_scale(piece.scale)
+            values = [value / scale for value in values]
+        divisor = self._scale_blocks(piece.blocks, values) if piece.blocks else None
         self._write(piece, _encoded(values, divisor, piece.stored), self.valid)
         if follower := piece.follower:
             valid, self.column = self.valid & (self.column < follower.columns), self.column % follower.columns
@@ -161,20 +162,22 @@ class _Run:
 
         return if_else(tile.argument(f"has_{name}").ne(0), of_head, [number])[0]
 
-    def _scale_blocks(self, blocks: BlockScales, values: list[Val], outer: Val | None) -> Val:
+    def _scale_blocks(self, blocks: BlockScales, values: list[Val]) -> Val:
         """Write the scale of the run's block, and return what its values are divided by."""
         sizes = [value.apply("math.absf") for value in values]
-        largest = reduce(Val.max, [select(size < math.inf, size, 0.0) for size in sizes])
+        kind = SMALL_FLOATS[self.piece.stored]
+        if kind.nan:  # else the block's scale has to stand for a NaN in it
+            sizes = [select(size < math.inf, size, 0.0) for size in sizes]
+        largest = reduce(Val.max_or_nan, sizes)
         for bit in range((blocks.columns // self.run).bit_length() - 1):
-            largest = largest.max(warp.from_partner(largest, 1 << bit))
-        scale = largest / SMALL_FLOATS[self.piece.stored].largest
+            largest = largest.max_or_nan(warp.from_partner(largest, 1 << bit))
+        scale = largest / kind.largest
         if blocks.stored == "f32":
             stored = scale = select(largest > NEGLIGIBLE, scale, 1.0)
         else:
-            kind, scale = SMALL_FLOATS[blocks.stored], scale if outer is None else scale / outer
-            stored, scale = kind.code(scale.apply("math.absf")).to(integer(8)), kind.nearest(scale)
-            # Zeros stay zeros, as anything else that is too small for the least scale becomes one.
-            scale = select(scale.eq(0.0), math.inf, scale if outer is None else scale * outer)
+            kind = SMALL_FLOATS[blocks.stored]
+            stored, scale = kind.code(scale).to(integer(8)), kind.nearest(scale)
+            scale = select(scale.eq(0.0), math.inf, scale)  # what is too small for the least scale becomes 0
         (page, token, head), entry = self.place, self.column // blocks.columns + blocks.start
         if blocks.interleaved:
             token, entry = interleaved(token, entry, self.piece.columns // blocks.columns)

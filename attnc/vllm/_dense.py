@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,25 +16,25 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from attnc.compiler.lang import table
+from attnc.kernels.formats import KV_FORMATS
+
 from .. import masks, scores
 from .._append import append
 from .._spec import DEPTH_MULTIPLE, LARGEST_DEPTH, Attention
-from ..compiler.lang import table
+from ..dtypes import LONG_NAMES
 from ..errors import ArgumentError
 from . import NAME
 from ._kernels import compile_together, kernel_for, runs_on
 
 PAGE_MULTIPLE, PAGE_SIZE = 16, 64
 _ALIBI = scores.alibi(table(name="slopes", dtype="f32", ndim=1))
-# Each of vLLM's names for a cache, and the type in which its bytes are read.
-_STORED = {
-    **dict.fromkeys(("auto", "float16", "bfloat16")),
-    **dict.fromkeys(("fp8", "fp8_e4m3"), torch.float8_e4m3fn),
-}
+# vLLM's names for quantized caches, and attnc's.
+_QUANTIZED = {"fp8": "e4m3", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2", "nvfp4": "nvfp4_vllm_linear"}
 
 
 class DenseBackend(AttentionBackend):
-    supported_kv_cache_dtypes = list(_STORED)
+    supported_kv_cache_dtypes = ["auto", "float16", "bfloat16", *_QUANTIZED]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -56,6 +56,16 @@ class DenseBackend(AttentionBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return max(default_block_size, PAGE_SIZE)  # a tile then takes fewer copies
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """A page of NVFP4 has all the heads of K, and then all those of V."""
+        if spec.state_content_bytes is not None or not spec.kv_quant_mode.is_nvfp4:
+            return spec
+        if spec.head_size != spec.head_size_v:
+            raise ArgumentError("nvfp4 with K and V of two depths is not supported by ATTNC; use fp8")
+        width = KV_FORMATS[_QUANTIZED["nvfp4"]].width(spec.head_size)
+        return replace(spec, num_head_slots=2 * spec.num_kv_heads, state_content_bytes=width)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -146,7 +156,7 @@ class DenseImpl(AttentionImpl):
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
         self._mask = masks.sliding_window(None if sliding_window is None else sliding_window - 1)
         self._score = scores.softcap(logits_soft_cap) if logits_soft_cap else None
-        self._slopes, self._stored = alibi_slopes, _STORED[kv_cache_dtype]
+        self._slopes, self._cache = alibi_slopes, _QUANTIZED.get(kv_cache_dtype)
         self._arguments: dict[str, Any] = {"scale": self.scale, "sinks": sinks}
         self._kernels: dict[int, Any] = {}  # by the size of a page
 
@@ -167,7 +177,8 @@ class DenseImpl(AttentionImpl):
                 head_dim=self.head_size,
                 v_head_dim=layer.head_size_v,
                 dtype=layer.dtype,
-                kv_dtype=self._stored or layer.kv_cache_torch_dtype,
+                kv_dtype=None if self._cache else layer.kv_cache_torch_dtype,
+                cache=self._cache,
                 page_size=page_size,
                 ragged=True,
                 mask=self._mask,
@@ -192,12 +203,22 @@ class DenseImpl(AttentionImpl):
         """vLLM's is `[pages, heads, page_size, K and V]`. The views stay on it, and so are freed with it."""
         views: _Cache | None = getattr(kv_cache, "attnc_views", None)
         if views is None:
-            rows = kv_cache.detach().view(self._stored or kv_cache.dtype).transpose(1, 2)
-            views = kv_cache.attnc_views = _Cache(rows[..., : self.head_size], rows[..., self.head_size :])
+            views = kv_cache.attnc_views = _Cache(*self._views_of(kv_cache.detach()))
         return views
 
+    def _views_of(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        form = KV_FORMATS[self._cache] if self._cache else None
+        if form is None or not form.holds_scales:
+            rows = cache.view(getattr(torch, LONG_NAMES[form.dtype]) if form else cache.dtype).transpose(1, 2)
+            return rows[..., : self.head_size], rows[..., self.head_size :]
+        _, heads, tokens, width = cache.shape
+        if max(cache.stride(1) * heads, cache.stride(2) * tokens) != heads * tokens * width:
+            raise ArgumentError("nvfp4 needs contiguous pages; choose a KV cache layout such as LBHNC")
+        rows = cache.as_strided(cache.shape, (cache.stride(0), tokens * width, width, 1)).transpose(1, 2)
+        return rows[:, :, : heads // 2], rows[:, :, heads // 2 :]
+
     def _scales(self, layer: Any) -> dict[str, Tensor]:
-        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self._stored else {}
+        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self._cache else {}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -206,7 +227,7 @@ class DenseImpl(AttentionImpl):
             return
         if (tokens := slot_mapping.shape[0]) < key.shape[0]:
             key, value = key[:tokens], value[:tokens]
-        append(key, value, *self._split(kv_cache), slot_mapping, **self._scales(layer))
+        append(key, value, *self._split(kv_cache), slot_mapping, cache=self._cache, **self._scales(layer))
 
     def forward(
         self,

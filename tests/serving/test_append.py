@@ -14,7 +14,7 @@ from ..support.backends import assert_same_bits, on_sm_80
 PAGES, PAGE_SIZE, HEADS = 3, 8, 3
 SLOTS = np.array([17, -1, 0, 23, 5, -1, 6])
 KEPT = SLOTS >= 0
-SMALL = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
+SMALL = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
 def normal(*shape, dtype="bf16", seed=0):
@@ -105,51 +105,17 @@ def test_fp8_needs_no_instruction_for_it(backend):
     check_fp8(backend, "e4m3")
 
 
-def nvfp4(values, scale):
-    """Return the packed values and the blocks' scales."""
-    blocks = values.astype(np.float32).reshape(*values.shape[:-1], -1, 16)
-    scales = rounded(np.abs(blocks).max(-1) / np.float32(6) / scale, "e4m3")
-    with np.errstate(all="ignore"):
-        divisors = np.where(scales == 0, np.inf, scales.astype(np.float32) * scale).astype(np.float32)
-    codes = rounded(blocks / divisors[..., None], "e2m1").view(np.uint8).reshape(values.shape)
-    return codes[..., ::2] | codes[..., 1::2] << 4, scales.view(np.uint8)
-
-
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", [name for name, form in KV_FORMATS.items() if form.block])
-def test_nvfp4(backend, name):
-    form, depth, scale = KV_FORMATS[name], 64, np.float32(0.37)
-    new = [normal(len(SLOTS), HEADS, depth, seed=seed) for seed in (1, 2)]
-    new[0][0, 0, :16], new[0][0, 1, :16], new[1][2, 2, 3] = 0, 1e-7, 1e5
-    parts = [[junk(PAGES, PAGE_SIZE, HEADS, width) for width in (depth // 2, depth // 16)] for _ in "kv"]
-    expected = [[written(x, y) for x, y in zip(old, nvfp4(tokens, scale))] for old, tokens in zip(parts, new)]
-    for _, v_scales in (parts[1], expected[1]) if form.interleaves else ():
-        groups = v_scales.reshape(PAGES, -1, 4, HEADS, depth // 16)
-        groups[...] = (
-            groups.transpose(0, 1, 3, 4, 2).reshape(PAGES, -1, HEADS, 4, depth // 16).swapaxes(2, 3).copy()
-        )
-    if form.holds_scales:
-        parts, expected = (
-            [
-                [np.hstack([x.reshape(PAGES, -1) for x in side]).reshape(PAGES, PAGE_SIZE, HEADS, -1)]
-                for side in both
-            ]
-            for both in (parts, expected)
-        )
-    scales = {} if form.holds_scales else {"k_block_scale": parts[0][1], "v_block_scale": parts[1][1]}
-    append(
-        backend,
-        *new,
-        parts[0][0],
-        parts[1][0],
-        SLOTS,
-        cache=name,
-        k_scale=float(scale),
-        v_scale=scale[None],
-        **scales,
-    )
-    for got, wanted in zip(sum(parts, []), sum(expected, [])):
-        assert_same_bits(got, wanted)
+def test_nvfp4_gets_the_bytes_of_quantize(backend, name):
+    old = [normal(PAGES, PAGE_SIZE, HEADS, 64, seed=seed) for seed in (1, 2)]
+    new = [normal(len(SLOTS), HEADS, 64, seed=seed) for seed in (1, 2)]
+    new[0][0, 0, :16], new[0][0, 1, :16], new[1][2, 2, 3], new[1][3, 0, :16] = 0, 1e-7, 1e5, np.nan
+    scales = {"k_scale": 0.37, "v_scale": np.float32([0.5, 0.01, 3])}
+    cache, expected = (attnc.quantize(name, k=k, v=v, **scales) for k, v in (old, map(written, old, new)))
+    append(backend, *new, cache["k"], cache["v"], SLOTS, **{x: cache[x] for x in cache if x not in "kv"})
+    for part in cache.keys() - {"cache", *scales}:
+        assert_same_bits(cache[part], expected[part])
 
 
 @pytest.mark.sample(1)

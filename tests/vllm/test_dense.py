@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import attnc
+from attnc.commands.verify.formats import e2m1_values
 from attnc.commands.verify.reference import reference
 
 from ..support.backends import assert_right
@@ -91,17 +92,20 @@ def test_depth_512_with_other_values_and_alibi(folder, forbid_compiling):
         serve(engine, mask=causal, score=lambda s, b, h, i, j: s - slopes[h] * (i - j))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn)])
-def test_fp8_cache(folder, forbid_compiling, name, dtype):
+@pytest.mark.parametrize(("name", "own"), [("fp8", "e4m3"), ("fp8_e5m2", "e5m2"), ("nvfp4", "nvfp4")])
+def test_quantized_caches(folder, forbid_compiling, name, own):
     with configured(folder, cache_dtype=name) as config:
         engine = Engine(config, layer := layer_of(config))
         forbid_compiling()
-        scales = {"k_scale": layer._k_scale.fill_(0.03), "v_scale": layer._v_scale.fill_(0.02)}
+        scales = {"k_scale": float(layer._k_scale.fill_(0.03)), "v_scale": float(layer._v_scale.fill_(0.02))}
 
-        def stored(*tokens):
-            return [(x.float() / scale).to(dtype) for x, scale in zip(tokens, scales.values())]
+        def stored(k, v):
+            cache = attnc.quantize(own, k=k, v=v, **scales)
+            return [
+                e2m1_values(cache[x], cache[f"{x}_block_scale"]) if own == "nvfp4" else cache[x] for x in "kv"
+            ]
 
-        serve(engine, stored, mask=causal, **{name: float(scale) for name, scale in scales.items()})
+        serve(engine, stored, mask=causal, **scales)
 
 
 @pytest.mark.parametrize(
