@@ -40,8 +40,6 @@ class Gradients(NamedTuple):
 
 
 def check_differentiable(problem: Problem) -> None:
-    if problem.keys.lists:
-        raise ArgumentError("key_blocks has no gradients; say which keys are visible with mask=")
     if problem.page_size:
         raise ArgumentError("a paged cache has no gradients; give the keys as a dense or a ragged batch")
     if any(output.stored not in _FLOATS for output in problem.outputs):

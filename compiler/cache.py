@@ -115,7 +115,7 @@ def load_or_compile_chain(chain: Chain, target: Target) -> Compiled:
         [[repr(replace(fill, factor=None)), fill.factor and fingerprint(fill.factor)] for fill in each]
         for each in (chain.before, chain.after)
     ]
-    key = _key(stages, fills, repr(chain.scratch), asdict(target))
+    key = _key(stages, fills, repr((chain.scratch, chain.transposition)), asdict(target))
     return _load_or_store(key, lambda: import_pipeline().compile_chain(chain, target))
 
 

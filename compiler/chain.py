@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attnc.runtime.plan import Formula
+from attnc.runtime.signature import Axis
 
 from .graph import Node, Problem
 from .schedule import Schedule
@@ -29,6 +31,13 @@ class Fill:
     outside: str | None = None  # a ragged batch's offsets. Only the tokens of no sequence are set
 
 
+class Transposition(NamedTuple):
+    """Makes the queries' lists from the keys'."""
+
+    queries: Axis
+    keys: Axis
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str  # of its function
@@ -42,6 +51,7 @@ class Chain:
     before: tuple[Fill, ...]
     stages: tuple[Stage, ...]
     after: tuple[Fill, ...]
+    transposition: Transposition | None = None
 
     @property
     def main(self) -> Stage:

@@ -11,7 +11,7 @@
 | key | | | i32, (1, KEYS); kv_offset + j |
 | in_second_list | | | bool, (QUERIES, KEYS): the pair is met through the second of two lists |
 | operand | | array, stored, block, interleaved | f32, (QUERIES or KEYS, n): a row for each token |
-| vector | | array, heads_first, optional | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
+| vector | | array, heads_first, optional, part | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
 | lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |
 | row | an integer for each axis but the last | array, stored | the same, with columns |
 | slice | one with columns | start | its dtype |

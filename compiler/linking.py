@@ -16,6 +16,7 @@ from .chain import Chain
 from .fills import import_fills
 from .importer import MAIN_FUNCTION, import_problem
 from .targets import Target
+from .transposed_lists import import_transposition
 
 Part = tuple[str, ir.Module, str]  # a name, a module, and a formula that is 1 if a call has work for it
 
@@ -32,6 +33,9 @@ def import_chain(chain: Chain, target: Target) -> Iterator[Part]:
         [(name, import_fills(MAIN_FUNCTION, fills, target), "1")] if fills else []
         for name, fills in (("clear", chain.before), ("round", chain.after))
     )
+    if chain.transposition:
+        module = import_transposition(MAIN_FUNCTION, chain.transposition, target)
+        before.append(("transpose_lists", module, "(1 if batch > 0 else 0)"))
     for part in (*before, *parts, *after):
         with ir.InsertionPoint(ops_in(part[1].body)[0]):
             for each in chain.scratch:

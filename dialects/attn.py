@@ -42,6 +42,7 @@ class Vector(Op):
     array = attribute()
     heads_first = attribute(False)  # it is [batch, heads, tokens], and not [batch, tokens, heads]
     optional = attribute(False)  # it is zeros if the call does not give it
+    part = attribute(None)  # the index on a fourth axis
     value = result(TILE)
 
     def verify(self) -> None:

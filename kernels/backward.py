@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from attnc.compiler.chain import Chain, Fill, Stage
+from attnc.compiler.chain import Chain, Fill, Scratch, Stage, Transposition
 from attnc.compiler.gradients.stages import Job, Staging, axis_of, rounds, unscaled
 from attnc.compiler.gradients.sweep import differentiate, gradient_name
 from attnc.compiler.gradients.tables import Table, accumulate
@@ -17,7 +17,7 @@ from attnc.compiler.lang.matrices import MIXED_MULTIPLE
 from attnc.compiler.targets import Target
 from attnc.dialects.axes import EXTENTS
 from attnc.runtime.plan import Formula
-from attnc.runtime.signature import HAS_WORK, Array, Declaration, Extent, Number, Signature
+from attnc.runtime.signature import HAS_WORK, Array, Axis, Declaration, Extent, Lists, Number, Signature
 
 from .schedules.mask_reach import sees_old_keys
 from .schedules.sums import Family, families, rows_schedule
@@ -54,9 +54,11 @@ def backward_rules(forward: Problem, target: Target, deterministic: bool) -> dic
     keys = "(max_kv_len if ragged_keys else max_kv_len * batch)"
     is_long = f"{keys} >= {LONG_FROM} * batch" if sees_old_keys(forward.nodes) else "0"
     are_few = f"{keys} * {forward.kv_heads} < {LEAST_KEYS_PER_SM} * sm_count"
+    lists = forward.keys.lists  # a key that none names may be NaN, which a fused pass would multiply by 0
+    by_head = "1" if lists and lists.by_head else f"{is_long} or {are_few}"
     return {
-        "fused": is_long if target.mma == "wgmma" and not deterministic else "0",
-        "by_head": f"{is_long} or {are_few}" if forward.q_heads > forward.kv_heads else "0",
+        "fused": is_long if target.mma == "wgmma" and not (deterministic or lists) else "0",
+        "by_head": by_head if forward.q_heads > forward.kv_heads else "0",
         "ragged_keys": "ragged_keys",
     }
 
@@ -89,12 +91,37 @@ def backward_chain(
     if flags.fused:
         packing.fuse(staging)
     stages = [stage for jobs in rounds(staging.jobs) for stage in packing.stages(jobs)]
+    lists = next((x.problem.queries.lists for x in stages if x.problem.queries.lists), None)
     return Chain(
-        (*staging.scratch, *(each for table in tables for each in table.scratch)),
+        (
+            *staging.scratch,
+            *(_scratch_for(lists, forward.keys) if lists else ()),
+            *(each for table in tables for each in table.scratch),
+        ),
         (*before, *(each for table in tables for each in table.before)),
         tuple(replace(stage, name=f"{stage.name}{number}") for number, stage in enumerate(stages)),
         tuple(each for table in tables for each in table.after),
+        Transposition(_with_transposed_lists(forward), forward.keys) if lists else None,
     )
+
+
+def _with_transposed_lists(forward: Problem) -> Axis:
+    """Return the queries' axis. If the keys are listed, it has the lists that say who listed them."""
+    if (given := forward.keys.lists) is None:
+        return forward.queries
+    entries, counts, starts = (
+        tuple(f"{name}_{part}" for name in given.entries) for part in ("users", "user_counts", "user_starts")
+    )
+    lists = Lists(entries, counts, given.other_block, given.block, given.by_head, starts=starts)
+    return replace(forward.queries, lists=lists)
+
+
+def _scratch_for(lists: Lists, keys: Axis) -> Iterator[Scratch]:
+    assert keys.lists is not None
+    heads, blocks = f"{keys.lists.entries[0]}_size1", f"cdiv({keys.longest}, {keys.lists.block})"
+    for given, entries in zip(keys.lists.entries, lists.entries, strict=True):
+        yield Scratch(entries, "i32", ("batch", heads, f"{given}_size2 * {given}_size3"))
+    yield from (Scratch(name, "i32", ("batch", heads, blocks)) for name in (*lists.counts, *lists.starts))
 
 
 class _Packing:
@@ -104,9 +131,12 @@ class _Packing:
         self._forward, self._target, self._group_parts = forward, target, 1
 
     def _problem(self, jobs: Sequence[Job]) -> Problem:
-        written = [job.written for job in jobs]
+        written, forward = [job.written for job in jobs], self._forward
+        walks = jobs[0].resident if jobs[0].streams else None
         return replace(
-            self._forward,
+            forward,
+            queries=_with_transposed_lists(forward) if walks == "key" else forward.queries,
+            keys=forward.keys if walks == "query" else replace(forward.keys, lists=None),
             outputs=tuple(each for each in written if isinstance(each, Output)),
             scatters=tuple(each for each in written if isinstance(each, Scatter)),
             resident=jobs[0].resident,
@@ -120,12 +150,9 @@ class _Packing:
         return Stage(f"{problem.resident}_sums", problem, schedule) if schedule else None
 
     def split_groups(self, staging: Staging) -> None:
-        summed = [
-            x for x in staging.jobs if x.streams and x.resident == "key" and isinstance(x.written, Output)
-        ]
-        if all(job.written.value.columns > 1 for job in summed):
-            self._group_parts = self._forward.q_heads // self._forward.kv_heads
-            for job in summed:
+        self._group_parts = self._forward.q_heads // self._forward.kv_heads
+        for job in staging.jobs:
+            if job.streams and job.resident == "key" and isinstance(job.written, Output):
                 staging.sum_by_parts(job, self._group_parts)
 
     def fuse(self, staging: Staging) -> None:

@@ -89,6 +89,7 @@ class Lists:
     follow_rows: bool = False  # the first and third indices are those of the other axis's holder
     second_pool: str | None = None  # the second list names slots of the arrays whose names start with this
     second_page_size: int | None = None
+    starts: tuple[str, ...] = ()  # if given, a head's lists lie end to end, and these say where each starts
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,4 @@ def _options_for(block_mask: BlockMask, query: Tensor, keys: int) -> Options:
         if shape[axis] != 1 and shape[axis] != size:  # PyTorch's kernels wrap these indices
             wrapped = torch.arange(size, device=device) % shape[axis]
             lists = [each.index_select(axis, wrapped) for each in lists]
-    return {
-        "mask": block_mask.mask_mod,
-        "key_blocks": tuple(lists),
-        "block_size": (rows, columns),
-        "from_block_mask": True,
-    }
+    return {"mask": block_mask.mask_mod, "key_blocks": tuple(lists), "block_size": (rows, columns)}

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._attention import attention_backward
 from ..errors import Error
-from ._block_gradients import without_lists
 from ._operators import OWN_OPTIONS, PACKED_SCHEMA, QKV_SCHEMA, facts_of, replayed, run_attention
 from ._packing import unpack
 from ._steps import table_name
@@ -51,8 +50,6 @@ def _attention_backward(
     if facts.has_lse and lse.ndim == 1:  # it was exported with no need for gradients
         lse = run_attention(q, k, v, {**options, "return_lse": True})[-1]
     deterministic = bool(options.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
-    if options.get("from_block_mask"):
-        k, v, options = without_lists(k, v, options)
     found: dict[str, Any] = {}
     if asked := [name for number in wanted for name in names[number] if name in facts.differentiable]:
         gradients = attention_backward(

@@ -29,7 +29,7 @@ from ._steps import replay
 
 Options = dict[str, Any]
 
-OWN_OPTIONS = ("out_order", "heads_outside", "keeps_lse", "deterministic", "from_block_mask")
+OWN_OPTIONS = ("out_order", "heads_outside", "keeps_lse", "deterministic")
 QKV_SCHEMA = "Tensor q, Tensor k, Tensor v"
 PACKED_SCHEMA = "str options, Tensor[] tensors, SymInt[] integers, float[] floats"
 
@@ -95,8 +95,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     """The options are `attnc.attention`'s, and this package's own.
 
     `recordings` maps "mask", "score" or "program" to a function that is recorded already. `out_order` lists
-    the output's axes but the depth as they lie in memory, the outermost first. The backward pass reads
-    `deterministic` and `from_block_mask`, and has an operator return any LSE that there is by `keeps_lse`.
+    the output's axes but the depth as they lie in memory, the outermost first. `deterministic` is for the
+    backward pass, and so is `keeps_lse`, which has an operator return any LSE that there is.
     """
     check_tensors(q=q, k=k, v=v)
     if _can_call_directly((q, k, v), options):

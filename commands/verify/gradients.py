@@ -18,6 +18,7 @@ from attnc.compiler.lang.tracing import trace
 
 from .arithmetic import arithmetic_for, dtype_name
 from .arrays import NUMPY, Arrays
+from .lists import Listed
 from .programs import ProgramTwins
 from .reference import _MMA_TYPES, _Mathematics, _per_sequence, _spans
 from .scenario import Arguments, placed
@@ -102,6 +103,7 @@ class _Piece:
 
     places: dict[str, tuple[Any, ...]]  # of its tokens in q, k and v
     where: tuple[Any, ...]  # a mask's arguments
+    times: Any = None  # how often each list names each key
     inputs: dict[str, Any] = field(default_factory=dict)  # in float64
 
 
@@ -128,6 +130,9 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
         piece.inputs = {
             name: arithmetic.wide(array[piece.places.get(name, ...)]) for name, array in inputs.items()
         }
+        for name in "kv" if piece.times is not None else ():  # a key that no list names may be NaN
+            is_named = piece.times.sum((0, 1, 2))[:, None, None] > 0
+            piece.inputs[name] = arithmetic.module.where(is_named, piece.inputs[name], 0.0)
         rows = piece.places["q"]
         d_results = [arithmetic.wide(d_out[rows]).swapaxes(0, 1) for d_out in d_outs]
         d_results.append(
@@ -158,6 +163,9 @@ def _pieces(arguments: Arguments, has_gradient: np.ndarray) -> Iterator[_Piece]:
     kv_starts = given("cu_seqlens_k", given("cu_seqlens_q") if k.ndim == 3 else None)
     kv_spans = _spans(k, kv_starts, given("kv_lens"), None)
     q_offsets, kv_offsets = (_per_sequence(given(name), len(q_spans)) for name in ("q_offset", "kv_offset"))
+    listed = (
+        Listed.of(arguments["key_blocks"], arguments["block_size"]) if "key_blocks" in arguments else None
+    )
     for b, ((q_start, q_len), (kv_start, kv_len)) in enumerate(zip(q_spans, kv_spans, strict=True)):
         keys = (*[b] * (k.ndim - 3), slice(kv_start, kv_start + kv_len))
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
@@ -172,7 +180,8 @@ def _pieces(arguments: Arguments, has_gradient: np.ndarray) -> Iterator[_Piece]:
                 arithmetic.indices((kv_offsets[b] if kv_offsets else 0) + np.arange(kv_len))[None, None, :],
             )
             queries = (*[b] * (q.ndim - 3), arithmetic.indices(q_start + some))
-            yield _Piece({"q": queries, "k": keys, "v": keys}, where)
+            times = listed and arithmetic.wide(listed.times(b, some, heads, kv_len))
+            yield _Piece({"q": queries, "k": keys, "v": keys}, where, times)
 
 
 def _differentiate(
@@ -183,9 +192,7 @@ def _differentiate(
 
     def pullback(rounding: str | None) -> tuple[list[Any], Callable[..., list[Any]]]:
         def results(*inputs: Any) -> list[Any]:
-            return _attend(
-                arguments, dict(zip(piece.inputs, inputs)), piece.where, rounding, len(d_results) - 1
-            )
+            return _attend(arguments, dict(zip(piece.inputs, inputs)), piece, rounding, len(d_results) - 1)
 
         return arithmetic.pullback(results, list(piece.inputs.values()))
 
@@ -203,11 +210,13 @@ def _differentiate(
 
 
 def _attend(
-    arguments: Arguments, inputs: Mapping[str, Any], where: tuple[Any, ...], dtype: str | None, outputs: int
+    arguments: Arguments, inputs: Mapping[str, Any], piece: _Piece, dtype: str | None, outputs: int
 ) -> list[Any]:
     """Return each output, and then the LSE."""
     arithmetic, (_, heads, depth) = arithmetic_for(arguments["q"]), inputs["q"].shape
     mask, score, program = (_reading(arguments.get(role), inputs) for role in ("mask", "score", "program"))
+    if piece.times is not None:
+        mask, score = _listing(arithmetic.module, piece, mask, score)
     scale, sinks = (
         arguments.get("scale", depth**-0.5),
         inputs.get("sinks", arithmetic.wide([-math.inf] * heads)),
@@ -216,11 +225,18 @@ def _attend(
     dropout = (arguments["dropout_p"], arguments["dropout_seed"]) if arguments.get("dropout_p") else None
     results = [
         _Mathematics(arithmetic, scale, mask, score, sinks, None, program, output, dropout).attend(
-            q, k, v, where, dtype
+            q, k, v, piece.where, dtype
         )
         for output in range(outputs)
     ]
     return [*(out for out, _ in results), results[0][1]]
+
+
+def _listing(module: Any, piece: _Piece, mask: Any, score: Any) -> tuple[Any, Any]:
+    """Under a softmax, a key that is named n times has log n added to its score."""
+    times = piece.times[0] * (1 if mask is None else mask(*piece.where) != 0) + piece.times[1]
+    bias = module.log(module.where(times > 0, times, 1.0))
+    return lambda *_: times > 0, lambda s, *at: (s if score is None else score(s, *at)) + bias
 
 
 def _reading(function: Twins | ProgramTwins | None, inputs: Mapping[str, Any]) -> Any:

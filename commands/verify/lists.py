@@ -50,6 +50,15 @@ class Listed:
                 keys, own = np.concatenate(found), slice(*(x * heads // list_heads for x in (head, head + 1)))
                 yield Meeting(queries[blocks == block], own, keys, np.arange(len(keys)) >= len(found[0]))
 
+    def times(self, b: int, queries: np.ndarray, heads: int, length: int) -> np.ndarray:
+        """Return how often each of the two lists names each key: `[2, heads, queries, keys]`."""
+        times = np.zeros((2, heads, len(queries), length))
+        for meeting in self.meetings(b, queries, heads, (length, length)):
+            for number, own in enumerate(times):
+                named = np.bincount(meeting.keys[meeting.in_second == number], minlength=length)
+                own[meeting.heads, np.isin(queries, meeting.queries)] = named
+        return times
+
 
 def random_lists(
     random: np.random.Generator, shape: tuple[int, ...], blocks: np.ndarray, traps: bool

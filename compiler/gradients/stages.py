@@ -94,19 +94,23 @@ class Staging:
         self._replace(job, Job(added, other_axis(job.resident), True), rounded)
 
     def sum_by_parts(self, job: Job, parts: int) -> None:
-        """Have each part of a group's heads write its own sum of a job's mix, and add those up afterwards."""
+        """Have each part of a group's heads write its own sum for a job, and add those up afterwards."""
         assert isinstance(job.written, Output)
         value, stored, name = job.written.value, job.written.stored, f"{job.written.array}_parts"
-        self.scratch.append(
-            Scratch(name, stored, (*self._sizes(job.resident), str(parts), str(value.columns)))
-        )
-        attrs = {"array": name, "stored": stored, "block": None}
-        every = Node("operand", (), "f32", (value.shape[0], parts * value.columns), attrs)
-        own = (
-            Value(Node("slice", (every,), "f32", value.shape, {"start": n * value.columns}))
-            for n in range(parts)
-        )
-        total = replace(job.written, value=reduce(operator.add, own).node)
+        batch, tokens, heads = self._sizes(job.resident)
+        if value.columns == 1:
+            self.scratch.append(Scratch(name, stored, (batch, heads, tokens, str(parts))))
+            attrs = {"array": name, "heads_first": True, "optional": False}
+            own = [Node("vector", (), "f32", value.shape, {**attrs, "part": part}) for part in range(parts)]
+        else:  # it is read as if the parts were more columns
+            self.scratch.append(Scratch(name, stored, (batch, tokens, heads, str(parts), str(value.columns))))
+            attrs = {"array": name, "stored": stored, "block": None}
+            every = Node("operand", (), "f32", (value.shape[0], parts * value.columns), attrs)
+            own = [
+                Node("slice", (every,), "f32", value.shape, {"start": n * value.columns})
+                for n in range(parts)
+            ]
+        total = replace(job.written, value=reduce(operator.add, map(Value, own)).node)
         self._replace(
             job, replace(job, written=replace(job.written, array=name)), Job(total, job.resident, False)
         )

@@ -11,6 +11,9 @@ from attnc.compiler.schedule import Ring, Role, Schedule
 from attnc.compiler.targets import Target
 from attnc.dialects.axes import EXTENTS, other_axis
 from attnc.dtypes import ELEMENT_BYTES
+from attnc.runtime.signature import Lists
+
+from .lists import packed_heads_for, shared_rows
 
 Family = Callable[[Problem, Target], Schedule | None]  # None if the program does not fit
 
@@ -33,6 +36,8 @@ class Sizes:
     added: int  # padded columns of a mix over the resident axis
     reads_tables: bool  # at each pair
     element_bytes: int
+    lists: Lists | None  # of streamed blocks
+    group: int  # heads that may share a resident tile
 
     @staticmethod
     def of(problem: Problem) -> Sizes:
@@ -58,6 +63,8 @@ class Sizes:
             sum(columns + -columns % 64 for columns in added),
             any(node.op == "lookup" and node.shape == (QUERIES, KEYS) for node in nodes),
             max((ELEMENT_BYTES[node.attrs["stored"]] for node in operands), default=2),
+            (problem.keys if problem.resident == "query" else problem.queries).lists,
+            problem.q_heads // problem.kv_heads if problem.resident == "query" else 1,
         )
 
     def columns(self, unit: int) -> int:
@@ -67,6 +74,14 @@ class Sizes:
     def mixed(self) -> list[str]:
         """The streamed array of each mix."""
         return [_array(mix.args[1]) for mix in self.mixes]
+
+    def counts(self, *wanted: int) -> list[int]:
+        """Return those counts of streamed rows that TMA can load as tiles."""
+        return [count for count in wanted if not (self.lists and self.lists.block % count)]
+
+    def fills(self, rows: int) -> bool:
+        """Whether enough resident rows share their lists to be worth a tile of so many."""
+        return not self.lists or 2 * shared_rows(self.lists, self.group) >= rows
 
     def pair_words(self, streamed_rows: int, weights: int = 0) -> float:
         """The words that a row has live at once: its products, and so many tiles of rounded `weights`."""
@@ -94,7 +109,12 @@ class Sizes:
 
     def schedule(self, rows: tuple[int, int], *roles: Role, **fields: object) -> Schedule:
         query_rows, key_rows = rows if self.resident == "query" else rows[::-1]
-        return Schedule(query_rows, key_rows, roles).replace(**fields)
+        schedule = Schedule(query_rows, key_rows, roles).replace(**fields)
+        return (
+            schedule.replace(packed_heads=packed_heads_for(self.lists, schedule, self.group))
+            if self.lists
+            else schedule
+        )
 
     def loaders(self, registers: int | None) -> tuple[Role, ...]:
         """The role that streams also plans, and so claims the next item no sooner than it must.
@@ -131,7 +151,9 @@ def rows_schedule(problem: Problem) -> Schedule:
 def _hopper(problem: Problem, target: Target) -> Schedule | None:
     sizes = Sizes.of(problem)
     forms = (_fused,) if sizes.added else (_lagged, _by_rows, _by_columns)
-    found = (form(sizes, target.smem_bytes) for form in forms if sizes.element_bytes == 2)
+    found = (
+        form(sizes, target.smem_bytes) for form in forms if sizes.element_bytes == 2 and sizes.fills(128)
+    )
     return next(filter(None, found), None)
 
 
@@ -168,7 +190,7 @@ def _fused(sizes: Sizes, room: int) -> Schedule | None:
 
 def _lagged(sizes: Sizes, room: int) -> Schedule | None:
     """One mix is a trip late, and runs under the work on the next pairs."""
-    for count in (128, 96, 64) if len(sizes.mixes) == 1 and sizes.products else ():
+    for count in sizes.counts(128, 96, 64) if len(sizes.mixes) == 1 and sizes.products else ():
         if _has_registers(sizes, count, 1) and (rings := sizes.rings((128, count), room, late=sizes.mixed)):
             return _in_turns(
                 sizes, count, ("scores", "accumulate", *ON_PAIRS), rings=rings, lagging=sizes.lagging()
@@ -178,7 +200,7 @@ def _lagged(sizes: Sizes, room: int) -> Schedule | None:
 
 def _by_rows(sizes: Sizes, room: int) -> Schedule | None:
     """Below 64 streamed rows, shared memory starves the MMAs. Two mixes then do better in a launch each."""
-    for count in (128, 96, 64, *((48, 32) if len(sizes.mixes) < 2 else ())):
+    for count in sizes.counts(128, 96, 64, *((48, 32) if len(sizes.mixes) < 2 else ())):
         if _has_registers(sizes, count) and (rings := sizes.rings((128, count), room)):
             return _in_turns(sizes, count, PLAIN, rings=rings)
     return None
@@ -192,7 +214,7 @@ def _by_columns(sizes: Sizes, room: int) -> Schedule | None:
     # With one slot a ring, half a tile can be refilled while the other half is read.
     half = -(-sizes.columns(64) // 128) * 64 if tiles > 1 and sizes.mixes[0].args[1].op == "operand" else None
     for count, least in ((64, 2), (32, 2), (32, 1), (16, 2), (16, 1)):
-        if rings := sizes.rings((64, count), room - (tiles - 1) * 64 * 128, least):
+        if sizes.counts(count) and (rings := sizes.rings((64, count), room - (tiles - 1) * 64 * 128, least)):
             right = [Role("right", 4, ("accumulate.1", "finish.1"), MATH)] * (tiles - 1)
             roles = Role("math", 4, (*PLAIN, *LAST), MATH), *right, *sizes.loaders(LOADING)
             return sizes.schedule((64, count), *roles, rings=rings, column_tiles=tiles, load_columns=half)
@@ -202,9 +224,9 @@ def _by_columns(sizes: Sizes, room: int) -> Schedule | None:
 def _blackwell(problem: Problem, target: Target) -> Schedule | None:
     """The tensor cores make the next tile's products, and sum the last one's, while a tile is weighed."""
     sizes = Sizes.of(problem)
-    if sizes.added or sizes.element_bytes != 2 or not (sizes.mixes and sizes.products):
+    if sizes.added or sizes.element_bytes != 2 or not (sizes.mixes and sizes.products and sizes.fills(128)):
         return None
-    for count, slots in product((64, 32), (2, 1)):
+    for count, slots in product(sizes.counts(64, 32), (2, 1)):
         in_slots = len(sizes.products) * count + len(sizes.mixes) * max(32, count // 2)
         fits = sizes.columns(64) + slots * in_slots <= target.tmem_columns
         fits &= sizes.pair_words(count, len(sizes.mixes) - 1) + OTHER_REGISTERS <= MATH
@@ -223,8 +245,11 @@ def _blackwell(problem: Problem, target: Target) -> Schedule | None:
 
 def _generic_forms(sizes: Sizes) -> Iterator[tuple[int, int, int]]:
     """Warps, streamed rows, and the fewest slots."""
-    for least, warps, count in () if sizes.added else product((2, 1), (4, 2, 1), (64, 32, 16)):
-        if (sizes.columns(32) + sizes.pair_words(count)) / 2 + 2 * OTHER_REGISTERS <= 248:
+    counts = sizes.counts(64, 32, 16) or (32, 16)  # otherwise the rows are gathered
+    for least, warps, count in () if sizes.added else product((2, 1), (4, 2, 1), counts):
+        if (sizes.columns(32) + sizes.pair_words(count)) / 2 + 2 * OTHER_REGISTERS <= 248 and (
+            warps == 1 or sizes.fills(16 * warps)
+        ):
             yield warps, count, least
 
 

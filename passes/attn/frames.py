@@ -137,9 +137,8 @@ class TileFrame(Frame):
 
 
 def read_vector(vector: attn.Vector, batch: Val, head: Val, token: Val) -> Val:
-    values = tile.lookup(
-        vector.array, "f32", f32(), [batch, head, token] if vector.heads_first else [batch, token, head]
-    )
+    place = [batch, head, token] if vector.heads_first else [batch, token, head]
+    values = tile.lookup(vector.array, "f32", f32(), place if vector.part is None else [*place, vector.part])
     return select(tile.argument(f"has_{vector.array}").ne(0), values, 0.0) if vector.optional else values
 
 

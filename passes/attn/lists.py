@@ -59,12 +59,13 @@ class ItemLists:
                 f"blocks of {self.block} are gathered into tiles of {self.rows}, which a pair cannot share"
             )
             raise error_at(None, message, "help: use ctas=1")
-        self._row, has_row = self._find_row(kernel.axis(kernel.resident).heads)
+        self._row, has_row = self._find_row(kernel.axis("query").heads)
         self._limits = [item.streamed_end] * len(self._arrays)
         if self.second_pool:
             pool = f"{self.second_pool}{self._axis.holder}"
             self._limits[1] = tile.argument(f"{pool}_size0 * {pool}_size1")
         with in_step(PLAN):
+            self._firsts = [tile.lookup(x, "i32", i32(), list(self._row)) for x in declared.get("starts", ())]
             self._counts = [select(has_row, self._count(number), 0) for number in range(len(self._arrays))]
         self._starts = [constant(0)]
         for count in self._counts:
@@ -74,22 +75,27 @@ class ItemLists:
     def _find_row(self, heads: int) -> tuple[list[Val], Val]:
         """Return the first three indices of the item's lists, and whether it has any."""
         item, tokens, first = self._item, self._item.sequence.resident, self._item.first_token(0)
+        by_row = (self._declared.get("starts") or self._arrays)[0]
         if self._declared["follow_rows"]:
             row = [tokens.batch, constant(0), tokens.start + first]
         else:
-            head = item.first_head * tile.argument(f"{self._arrays[0]}_size1") // heads
+            head = item.first_query_head * tile.argument(f"{by_row}_size1") // heads
             row = [item.sequence.batch, head, first // self._declared["other_block"]]
-        return row, (first < tokens.length) & (row[2] < tile.argument(f"{self._arrays[0]}_size2"))
+        return row, (first < tokens.length) & (row[2] < tile.argument(f"{by_row}_size2"))
 
     def _read(self, number: int, index: Val) -> Val:
-        return tile.lookup(self._arrays[number], "i32", i32(), [*self._row, index])
+        place = [*self._row[:2], self._firsts[number] + index] if self._firsts else [*self._row, index]
+        return tile.lookup(self._arrays[number], "i32", i32(), place)
 
     def _is_block(self, entry: Val, limit: Val) -> Val:
         return (entry >= 0) & (entry < limit.ceil_div(self.block))
 
     def _count(self, number: int) -> Val:
         """Without a count, a list ends with its last block, so padding costs nothing and splits are even."""
-        counts, size = self._declared["counts"][number], tile.argument(f"{self._arrays[number]}_size3")
+        counts = self._declared["counts"][number]
+        if self._firsts:
+            return tile.lookup(counts, "i32", i32(), list(self._row))
+        size = tile.argument(f"{self._arrays[number]}_size3")
         is_counted = tile.argument(f"{counts}_size0").ne(0)
 
         def trim(end: Val, _: Val) -> list[Val]:

@@ -47,7 +47,7 @@ class Destination:
         if output.optional:
             valid &= tile.argument(f"{output.array}_size2").ne(0)
         place = [batch, head, token] if output.heads_first else self.place
-        tile.store(output.array, self._stored(program, output, value), valid, place)
+        tile.store(output.array, self._stored(program, output, value), valid, [*place, *self._group_part])
 
     def store(self, program: Program, output: attn.Output, value: Val, first_column: int) -> None:
         columns = {"start": output.start + first_column, "depth": output.start + width_of(output.value)}

@@ -41,7 +41,7 @@ from .online_softmax import OnlineSoftmax
 from .operands import Place, Tiles
 from .outputs import declare_partials
 from .program import Program, width_of
-from .states import Softmax
+from .states import Scattered, Softmax
 from .visit import Streamed, Visit, between, contracted_columns
 from .work_item import Tiling, WorkItem
 
@@ -161,7 +161,10 @@ class _Tiler:
             place = replace(place, head=place.head + tile.cta_rank() * rows)
         elif tiling.ctas > 1:
             place = place.own_rows(rows, tiling.tokens // tiling.ctas)
-        frame, exists = self.frames[number], item.rows(number).token < tokens.length
+        frame, own = self.frames[number], item.rows(number)
+        exists = own.token < tokens.length
+        if any(isinstance(state, Scattered) for state in program.states):  # a spare row would count twice
+            exists &= own.real_head
         tiles = Tiles(frame, tiling, place, number, exists, heads=min(tiling.packed_heads, rows))
         for term in (term for terms in program.products.values() for term in terms):
             side = program.sides(term)[0]

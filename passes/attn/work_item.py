@@ -164,6 +164,7 @@ class WorkItem:
         if kernel.resident == "key":
             self.first_head, self.first_streamed_head = self.kv_head, head_block * tiling.repeats
             self.group_part = [head_block % tiling.group_parts] * (tiling.group_parts > 1)
+        self.first_query_head = self.first_streamed_head if kernel.resident == "key" else self.first_head
         self._first_token, self._block_end = number * tiling.item_tokens, None
         if tiling.block:
             items = ceil_div(tiling.block, tiling.item_tokens)

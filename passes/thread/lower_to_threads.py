@@ -81,7 +81,7 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
     set_attribute(lowered, "arg_attrs", parameters.argument_attributes())
     return {
         "function": name,
-        "grid": [*get_attribute(function, "grid", ["1"]), "1", "1"][:3],
+        "grid": [*map(workspace.resolve, get_attribute(function, "grid", ["1"])), "1", "1"][:3],
         "threads": warps * WARP_LANES,
         "shared_bytes": get_attribute(function, "smem_bytes", 0),
         "tmem_columns": get_attribute(function, "tmem_columns", 0),

@@ -127,3 +127,27 @@ def test_the_reference_is_attention_under_the_lists_mask():
 def test_bad_input(change, message):
     with pytest.raises(attnc.Error, match=message):
         attnc.attention(**listed(TILES, mask=None) | change)
+
+
+@pytest.mark.either_target
+def test_gradients_go_only_to_listed_keys(backend):
+    arguments = listed(TILES, kv_lens=(500,))
+    found = backend.check_gradients(arguments)
+    assert not found["k"][np.isnan(arguments["k"].astype(np.float32))].any()
+
+
+@pytest.mark.sample(0, divided=True)
+@pytest.mark.parametrize(
+    ("block_size", "fields"),
+    [
+        (TILES, {"list_heads": 4, "ragged": True}),
+        (GATHERED, {"sinks": True}),
+        ((64, 64), {"list_heads": 2, "score": "relative"}),
+        ((1, 64), {"list_heads": 2}),
+        ((100, 48), {"depth": 128}),
+        ((300, 256), {"list_heads": 4, "program": "cosine"}),
+    ],
+    ids=str,
+)
+def test_gradients_of_any_blocks(backend, block_size, fields):
+    backend.check_gradients(listed(block_size, heads=4, kv_heads=2, **fields))

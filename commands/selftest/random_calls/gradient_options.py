@@ -23,7 +23,9 @@ MOST_ELEMENTS = 1 << 23  # in one of q, k and v. The reference holds four copies
 
 @spec_option
 def backward(draw: Draw, random: Random) -> bool:
-    is_plain = draw.kv_dtype in ("bf16", "f16", "f32") and not (draw.page_size or draw.block_size)
+    is_plain = draw.kv_dtype in ("bf16", "f16", "f32") and not (
+        draw.page_size or (draw.block_size and draw.program)
+    )
     return is_plain and draw.out_dtype != "e4m3" and random.random() < 0.7
 
 
