@@ -4,7 +4,11 @@ from .._extras import require
 
 require("torch", "2.10")
 
-from . import _gradients  # noqa: F401 (it registers the operators' derivatives)
+from . import (
+    _gradients,  # noqa: F401 (it registers the operators' derivatives)
+    fa3,
+    fa4,
+)
 from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from ._flash_packed import (
@@ -20,6 +24,8 @@ from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention",
+    "fa3",
+    "fa4",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

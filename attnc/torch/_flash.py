@@ -46,7 +46,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention over `[batch, tokens, heads, depth]`, as `flash_attn.flash_attn_func` computes it."""
     check_rank(4, _DENSE, q=q, k=k, v=v)
-    options = _options(q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = flash_options(q, q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(dropout(q, "dropout_p", dropout_p), deterministic=flag("deterministic", deterministic))
     result = _attend(q, k, v, options, shows := flag("return_attn_probs", return_attn_probs))
     if shows and "dropout_p" in options:
@@ -79,7 +79,7 @@ def flash_attn_varlen_func(
     check_rank(3, "[total, heads, depth]", q=q)
     check_rank(1, "[batch + 1] offsets", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     batch = cu_seqlens_q.shape[0] - 1
-    options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = flash_options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = cu_seqlens_q
     options.update(dropout(q, "dropout_p", dropout_p), deterministic=flag("deterministic", deterministic))
     if block_table is None:
@@ -128,7 +128,7 @@ def flash_attn_with_kvcache(
             return out
     check_rank(4, _DENSE, q=q, k_cache=k_cache, v_cache=v_cache)
     batch = q.shape[0]
-    options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = flash_options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["num_splits"] = max(integer("num_splits", num_splits or 0), 0)
     returns_lse = flag("return_softmax_lse", return_softmax_lse)
     pages = _kv_cache.page_table(q, block_table, cache_batch_idx)
@@ -152,12 +152,7 @@ def flash_attn_with_kvcache(
     elif rotary_cos is not None or rotary_sin is not None:
         raise ArgumentError("rotary_cos and rotary_sin apply only with new keys; give k and v, or drop them")
 
-    if pages is None and k_cache.shape[0] > batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    if cache_leftpad is not None:
-        k_cache, v_cache, pages, lengths = _kv_cache.past_padding(
-            k_cache, v_cache, pages, lengths, cache_leftpad
-        )
+    k_cache, v_cache, pages, lengths = _kv_cache.visible(q, k_cache, v_cache, pages, lengths, cache_leftpad)
     options[counted], options["page_table"] = lengths, pages
     names = {"k": "k_cache", "v": "v_cache", counted: "cache_seqlens", "page_table": table}
     result = _attend(q, k_cache, v_cache, options, returns_lse, **names)
@@ -175,7 +170,7 @@ def _attend(
     return out, lse_with_infinity(lse), out.new_empty(0)
 
 
-def _options(
+def flash_options(
     q: Tensor, batch: int, scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Tensor | None
 ) -> Options:
     left, right = _reaches(window_size)

@@ -64,6 +64,18 @@ def check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, pages: Tensor | No
         )
 
 
+def check_new_tokens(arrays: dict[str, Any], lengths: Any, rotation: tuple[Any, Any, bool]) -> None:
+    for name, value in (("k", arrays["new_k"]), ("v", arrays["new_v"]), ("cache_seqlens", lengths)):
+        if value is None:
+            raise ArgumentError(f"{name} is None; appending takes k, v and cache_seqlens together")
+    for name, new, cache in (("k", "new_k", "k_cache"), ("v", "new_v", "v_cache")):
+        if getattr(arrays[new], "dtype", None) != arrays[cache].dtype:
+            check_tensors(**{name: arrays[new]})
+            raise ArgumentError(f"{name} is {_shown(arrays[new])}; convert it to {arrays[cache].dtype}")
+    if rotation[0] is not None or rotation[1] is not None:
+        check_tensors(rotary_cos=rotation[0], rotary_sin=rotation[1])
+
+
 def append_after(
     lengths: Tensor | None,
     pages: Tensor | None,
@@ -76,26 +88,30 @@ def append_after(
 
     `arrays` has those five, under the names of `attnc.append`. `table` is the drop-in's name for `pages`.
     """
+    check_new_tokens(arrays, lengths, rotation)
     q, (cos, sin, interleaved) = arrays.pop("q"), rotation
-    for name, value in (("k", arrays["new_k"]), ("v", arrays["new_v"]), ("cache_seqlens", lengths)):
-        if value is None:
-            raise ArgumentError(f"{name} is None; appending takes k, v and cache_seqlens together")
-    for name, new, cache in (("k", "new_k", "k_cache"), ("v", "new_v", "v_cache")):
-        if getattr(arrays[new], "dtype", None) != arrays[cache].dtype:
-            check_tensors(**{name: arrays[new]})
-            raise ArgumentError(f"{name} is {_shown(arrays[new])}; convert it to {arrays[cache].dtype}")
     arrays["cache_lens"] = lengths
     if pages is not None:
         arrays["page_table"] = pages
-    if cos is not None or sin is not None:
-        check_tensors(rotary_cos=cos, rotary_sin=sin)
+    if cos is not None:
         arrays.update(q=q, cos=cos, sin=sin)
     names = {"cache_lens": "cache_seqlens", "page_table": table}
     rotated = in_terms_of(names, append, arrays, interleaved, queries_stay)
     return q if rotated is None else rotated
 
 
-def past_padding(
+def visible(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, pages: Any, lengths: Any, padding: Tensor | None
+) -> tuple[Tensor, Tensor, Any, Any]:
+    """Return the caches, table and lengths without the rows past the batch, or any left padding."""
+    if pages is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    if padding is None:
+        return k_cache, v_cache, pages, lengths
+    return _past_padding(k_cache, v_cache, pages, lengths, padding)
+
+
+def _past_padding(
     k_cache: Tensor, v_cache: Tensor, pages: Tensor | None, lengths: Tensor | None, padding: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the caches as pages of one token, with a table and lengths that leave the left padding out.
@@ -103,8 +119,8 @@ def past_padding(
     A mask would not do: the padding may hold NaN, and a weight of 0 times NaN is NaN.
     """
     capacity, page_size = _capacity(k_cache, pages), k_cache.shape[1]
-    if lengths is not None and _checks_contents(padding):
-        _check_range("cache_seqlens", "a sequence's length", lengths, capacity + 1)
+    if lengths is not None and checks_contents(padding):
+        check_range("cache_seqlens", "a sequence's length", lengths, capacity + 1)
     keys, values, pitch = _single_tokens(k_cache, v_cache)
     padding = padding.clamp(0, capacity)
     places = torch.arange(capacity, dtype=torch.int32, device=padding.device)
@@ -143,7 +159,7 @@ def _capacity(cache: Tensor, pages: Tensor | None) -> Any:
     return cache.shape[1] * (1 if pages is None else pages.shape[1])
 
 
-def _checks_contents(like: Tensor) -> bool:
+def checks_contents(like: Tensor) -> bool:
     """Follow the kernels' rule: always on the host, and on a GPU only under ATTNC_CHECK."""
     if torch.compiler.is_compiling() or type(like) is not Tensor:
         return False
@@ -154,7 +170,7 @@ def _checks_contents(like: Tensor) -> bool:
     )
 
 
-def _check_range(name: str, what: str, indices: Tensor, count: int) -> None:
+def check_range(name: str, what: str, indices: Tensor, count: int) -> None:
     outside = indices[(indices < 0) | (indices >= count)]
     if outside.numel():
         raise ArgumentError(

@@ -41,9 +41,11 @@ def test_every_command_is_listed():
     assert sorted(listed) == [module.name for module in pkgutil.iter_modules(parsers.__path__)]
 
 
-@pytest.mark.parametrize("name", ["", ".masks", ".scores", ".lang", ".torch", ".transformers"])
+@pytest.mark.parametrize(
+    "name", ["", ".masks", ".scores", ".lang", ".torch", ".torch.fa3", ".torch.fa4", ".transformers"]
+)
 def test_public_names_are_the_promised_ones(name):
-    if name in (".torch", ".transformers"):
-        pytest.importorskip(name[1:])
+    if name.startswith((".torch", ".transformers")):
+        pytest.importorskip(name.split(".")[1])
     (row,) = re.findall(rf"(?m)^\| `attnc{name}` \|(.*)", prose(ROOT / "docs/api.md"))
     assert sorted(re.findall(r"`(\w+)`", row)) == sorted(import_module(f"attnc{name}").__all__)
