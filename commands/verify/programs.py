@@ -138,6 +138,8 @@ _TABLES = {
     "differential": ("strength",),
     "subtracted": ("gain",),
 }
+# These compute an operand of their scores, which is then rounded.
+ROUND_SCORES = {"rotated", "rotated keys"}
 # These cut a depth in two, so it must be a multiple of 16.
 HALVE_DEPTHS = {"rotated", "rotated keys", "differential", "subtracted", "swapped"}
 
@@ -158,6 +160,7 @@ class _Rounding(np.ndarray):
 
     dtype_of_products: str
     rounds_weights: bool
+    spared: tuple[np.ndarray, ...]  # and their slices, which a kernel multiplies as they are stored
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         result = super().__array_function__(function, types, args, kwargs)
@@ -165,7 +168,10 @@ class _Rounding(np.ndarray):
 
     def __matmul__(self, other: Any) -> Any:
         left, right = (
-            NumpyArithmetic().rounded(np.asarray(x), self.dtype_of_products) for x in (self, other)
+            x
+            if any(np.may_share_memory(x, each) for each in self.spared)
+            else NumpyArithmetic().rounded(x, self.dtype_of_products)
+            for x in map(np.asarray, (self, other))
         )
         return (left @ right).view(type(self))
 
@@ -210,7 +216,11 @@ class ProgramTwins:
             kind = type(
                 "Rounding",
                 (_Rounding,),
-                {"dtype_of_products": "float16" if dtype == E4M3 else dtype, "rounds_weights": dtype == E4M3},
+                {
+                    "dtype_of_products": "float16" if dtype == E4M3 else dtype,
+                    "rounds_weights": dtype == E4M3,
+                    "spared": (q, k, v) if at.spares_inputs else (),
+                },
             )
             q, k, v = (x.view(kind) for x in (q, k, v))
         tables = {key: array if array.ndim == 1 else _Rows(array) for key, array in self.tables.items()}

@@ -54,6 +54,7 @@ class _Mathematics:
     program: Function | None = None
     output: int = 0
     dropout: tuple[float, Any] | None = None  # the probability and the seed
+    spares_inputs: bool = False  # a program's products round only what it has computed
 
     def _factors(self, where: tuple[Any, ...]) -> Any:
         assert self.dropout is not None
@@ -112,7 +113,9 @@ class _Mathematics:
 
             visible = np.broadcast_to(True if self.mask is None else self.mask(*place) != 0, shape)
             at = SimpleNamespace(head=head, kv_head=kv_head, query=place[2], key=place[3], scale=self.scale)
-            vars(at).update(visible=visible, score=score, sink=self.sinks[head])
+            vars(at).update(
+                visible=visible, score=score, sink=self.sinks[head], spares_inputs=self.spares_inputs
+            )
             if self.dropout:
                 at.dropout_factors = self._factors(where)[head]
             outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
@@ -164,7 +167,10 @@ class _Sequence:
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             out, lse = attend(some, self.keys, self.values, where, None)
             baseline, _ = attend(some, self.keys, self.values, where, self.dtype)
-            if self.lse_of_rounded:
+            if self.lse_of_rounded and self.mathematics.program is not None:
+                sparing = replace(self.mathematics, spares_inputs=self.dtype != TF32)
+                _, lse = sparing.attend(some, self.keys, self.values, where, self.dtype)
+            elif self.lse_of_rounded:
                 rounded_q, rounded_k = (arithmetic.rounded(each, self.dtype) for each in (some, self.keys))
                 _, lse = attend(rounded_q, rounded_k, self.values, where, None)
         return [arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse)]

@@ -18,7 +18,7 @@ from attnc.kernels.latent import FORMATS
 from ...verify.accuracy import PROVE_NOTHING, judge, rounding_error
 from ...verify.gradients import learned_tables
 from ...verify.latent_scenario import LatentScenario
-from ...verify.programs import ProgramTwins
+from ...verify.programs import ROUND_SCORES, ProgramTwins
 from ...verify.reference import Expected
 from ...verify.scenario import Arguments, Scenario, expected_for, placed
 from ...verify.variants import Twins
@@ -136,6 +136,7 @@ class Call:
         target = self.target if draw.spread == "normal" else "sm_100a"
         # These kernels round their operands, which alone moves a sharp row's LSE past its fixed tolerance.
         rounds = FORMATS[draw.cache].block is not None if draw.cache else draw.dtype == "f32"
+        rounds |= draw.program in ROUND_SCORES
         return expected_for(
             self.problem, target, rows=sorted({0, max(longest - 1, 0), *rows}), lse_of_rounded=rounds
         )
