@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
+from attnc.bundles.contents import Build, StoredEntry
 from attnc.compiler import cache
 from attnc.compiler.chain import Chain
 from attnc.compiler.compiled import Compiled
@@ -19,9 +20,10 @@ from attnc.kernels.signatures import output_name
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice
 from attnc.runtime.entry import Entry
-from attnc.runtime.executor import Executor
+from attnc.runtime.formulas import Names
 from attnc.runtime.signature import Signature
 
+from ._entry_set import AnyInputs, EntrySet
 from .errors import ArgumentError, shown
 
 _OPERANDS = ("q", "k", "v")
@@ -96,7 +98,7 @@ def _wanted(
     )
 
 
-class BackwardEntries(Mapping[str, Compiled]):
+class BackwardEntries(EntrySet):
     """The entries that compute some of a program's gradients. Looking one up compiles it."""
 
     def __init__(
@@ -119,8 +121,7 @@ class BackwardEntries(Mapping[str, Compiled]):
         self.main = Flags(fused, by_head, forward.queries.starts is not None)
         nodes = (node for stage in self.chain(self.main).stages for node in stage.problem.nodes)
         read = {node.attrs["array"] for node in nodes if "array" in node.attrs}
-        self.signature = backward_signature(signature, forward.outputs, self._wanted, read)
-        self.executor = Executor(self.signature, self._entry_for, target)
+        super().__init__(backward_signature(signature, forward.outputs, self._wanted, read), None, target)
 
     def chain(self, flags: Flags) -> Chain:
         if flags not in self._chains:
@@ -134,8 +135,24 @@ class BackwardEntries(Mapping[str, Compiled]):
                 self._compiled[flags] = cache.load_or_compile_chain(self.chain(flags), self._target)
         return self._compiled[flags]
 
-    def _entry_for(self, call: Call, sm_count: int) -> Entry:
-        flags = Flags(*self._choice.flags(call.names | {"sm_count": sm_count}))
+    def main_entry(self) -> Compiled:
+        return self.compiled(self.main)
+
+    def pipeline_inputs(self) -> list[AnyInputs]:
+        return [(self.chain(flags), self._target) for flags in self._variants.values()]
+
+    def builds(self, compiled: Callable[[AnyInputs], Compiled]) -> dict[str, Build]:
+        entries = (
+            StoredEntry(name, tuple(flags), compiled((self.chain(flags), self._target)))
+            for name, flags in self._variants.items()
+        )
+        return {self._target.name: Build(self.rules, tuple(entries))}
+
+    def choose(self, names: Names) -> Flags:
+        return Flags(*self._choice.flags(names))
+
+    def _runnable_for(self, call: Call, names: Names) -> Entry:
+        flags = self.choose(names)
         if flags not in self._runnable:
             compiled = self.compiled(flags)
             self._runnable[flags] = Entry(
@@ -146,11 +163,17 @@ class BackwardEntries(Mapping[str, Compiled]):
     @property
     def _variants(self) -> dict[str, Flags]:
         """The main one first."""
-        every = (Flags(*each) for each in product(*(dict.fromkeys([flag, False]) for flag in self.main)))
+        values = (
+            dict.fromkeys([flag, self.rules[name] == "1"]) for name, flag in self.main._asdict().items()
+        )
+        every = (Flags(*each) for each in product(*values))
         return {flags.name: flags for flags in every if flags.by_head == self.main.by_head or not flags.fused}
 
     def __getitem__(self, name: str) -> Compiled:
         return self.compiled(self._variants[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._variants
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._variants)

@@ -25,7 +25,8 @@ from attnc.compiler.lang.lines import diagnostic
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.targets import find_target
 
-from ._entries import Entries, EntrySet, Inputs
+from ._entries import Entries
+from ._entry_set import AnyInputs, EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from .errors import ArgumentError, CompileError, Error
@@ -37,7 +38,11 @@ class _Order(NamedTuple):
     name: str
     path: Path
     trace: Trace
-    entry_sets: Sequence[EntrySet]
+    entry_sets: Sequence[EntrySet]  # one for each target
+
+    @property
+    def backward_sets(self) -> list[EntrySet]:
+        return [entries.backward() for entries in self.entry_sets if entries.has_backward]
 
 
 def save(entries: EntrySet, trace: Trace, destination: object) -> None:
@@ -102,13 +107,16 @@ def _check_tables(trace: Trace) -> None:
 
 
 def _fulfil(orders: Sequence[_Order], jobs: int, hide_bar: bool | None) -> list[tuple[Path, Bundle]]:
-    work: dict[str, tuple[str, Inputs]] = {}  # by cache key
+    work: dict[str, tuple[str, AnyInputs]] = {}  # by cache key
     for order in orders:
         folder.check_destination(order.path)
         with _about(order.name):
             _check_tables(order.trace)
-            for inputs in (inputs for entries in order.entry_sets for inputs in entries.pipeline_inputs()):
-                work.setdefault(cache.cache_key(*inputs), (f"{order.name} for {inputs[1].name}", inputs))
+            # The backward entries take longest, so they start first.
+            for inputs in (
+                x for each in (*order.backward_sets, *order.entry_sets) for x in each.pipeline_inputs()
+            ):
+                work.setdefault(_key(inputs), (f"{order.name} for {inputs[1].name}", inputs))
     compiled = {key: found for key in work if (found := cache.load(key))}
     if missing := [item for key, item in work.items() if key not in compiled]:
         results = _compile_all(missing, jobs)
@@ -121,25 +129,34 @@ def _fulfil(orders: Sequence[_Order], jobs: int, hide_bar: bool | None) -> list[
 
 
 def _bundle(order: _Order, compiled: Mapping[str, Compiled]) -> Bundle:
-    builds: dict[str, Build] = {}
-    for entries in order.entry_sets:
-        builds |= entries.builds(lambda inputs: compiled[cache.cache_key(*inputs)])
-    first = order.entry_sets[0]
-    return Bundle(order.name, first.signature, first.cache_format, order.trace, builds)
+    def of(sets: Sequence[EntrySet], backward: Bundle | None = None) -> Bundle:
+        builds: dict[str, Build] = {}
+        for entries in sets:
+            builds |= entries.builds(lambda inputs: compiled[_key(inputs)])
+        return Bundle(order.name, sets[0].signature, sets[0].cache_format, order.trace, builds, backward)
+
+    return of(order.entry_sets, of(order.backward_sets) if order.backward_sets else None)
 
 
-def _compile(subject: str, inputs: Inputs) -> tuple[str, Compiled]:
+def _key(inputs: AnyInputs) -> str:
+    return cache.cache_key(*inputs) if len(inputs) == 3 else cache.chain_key(*inputs)
+
+
+def _compile(subject: str, inputs: AnyInputs) -> tuple[str, Compiled]:
     """The result is handed back, because the cache may not be writable."""
     with _about(subject), compiling:
-        return cache.cache_key(*inputs), cache.load_or_compile(*inputs)
+        compiled = (
+            cache.load_or_compile(*inputs) if len(inputs) == 3 else cache.load_or_compile_chain(*inputs)
+        )
+    return _key(inputs), compiled
 
 
-def _compile_sent(nodes: list[Node], subject: str, inputs: Inputs) -> tuple[str, Compiled]:
+def _compile_sent(nodes: list[Node], subject: str, inputs: AnyInputs) -> tuple[str, Compiled]:
     """With each node sent after its arguments, pickle does not recurse to a long function's depth."""
     return _compile(subject, inputs)
 
 
-def _compile_all(work: list[tuple[str, Inputs]], jobs: int) -> Iterator[tuple[str, Compiled]]:
+def _compile_all(work: list[tuple[str, AnyInputs]], jobs: int) -> Iterator[tuple[str, Compiled]]:
     if min(jobs, len(work)) == 1:
         yield from (_compile(*item) for item in work)
         return

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -31,64 +30,20 @@ from attnc.kernels.signatures import (
 )
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice, Situation
-from attnc.runtime.entry import Architecture, Entry
-from attnc.runtime.executor import Executor
+from attnc.runtime.entry import Entry
 from attnc.runtime.formulas import Names
 from attnc.runtime.locks import lazy_property
 from attnc.runtime.signature import Signature
 from attnc.tunings import store as tuned
 
-from ._backward import BackwardEntries, check_differentiable
+from ._backward import BackwardEntries, check_differentiable, gradient_arrays
+from ._entry_set import AnyInputs, EntrySet, Inputs
 from ._spec import Attention, kv_format, lists_of, output_dtype, stored_dtype
 from .errors import ArgumentError
-
-Inputs = tuple[Problem, Target, Schedule]  # what the pipeline takes to compile an entry
 
 _TYPICAL_LENGTH, _TYPICAL_BATCH, _TYPICAL_SM_COUNT = 8192, 256, 148
 _LARGE_COUNTS = (2**11, 2**13, 2**20)
 _BATCHES, _KV_LENS = (1, 4, 32, 256, 2**16), (1, 2**7, 2**9, *_LARGE_COUNTS, 2**30)
-
-
-class EntrySet(Mapping[str, Compiled]):
-    """Each entry's name, with its `ptx`, `cubin` and `report`, whether it is compiled here or loaded."""
-
-    def __init__(self, signature: Signature, cache_format: str | None, target: Architecture) -> None:
-        self.signature, self.cache_format = signature, cache_format
-        self.executor = Executor(signature, self._entry_for, target)
-
-    @abstractmethod
-    def main_entry(self) -> Compiled: ...
-
-    @abstractmethod
-    def ir(self, after: str) -> str:
-        """Return the main entry's MLIR after a pass."""
-
-    @abstractmethod
-    def pipeline_inputs(self) -> list[Inputs]:
-        """Return what must be compiled for `builds`."""
-
-    @abstractmethod
-    def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
-        """Return all that a bundle keeps for each target."""
-
-    def backward(self, names: frozenset[str]) -> BackwardEntries:
-        """Return the entries for the gradients of the inputs with these names."""
-        raise ArgumentError("this kernel has no backward pass; compile it with backward=True")
-
-    @abstractmethod
-    def _runnable_for(self, call: Call, names: Names) -> Entry: ...
-
-    def _entry_for(self, call: Call, sm_count: int) -> Entry:
-        entry = self._runnable_for(call, call.names | {"sm_count": sm_count})
-        if call.names.get("return_partials") and not call.results.keys() <= entry.packer.addresses:
-            raise ArgumentError(
-                "return_partials is set, but this kernel's schedule does not split keys; "
-                "compile with a schedule that does, or with none"
-            )
-        return entry
-
-    def __repr__(self) -> str:
-        return f"<entries {', '.join(self)}>"
 
 
 class Entries(EntrySet):
@@ -127,8 +82,8 @@ class Entries(EntrySet):
         )
         self.rules = {flag: rules[flag] for flag in Variant._fields}
         self._choice = Choice(list(self.rules.values()))
-        self._backward: dict[frozenset[str], BackwardEntries] | None = {} if spec.backward else None
-        self._deterministic = spec.deterministic
+        self.has_backward, self._backward = spec.backward, dict[frozenset[str], BackwardEntries]()
+        self._deterministic = spec.deterministic or spec.batch_invariant
         self._sources = {name: replace(source, array=None) for name, source in trace.sources.items()}
         if spec.backward:
             check_differentiable(self._problem)
@@ -137,9 +92,10 @@ class Entries(EntrySet):
     def _problem(self) -> Problem:
         return Problem(self._outputs, self.signature.axes["query"], self.signature.axes["key"])
 
-    def backward(self, names: frozenset[str]) -> BackwardEntries:
-        if self._backward is None:
-            return super().backward(names)
+    def backward(self, names: frozenset[str] | None = None) -> BackwardEntries:
+        if not self.has_backward:
+            super().backward()  # which refuses
+        names = names or frozenset(gradient_arrays(self.signature, self._sources))
         if names not in self._backward:
             self._backward[names] = BackwardEntries(
                 self._problem, self.signature, self._sources, names, self._target, self._deterministic
@@ -224,7 +180,7 @@ class Entries(EntrySet):
     def pipeline_inputs(self) -> list[Inputs]:
         return [self.inputs(variant) for variant in self._variants.values()]
 
-    def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
+    def builds(self, compiled: Callable[[AnyInputs], Compiled]) -> dict[str, Build]:
         variants = self._variants.values()
         entries = (
             StoredEntry(each.name, tuple(each), self._with_views(compiled(self.inputs(each))))

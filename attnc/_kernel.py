@@ -20,7 +20,8 @@ from attnc.runtime.packing import PackedLaunch
 
 from ._arguments import Captured, sort_arguments
 from ._backward import Gradients, as_gradients, checked_names, given_arrays, gradient_arrays
-from ._entries import Entries, EntrySet
+from ._entries import Entries
+from ._entry_set import EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._spec import Attention, trace_spec
 from ._untraced import untraced
@@ -172,6 +173,32 @@ class Kernel(_KernelBase[_Entries]):
         arrays |= given_arrays(d_out, out, lse, d_lse)
         results = entries.executor.run(arrays, numbers, stream, self._inspect)
         return as_gradients(entries.signature, results, known, names)
+
+    @property
+    def backward_entries(self) -> Mapping[str, Compiled]:
+        """Like `entries`, for the backward pass that computes every gradient."""
+        return self._entries.backward()
+
+    def backward_workspace_bytes(
+        self,
+        d_out: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        d_lse: Any = None,
+        *,
+        wanted: Collection[str] | None = None,
+        stream: Any = None,
+        **arguments: Any,
+    ) -> int:
+        """Return the size of `workspace=` that `backward` needs. It reads no array's contents."""
+        self._check_keywords(arguments, "backward_workspace_bytes")
+        names = checked_names(wanted, gradient_arrays(self._entries.signature, self._trace.sources))
+        arrays, numbers = sort_arguments(self._sources, q, k, v, **arguments)
+        arrays |= given_arrays(d_out, out, lse, d_lse)
+        return self._entries.backward(names).executor.workspace_bytes(arrays, numbers)
 
     def workspace_bytes(self, q: Any, k: Any, v: Any, *, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""

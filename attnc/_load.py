@@ -17,7 +17,7 @@ from attnc.runtime.driver import open_gpu
 from attnc.runtime.entry import Entry
 from attnc.runtime.formulas import Names
 
-from ._entries import EntrySet, Inputs
+from ._entry_set import AnyInputs, EntrySet
 from ._kernel import Kernel, MLAKernel
 from .errors import ArgumentError
 
@@ -50,17 +50,23 @@ class StoredEntries(EntrySet):
         self._choices = {name: Choice(list(build.rules.values())) for name, build in self._builds.items()}
         self._by_name = {entry.name: entry.compiled for entry in self._builds[targets[0]].entries}
         self._runnable: dict[tuple[str, tuple[bool, ...]], Entry] = {}
+        self._backward = StoredEntries(bundle.backward, targets) if bundle.backward else None
+        self.has_backward = bundle.backward is not None
 
     def main_entry(self) -> Compiled:
         return next(iter(self._by_name.values()))
 
-    def ir(self, after: str) -> str:
-        raise ArgumentError("a bundle keeps no IR; compile its spec with attnc.compile to see it")
+    def backward(self, names: frozenset[str] | None = None) -> EntrySet:
+        if self._backward is None:
+            raise ArgumentError(
+                f"the bundle {self._name} has no backward pass; build it from a spec with backward=True"
+            )
+        return self._backward
 
-    def pipeline_inputs(self) -> list[Inputs]:
+    def pipeline_inputs(self) -> list[AnyInputs]:
         return []
 
-    def builds(self, compiled: Callable[[Inputs], Compiled]) -> dict[str, Build]:
+    def builds(self, compiled: Callable[[AnyInputs], Compiled]) -> dict[str, Build]:
         return self._builds
 
     def _runnable_for(self, call: Call, names: Names) -> Entry:

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from attnc.compiler import cache
 
-from ._entries import Inputs
+from ._entry_set import Inputs
 
 _MOST_PROCESSES = 16
 _COMPILE = """

@@ -34,7 +34,7 @@ _OPERATORS = {
 _FUNCTIONS = {"min": "MIN", "max": "MAX", "cdiv": "CEILING_DIVIDE"}
 _INTEGERS_ONLY = ("FLOOR_DIVIDE", "CEILING_DIVIDE", "MODULO")
 _GIVE_INTEGERS = ("EQUAL", "UNEQUAL", "LESS", "AT_MOST", "GREATER", "AT_LEAST")
-_AXIS = re.compile(r"(\w+)_(size|stride)(\d+)")
+AXIS = re.compile(r"(\w+)_(size|stride)(\d+)")
 _LIMB = 2**62  # larger constants are built from several
 
 
@@ -94,7 +94,7 @@ class Nodes:
         return self._binary("ADD", high, self._constant(value % _LIMB))
 
     def _name(self, name: str) -> int:
-        match = _AXIS.fullmatch(name)
+        match = AXIS.fullmatch(name)
         if match is None:
             return self._node("NAME", self.name(name), real=name in self._real_names)
         array, part, axis = match.groups()

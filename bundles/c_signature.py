@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from attnc.compiler.gradients.sweep import gradient_name
 from attnc.runtime.signature import Array, Declaration, Extent, Number, Signature
 
-from .c_formulas import Nodes
+from .c_formulas import AXIS, Nodes
 from .c_text import braces, string
 
 _IN_PLACE = "q k v out lse cu_seqlens_q cu_seqlens_k q_lens kv_lens cache_lens page_table sinks"
@@ -20,47 +22,60 @@ _FIELDS = {
     "dropout_p": ("dropout_p", "REAL"),
     "num_splits": ("num_splits", "SPLITS"),
 }
+_GRADIENT_FIELDS = ("d_out", "d_lse", "d_q", "d_k", "d_v", "d_sinks")  # of attnc_gradients
 REAL_NAMES = [name for name, (_, source) in _FIELDS.items() if source == "REAL"]
 
 
+class _Place(NamedTuple):
+    """Where a caller gives an argument."""
+
+    source: str
+    key: str  # a field's name, or a name in a list
+    struct: str | None = None  # that has the field
+
+    def label(self, quoted: Callable[[str], str] = '"{}"'.format) -> str:
+        return self.key if self.struct else f"{self.source.lower()[:-1]} {quoted(self.key)}"
+
+
 class Declarations:
-    """`tables` has the user's name for each argument that is a table. Any other array goes by its own."""
+    """The arguments of a forward call and any backward one. `tables` has the user's name for each table."""
 
-    def __init__(self, signature: Signature, tables: Mapping[str, str]) -> None:
-        self._signature, self._tables = signature, tables
-        declared = (array.argument for array in signature.arrays if array.argument)
-        self._arguments = list(dict.fromkeys([*_FIELDS, *declared]))
+    def __init__(self, signatures: Sequence[Signature], tables: Mapping[str, str]) -> None:
+        forward, *backward = ([x.argument for x in each.arrays if x.argument] for each in signatures)
+        self._places = {name: _Place(source, field, "call") for name, (field, source) in _FIELDS.items()}
+        self._places |= {name: _Place("TABLES", key) for name, key in tables.items() if name in forward}
+        self._places |= {name: _Place("ARRAYS", name) for name in forward if name not in self._places}
+        for own in backward:
+            self._places |= {name: _Place("FIELD", name, "gradients") for name in _GRADIENT_FIELDS}
+            gradients = {gradient_name(name): key for name, key in tables.items()}
+            self._places |= {name: _Place("D_TABLES", key) for name, key in gradients.items() if name in own}
+            self._places |= {name: _Place("D_ARRAYS", name) for name in own if name not in self._places}
+        self._arguments = list(self._places)
 
-    def _label(self, argument: str) -> str:
-        if argument in _FIELDS:
-            return _FIELDS[argument][0]
-        return f'table "{self._tables[argument]}"' if argument in self._tables else f'array "{argument}"'
-
-    def summary(self) -> Iterator[str]:
-        """The arrays that a call may give."""
+    def summary(self, arrays: Iterable[Array]) -> Iterator[str]:
+        """Those that a call may give."""
         lines: dict[str, str] = {}
-        for array in self._signature.arrays:
-            if array.argument and array.argument in self._tables:
-                lines[f"table {string(self._tables[array.argument])}"] = (
-                    f"{len(array.extents)}-d {array.dtypes[0]}"
-                )
-            elif array.argument:
-                label, shown = self._label(array.argument), str(array)
-                lines[label] = shown if lines.get(label, shown) == shown else f"{lines[label]} or {shown}"
+        for array in arrays:
+            if array.argument:
+                place = self._places[array.argument]
+                label, is_table = place.label(string), place.source.endswith("TABLES")
+                shown = f"{len(array.extents)}-d {array.dtypes[0]}" if is_table else str(array)
+                is_new = is_table or lines.get(label, shown) == shown
+                lines[label] = shown if is_new else f"{lines[label]} or {shown}"
         return (f"{label:<13} {shown}" for label, shown in lines.items())
 
     def arguments(self, nodes: Nodes) -> Iterator[str]:
-        for argument in self._arguments:
-            field, source = _FIELDS.get(argument, (None, "TABLES" if argument in self._tables else "ARRAYS"))
-            value = argument if source in ("REAL", "INTEGER", "SPLITS") else f"{argument}_rank"
-            place = f"offsetof(attnc_call, {field})" if field else 0
-            texts = string(self._label(argument)), string(self._tables.get(argument, argument))
-            yield braces([*texts, f"FROM_{source}", place, nodes.name(f"has_{argument}"), nodes.name(value)])
+        for argument, place in self._places.items():
+            value = argument if place.source in ("REAL", "INTEGER", "SPLITS") else f"{argument}_rank"
+            offset = f"offsetof(struct given, {place.struct}.{place.key})" if place.struct else 0
+            names = nodes.name(f"has_{argument}"), nodes.name(value)
+            yield braces([string(place.label()), string(place.key), f"FROM_{place.source}", offset, *names])
 
-    def declarations(self, nodes: Nodes) -> Iterator[str]:
-        for each in self._signature.declarations:
-            fields = {"argument": -1, "value": -1, **self._fields(each, nodes)}
-            yield braces(f".{name} = {value}" for name, value in fields.items())
+    def declarations(self, signature: Signature, nodes: Nodes) -> Iterator[str]:
+        for declared in signature.declarations:
+            for each in (*_sizes_named_by(declared), declared):
+                fields = {"argument": -1, "value": -1, **self._fields(each, nodes)}
+                yield braces(f".{name} = {value}" for name, value in fields.items())
 
     def _fields(self, each: Declaration, nodes: Nodes) -> dict[str, object]:
         if isinstance(each, Number):
@@ -82,6 +97,13 @@ class Declarations:
             "rank": len(each.extents),
             "extents": braces(_extent(extent, nodes) for extent in each.extents or [Extent()]),
         }
+
+
+def _sizes_named_by(declared: Declaration) -> Iterator[Number]:
+    """The launcher keeps sizes with their array, and an extent that is one of them needs it as a name."""
+    for extent in declared.extents if isinstance(declared, Array) else ():
+        if isinstance(extent.size, str) and AXIS.fullmatch(extent.size):
+            yield Number(extent.size, extent.size)
 
 
 def _extent(extent: Extent, nodes: Nodes) -> str:

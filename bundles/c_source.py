@@ -16,7 +16,7 @@ from attnc.runtime.plan import Launch, Plan, Scalar, TensorMap
 from .c_formulas import LARGEST_RANK, Nodes
 from .c_signature import REAL_NAMES, Declarations
 from .c_text import braces, prefix, string
-from .contents import Build, Bundle
+from .contents import Build, Bundle, StoredEntry
 
 _FIXED = Path(__file__).with_name("c")
 _LAUNCHER = (
@@ -50,12 +50,14 @@ def files(bundle: Bundle) -> dict[str, bytes]:
         assert {field.name for field in fields(kind)} == names, f"the launcher lacks a field of {kind}"
     name = prefix(bundle.name)
     header = [_summary(bundle), _fixed("launcher_interface.h"), _fixed("launcher_functions.h", name)]
+    header += [_fixed("launcher_backward.h", name)] if bundle.backward else []
     source = [
         f"/* The launcher of {string(bundle.name)}, with its GPU code. Written by attnc; do not edit. */\n",
         f'#include "{name}.h"\n',
         _fixed("launcher_tables.h"),
         _Tables(bundle).text(),
         *(_fixed(part, name) for part in _LAUNCHER),
+        *([_fixed("launcher_backward.c", name)] if bundle.backward else []),
     ]
     return {f"{name}.h": "\n".join(header).encode(), f"{name}.c": "\n".join(source).encode()}
 
@@ -64,18 +66,28 @@ def _fixed(file: str, name: str = "") -> str:
     return (_FIXED / file).read_text().replace("attnc_NAME", name)
 
 
+def _directions(bundle: Bundle) -> list[Bundle]:
+    return [bundle, bundle.backward] if bundle.backward else [bundle]
+
+
 def _declarations(bundle: Bundle) -> Declarations:
     tables = {name: source.name or "" for name, source in bundle.trace.sources.items()}
-    return Declarations(bundle.signature, tables)
+    return Declarations([each.signature for each in _directions(bundle)], tables)
 
 
 def _summary(bundle: Bundle) -> str:
     title = (
         f"The kernel {string(bundle.name)}, for {' and '.join(bundle.builds)}. Written by attnc; do not edit."
     )
-    lines = list(_declarations(bundle).summary())
+    declared, arrays = _declarations(bundle), bundle.signature.arrays
+    lines = list(declared.summary(arrays))
     lines += [f"k is an MLA cache in the format {bundle.cache_format}"] if bundle.cache_format else []
-    return "\n".join([f"/* {title}", " *", *(f" *   {line}" for line in lines), " */\n"])
+    parts = [f"/* {title}", " *", *(f" *   {line}" for line in lines)]
+    if bundle.backward:
+        known = {array.argument for array in arrays}
+        lines = list(declared.summary(x for x in bundle.backward.signature.arrays if x.argument not in known))
+        parts += [" *", " * Its backward pass also takes:", " *", *(f" *   {line}" for line in lines)]
+    return "\n".join([*parts, " */\n"])
 
 
 class _Tables:
@@ -115,45 +127,56 @@ class _Tables:
         grid = self._formulas((*launch.grid, "1", "1")[:3])
         return braces([string(launch.function), grid, *sizes, len(launch.parameters), parameters])
 
-    def _target(self, name: str, build: Build) -> str:
-        target, entries = TARGETS[name], []
-        for entry in build.entries:
-            compiled, plan = entry.compiled, entry.compiled.plan
-            flags = sum(flag << bit for bit, flag in enumerate(entry.flags))
-            ptx = self._image(without_lines(compiled.ptx).encode()) if target.is_portable else "NULL"
-            launches = self._array("struct launch", [self._launch(launch) for launch in plan.launches])
-            workspace = self._nodes.add(plan.workspace_bytes)
-            entries.append(
-                braces([flags, self._image(compiled.cubin), ptx, workspace, len(plan.launches), launches])
-            )
-        rules = self._array("int", [str(self._nodes.add(rule)) for rule in build.rules.values()])
-        counted = (len(build.rules), rules, len(entries), self._array("struct entry", entries))
-        return braces([string(name), *target.capability, int(target.is_portable), *counted])
+    def _entry(self, direction: int, entry: StoredEntry, is_portable: bool) -> str:
+        compiled, plan = entry.compiled, entry.compiled.plan
+        flags = sum(flag << bit for bit, flag in enumerate(entry.flags))
+        ptx = self._image(without_lines(compiled.ptx).encode()) if is_portable else "NULL"
+        launches = self._array("struct launch", [self._launch(launch) for launch in plan.launches])
+        code, workspace = (self._image(compiled.cubin), ptx), self._nodes.add(plan.workspace_bytes)
+        return braces(
+            [("FORWARD", "BACKWARD")[direction], flags, *code, workspace, len(plan.launches), launches]
+        )
+
+    def _counted(self, kind: str, items: Iterable[object]) -> tuple[int, str]:
+        texts = list(map(str, items))
+        return len(texts), self._array(kind, texts)
+
+    def _target(self, name: str, builds: list[Build]) -> str:
+        """It has a build for each direction."""
+        target = TARGETS[name]
+        entries = [
+            self._entry(n, x, target.is_portable) for n, build in enumerate(builds) for x in build.entries
+        ]
+        rules = braces(braces(self._counted("int", map(self._nodes.add, x.rules.values()))) for x in builds)
+        head = string(name), *target.capability, int(target.is_portable)
+        return braces([*head, rules, *self._counted("struct entry", entries)])
 
     def text(self) -> str:
-        builds, declared = self._bundle.builds, _declarations(self._bundle)
-        arguments, declarations = (
-            list(declared.arguments(self._nodes)),
-            list(declared.declarations(self._nodes)),
+        directions, declared = _directions(self._bundle), _declarations(self._bundle)
+        builds = {name: [each.builds[name] for each in directions] for name in self._bundle.builds}
+        arguments = list(declared.arguments(self._nodes))
+        signatures = braces(
+            braces(self._counted("struct declaration", declared.declarations(each.signature, self._nodes)))
+            for each in directions
         )
-        targets = self._array("struct target", [self._target(name, build) for name, build in builds.items()])
+        targets = self._array("struct target", [self._target(*each) for each in builds.items()])
         description = {
             "name": string(self._bundle.name),
             "arguments": self._array("struct argument", arguments),
-            "declaration_count": len(declarations),
-            "declarations": self._array("struct declaration", declarations),
+            "signatures": signatures,
             "target_names": string(" or ".join(builds)),
             "target_count": len(builds),
             "targets": targets,
             "nodes": self._array("struct node", self._nodes.initializers),
         }
-        plans = [entry.compiled.plan for build in builds.values() for entry in build.entries]
+        entries = [[entry for build in each for entry in build.entries] for each in builds.values()]
+        plans = [entry.compiled.plan for each in entries for entry in each]
         parameters = [[each for launch in plan.launches for each in launch.parameters] for plan in plans]
         limits = {
             "NODE_COUNT": len(self._nodes.initializers),
             "NAME_COUNT": len(self._nodes.names),
             "ARGUMENT_COUNT": len(arguments),
-            "MOST_ENTRIES": max(len(build.entries) for build in builds.values()),
+            "MOST_ENTRIES": max(map(len, entries)),
             "MOST_LAUNCHES": max(len(plan.launches) for plan in plans),
             "MOST_PARAMETERS": max(map(len, parameters)),
             "MOST_MAPS": max(sum(isinstance(each, TensorMap) for each in group) for group in parameters),

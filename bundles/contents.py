@@ -32,3 +32,4 @@ class Bundle:
     cache_format: str | None  # an MLA decode has one
     trace: Trace  # names the tables, and lets calls on the host check the indices into them
     builds: dict[str, Build]  # by target, the newest GPU first
+    backward: Bundle | None = None  # all the gradients. Only its signature and its builds are its own

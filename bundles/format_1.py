@@ -72,6 +72,7 @@ def upgrade(manifest: Data) -> Data:
         "signature": signature.to_data(),
         "program": {**program, "outputs": [program["output"]]},
         "targets": targets,
+        "backward": None,
     }
 
 

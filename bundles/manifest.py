@@ -44,19 +44,23 @@ def encode(bundle: Bundle) -> tuple[Data, dict[str, bytes]]:
             "plan": asdict(compiled.plan),
         }
 
-    manifest = {
-        "name": bundle.name,
-        "signature": bundle.signature.to_data(),
-        "cache_format": bundle.cache_format,
-        "program": _trace_data(bundle.trace),
-        "targets": [
+    def call_data(each: Bundle) -> Data:
+        targets = [
             {
                 "name": target,
                 "rules": list(build.rules.items()),
                 "entries": [entry_data(target, entry) for entry in build.entries],
             }
-            for target, build in bundle.builds.items()
-        ],
+            for target, build in each.builds.items()
+        ]
+        return {"signature": each.signature.to_data(), "targets": targets}
+
+    manifest = {
+        "name": bundle.name,
+        "cache_format": bundle.cache_format,
+        "program": _trace_data(bundle.trace),
+        **call_data(bundle),
+        "backward": bundle.backward and call_data(bundle.backward),
     }
     return manifest, {path: contents for contents, path in paths.items()}
 
@@ -65,17 +69,26 @@ def decode(manifest: Data, files: Mapping[str, bytes]) -> Bundle:
     """Invert `encode`. Raise ValueError, with the reason, if the manifest is not one that it writes."""
     try:
         manifest = format_1.upgrade(manifest) if manifest[FORMAT_KEY] == 1 else manifest
-        trace, signature = _trace(manifest["program"]), _checked(Signature.from_data(manifest["signature"]))
         cache_format = (
             None if manifest["cache_format"] is None else find_format(manifest["cache_format"]).name
         )
-        builds = {target["name"]: _build(target, files) for target in manifest["targets"]}
-        _require(bool(builds), "it has no target")
-        return Bundle(str(manifest["name"]), signature, cache_format, trace, builds)
+        signature, builds = _call(manifest, files)
+        bundle = Bundle(str(manifest["name"]), signature, cache_format, _trace(manifest["program"]), builds)
+        if manifest["backward"] is None:
+            return bundle
+        signature, builds = _call(manifest["backward"], files)
+        _require(list(builds) == list(bundle.builds), "its backward pass is for other targets")
+        return replace(bundle, backward=replace(bundle, signature=signature, builds=builds))
     except CompileError as error:
         raise ValueError(str(error).rpartition(";")[0]) from error
     except (LookupError, TypeError, AttributeError, Error) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def _call(data: Data, files: Mapping[str, bytes]) -> tuple[Signature, dict[str, Build]]:
+    signature = _checked(Signature.from_data(data["signature"]))
+    _require(bool(data["targets"]), "it has no target")
+    return signature, {target["name"]: _build(target, files) for target in data["targets"]}
 
 
 def _require(holds: bool, reason: str) -> None:

@@ -109,14 +109,17 @@ def load_or_compile(problem: Problem, target: Target, schedule: Schedule) -> Com
     return _load_or_store(key, lambda: import_pipeline().compile_problem(problem, target, schedule))
 
 
-def load_or_compile_chain(chain: Chain, target: Target) -> Compiled:
+def chain_key(chain: Chain, target: Target) -> str:
     stages = [[stage.name, cache_key(stage.problem, target, stage.schedule)] for stage in chain.stages]
     fills = [
         [[repr(replace(fill, factor=None)), fill.factor and fingerprint(fill.factor)] for fill in each]
         for each in (chain.before, chain.after)
     ]
-    key = _key(stages, fills, repr((chain.scratch, chain.transposition)), asdict(target))
-    return _load_or_store(key, lambda: import_pipeline().compile_chain(chain, target))
+    return _key(stages, fills, repr((chain.scratch, chain.transposition)), asdict(target))
+
+
+def load_or_compile_chain(chain: Chain, target: Target) -> Compiled:
+    return _load_or_store(chain_key(chain, target), lambda: import_pipeline().compile_chain(chain, target))
 
 
 def load_or_compile_merge(problem: MergeProblem, target: Target) -> Compiled:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attnc.runtime.plan import Formula
 from attnc.runtime.signature import Axis
 
-from .graph import Node, Problem
+from .graph import Node, Problem, in_order
 from .schedule import Schedule
 
 
@@ -52,6 +52,11 @@ class Chain:
     stages: tuple[Stage, ...]
     after: tuple[Fill, ...]
     transposition: Transposition | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        factors = [fill.factor for fill in (*self.before, *self.after) if fill.factor]
+        return list(in_order(*(root for stage in self.stages for root in stage.problem.roots), *factors))
 
     @property
     def main(self) -> Stage:

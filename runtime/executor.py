@@ -387,7 +387,7 @@ def _check_workspace(layout: Layout, needed: int) -> None:
     if needed and not (dense and layout.writable and layout.span_bytes >= needed):
         raise ArgumentError(
             f"workspace is {layout}, and this call needs {needed} writable, contiguous bytes; "
-            "size it with kernel.workspace_bytes(...), or give none"
+            "size it with the kernel's workspace_bytes or backward_workspace_bytes, or give none"
         )
 
 

@@ -120,15 +120,15 @@ static void leave(const attnc_NAME_kernel *kernel, int switched) {
     if (switched) kernel->driver.pop_context(&popped);
 }
 
-static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *call, int is_query,
-                            struct prepared *p, attnc_error *error) {
+static attnc_status prepare(const attnc_NAME_kernel *kernel, struct request request, struct prepared *p,
+                            attnc_error *error) {
     const struct target *target;
     const struct entry *entry;
     struct binding *b = &p->binding;
     struct evaluation *e = &b->evaluation;
     uint64_t flags = 0;
-    if (!kernel || !call) return REFUSE(error, "%s is NULL", kernel ? "call" : "kernel");
-    TRY(bind_call(b, call, is_query, error));
+    if (!kernel) return REFUSE(error, "kernel is NULL");
+    TRY(bind_call(b, request, error));
     p->workspace_bytes = 0;
     p->has_work = is_true(e->names[NAME_HAS_WORK].value);
     if (!p->has_work) return ATTNC_OK;
@@ -138,10 +138,11 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, const attnc_call *c
 
     target = kernel->target;
     start_evaluation(e, SOME_ADDRESS);
-    for (int i = 0; i < target->rule_count; i++)
-        flags |= (uint64_t)is_true(evaluate(e, target->rules[i])) << i;
-    for (p->entry = 0; p->entry < target->entry_count && target->entries[p->entry].flags != flags;)
-        p->entry++;
+    for (int i = 0; i < target->rules[request.direction].count; i++)
+        flags |= (uint64_t)is_true(evaluate(e, target->rules[request.direction].formulas[i])) << i;
+    for (p->entry = 0; p->entry < target->entry_count; p->entry++)
+        if (target->entries[p->entry].direction == request.direction && target->entries[p->entry].flags == flags)
+            break;
     if (p->entry == target->entry_count)
         return REFUSE(error, "this bundle has no entry for the call; build it again, for ragged keys with ragged=True");
     entry = &target->entries[p->entry];
@@ -284,6 +285,34 @@ static attnc_status run(const attnc_NAME_kernel *kernel, struct prepared *p, uin
     return ATTNC_OK;
 }
 
+static attnc_status measure(const attnc_NAME_kernel *kernel, struct request request, size_t *bytes,
+                            attnc_error *error) {
+    struct prepared prepared;
+    if (!bytes) return REFUSE(error, "bytes is NULL; give the address of a size_t");
+    *bytes = 0;
+    TRY(prepare(kernel, request, &prepared, error));
+    *bytes = prepared.workspace_bytes;
+    return ATTNC_OK;
+}
+
+static attnc_status queue(const attnc_NAME_kernel *kernel, struct request request, void *workspace,
+                          size_t workspace_bytes, struct CUstream_st *stream, attnc_error *error) {
+    struct prepared prepared;
+    attnc_status status;
+    int switched;
+    TRY(prepare(kernel, request, &prepared, error));
+    if (!prepared.has_work) return ATTNC_OK;
+    if (!workspace) workspace_bytes = 0;
+    if (workspace_bytes < prepared.workspace_bytes)
+        return REFUSE(error, "the workspace has %zu bytes, and this call needs %zu; ask the %s function",
+                      workspace_bytes, (size_t)prepared.workspace_bytes,
+                      request.direction == FORWARD ? "workspace_bytes" : "backward_workspace_bytes");
+    TRY(enter(kernel, &switched, error));
+    status = run(kernel, &prepared, (uintptr_t)workspace, stream);
+    leave(kernel, switched);
+    return status;
+}
+
 attnc_status attnc_NAME_open(attnc_NAME_kernel **result, attnc_error *error) {
     attnc_NAME_kernel *kernel;
     attnc_status status;
@@ -307,30 +336,12 @@ attnc_status attnc_NAME_open(attnc_NAME_kernel **result, attnc_error *error) {
 
 attnc_status attnc_NAME_workspace_bytes(const attnc_NAME_kernel *kernel, const attnc_call *call,
                                         size_t *bytes, attnc_error *error) {
-    struct prepared prepared;
-    if (!bytes) return REFUSE(error, "bytes is NULL; give the address of a size_t");
-    *bytes = 0;
-    TRY(prepare(kernel, call, 1, &prepared, error));
-    *bytes = prepared.workspace_bytes;
-    return ATTNC_OK;
+    return measure(kernel, (struct request){FORWARD, call, NULL, 1}, bytes, error);
 }
 
 attnc_status attnc_NAME_launch(const attnc_NAME_kernel *kernel, const attnc_call *call, void *workspace,
                                size_t workspace_bytes, struct CUstream_st *stream, attnc_error *error) {
-    struct prepared prepared;
-    attnc_status status;
-    int switched;
-    TRY(prepare(kernel, call, 0, &prepared, error));
-    if (!prepared.has_work) return ATTNC_OK;
-    if (!workspace) workspace_bytes = 0;
-    if (workspace_bytes < prepared.workspace_bytes)
-        return REFUSE(
-            error, "the workspace has %zu bytes, and this call needs %zu; ask the workspace_bytes function",
-            workspace_bytes, (size_t)prepared.workspace_bytes);
-    TRY(enter(kernel, &switched, error));
-    status = run(kernel, &prepared, (uintptr_t)workspace, stream);
-    leave(kernel, switched);
-    return status;
+    return queue(kernel, (struct request){FORWARD, call, NULL, 0}, workspace, workspace_bytes, stream, error);
 }
 
 void attnc_NAME_close(attnc_NAME_kernel *kernel) {

@@ -16,11 +16,20 @@ struct layout {
     int64_t shape[ATTNC_MAX_RANK], strides[ATTNC_MAX_RANK];
 };
 
+struct request {
+    enum direction direction;
+    const attnc_call *call;
+    const attnc_gradients *gradients;
+    int is_query; /* for the workspace's size */
+};
+
 struct binding {
     struct evaluation evaluation;
-    attnc_call call;
+    struct given structs;
+    const struct declaration *declarations;
     int is_query;
-    uint64_t first_address; /* of the first array */
+    uint64_t lent_address; /* for empty arrays, as a tensor map needs one */
+    wide lent_bytes;
     const attnc_array *given[ARGUMENT_COUNT];
     unsigned char is_used[ARGUMENT_COUNT];
     int constant_count; /* numbers that a kernel reads from memory; they go after the plan's workspace */
@@ -160,7 +169,7 @@ static attnc_status check_addresses(const struct binding *b, const struct declar
 
 static attnc_status check_is_apart(const struct binding *b, const struct declaration *declared,
                                    const struct layout *array) {
-    for (const struct declaration *other = bundle.declarations; other != declared; other++) {
+    for (const struct declaration *other = b->declarations; other != declared; other++) {
         const attnc_array *given = other->argument < 0 ? NULL : b->given[other->argument];
         const int is_reached = other->kind == DECLARES_ARRAY && other->access != ACCESS_SHAPE && given;
         if (is_reached && b->evaluation.names[other->name].is_in_place && (uintptr_t)given->data == array->address)
@@ -204,6 +213,19 @@ static void bind_constant(struct binding *b, const struct declaration *declared)
     name_array(b, declared, &whole);
 }
 
+/* The first array lends its address or, if that is empty, the largest. */
+static void offer_address(struct binding *b, const struct declaration *declared, const struct layout *array) {
+    const struct declaration *first = b->declarations;
+    wide bytes = dtypes[array->dtype].bytes;
+    while (first->kind != DECLARES_ARRAY) first++;
+    for (int axis = 0; axis < array->ndim; axis++)
+        bytes += (wide)(array->shape[axis] - 1) * array->strides[axis] * dtypes[array->dtype].bytes;
+    if (declared == first) bytes = (wide)1 << 100;
+    if (bytes <= b->lent_bytes) return;
+    b->lent_bytes = bytes;
+    b->lent_address = array->address;
+}
+
 static attnc_status bind_array(struct binding *b, const struct declaration *declared) {
     const attnc_array *given = declared->argument < 0 ? NULL : b->given[declared->argument];
     const attnc_array wanted = wanted_array(b, declared);
@@ -220,12 +242,12 @@ static attnc_status bind_array(struct binding *b, const struct declaration *decl
     if (declared->access == ACCESS_SHAPE) return ATTNC_OK;
     if (declared->access == ACCESS_WRITE && !array.is_empty && !b->is_query)
         TRY(check_is_apart(b, declared, &array));
-    if (!b->first_address) b->first_address = array.address;
     if (!array.is_empty) {
         TRY(check_addresses(b, declared, &array));
         b->evaluation.names[declared->name].is_in_place = 1;
+        if (declared->tiled && declared->access == ACCESS_READ) offer_address(b, declared, &array);
     } else if (declared->tiled) {
-        whole.address = b->first_address; /* a tensor map needs some address */
+        b->evaluation.names[declared->name].borrows = declared->access == ACCESS_READ;
     } else if (declared->access == ACCESS_READ) {
         memset(whole.strides, 0, sizeof whole.strides);
         add_constant(b, declared->name, 0);
@@ -273,8 +295,8 @@ static attnc_status read_number(struct binding *b, const struct argument *argume
 }
 
 /* Finds the arguments that a list gives by name. A table may stand for several. */
-static attnc_status read_list(struct binding *b, enum source source, const attnc_table *list, size_t count) {
-    const char *kind = source == FROM_TABLES ? "table" : "array";
+static attnc_status read_list(struct binding *b, enum source source, const char *kind, const attnc_table *list,
+                              size_t count) {
     if (count && !list) return REFUSE_CALL(b, "%ss is NULL, and %s_count is %zu", kind, kind, count);
     for (size_t i = 0; i < count; i++) {
         int is_known = 0;
@@ -292,11 +314,15 @@ static attnc_status read_list(struct binding *b, enum source source, const attnc
 }
 
 static attnc_status read_arguments(struct binding *b) {
-    TRY(read_list(b, FROM_TABLES, b->call.tables, b->call.table_count));
-    TRY(read_list(b, FROM_ARRAYS, b->call.arrays, b->call.array_count));
+    const attnc_call *call = &b->structs.call;
+    const attnc_gradients *gradients = &b->structs.gradients;
+    TRY(read_list(b, FROM_TABLES, "table", call->tables, call->table_count));
+    TRY(read_list(b, FROM_ARRAYS, "array", call->arrays, call->array_count));
+    TRY(read_list(b, FROM_D_TABLES, "d_table", gradients->d_tables, gradients->d_table_count));
+    TRY(read_list(b, FROM_D_ARRAYS, "d_array", gradients->d_arrays, gradients->d_array_count));
     for (int n = 0; n < ARGUMENT_COUNT; n++) {
         const struct argument *argument = &bundle.arguments[n];
-        const void *field = (const char *)&b->call + argument->offset;
+        const void *field = (const char *)&b->structs + argument->offset;
         if (argument->source == FROM_REAL || argument->source == FROM_INTEGER) {
             TRY(read_number(b, argument, *(const attnc_optional *)field));
         } else if (argument->source == FROM_SPLITS) {
@@ -312,33 +338,42 @@ static attnc_status read_arguments(struct binding *b) {
     return ATTNC_OK;
 }
 
-/* The caller may have been compiled with another release's header. What its attnc_call lacks is zeros. */
-static attnc_status copy_call(struct binding *b, const attnc_call *call) {
-    const size_t first_release = offsetof(attnc_call, arrays), largest = 1 << 16;
-    if (call->size < first_release || call->size > largest)
-        return REFUSE_CALL(b, "the call's size is %zu; set it to sizeof(attnc_call)", call->size);
-    for (size_t i = sizeof *call; i < call->size; i++)
-        if (((const char *)call)[i])
-            return REFUSE_CALL(b, "the call sets a field that is newer than this bundle; build it again");
-    memcpy(&b->call, call, call->size < sizeof *call ? call->size : sizeof *call);
+/* The caller may have been compiled with another release's header. What its struct lacks is zeros. */
+static attnc_status copy_struct(struct binding *b, const char *name, void *copy, size_t own_size,
+                                size_t first_size, const size_t *given) {
+    const size_t largest = 1 << 16;
+    if (!given) return REFUSE_CALL(b, "%s is NULL", name);
+    if (*given < first_size || *given > largest)
+        return REFUSE_CALL(b, "the size in %s is %zu; set it to sizeof(attnc_%s)", name, *given, name);
+    for (size_t i = own_size; i < *given; i++)
+        if (((const char *)given)[i])
+            return REFUSE_CALL(b, "%s sets a field that is newer than this bundle; build it again", name);
+    memcpy(copy, given, *given < own_size ? *given : own_size);
     return ATTNC_OK;
 }
 
-static attnc_status bind_call(struct binding *b, const attnc_call *call, int is_query, attnc_error *error) {
+static attnc_status bind_call(struct binding *b, struct request request, attnc_error *error) {
     struct evaluation *e = &b->evaluation;
     memset(b, 0, sizeof *b);
     e->error = error;
-    b->is_query = is_query;
-    TRY(copy_call(b, call));
+    b->is_query = request.is_query;
+    b->declarations = bundle.signatures[request.direction].declarations;
+    TRY(copy_struct(b, "call", &b->structs.call, sizeof(attnc_call), offsetof(attnc_call, arrays),
+                    (const size_t *)request.call));
+    if (request.direction == BACKWARD)
+        TRY(copy_struct(b, "gradients", &b->structs.gradients, sizeof(attnc_gradients),
+                        offsetof(attnc_gradients, d_array_count) + sizeof(size_t), (const size_t *)request.gradients));
     TRY(read_arguments(b));
-    for (int i = 0; i < bundle.declaration_count; i++) {
-        const struct declaration *declared = &bundle.declarations[i];
+    for (int i = 0; i < bundle.signatures[request.direction].count; i++) {
+        const struct declaration *declared = &b->declarations[i];
         start_evaluation(e, 0);
         if (declared->kind == DECLARES_NUMBER)
             bind_name(e, declared->name, evaluate(e, declared->value));
         else if (is_true(evaluate(e, declared->when)))
             TRY(declared->kind == DECLARES_ARRAY ? bind_array(b, declared) : refuse_as_declared(b, declared));
     }
+    for (int n = 0; n < NAME_COUNT; n++)
+        if (e->names[n].borrows) bind_name(e, n, of_integer(b->lent_address));
     for (int n = 0; n < ARGUMENT_COUNT; n++)
         if (b->given[n] && !b->is_used[n])
             return REFUSE_CALL(b, "%s was given, but this kernel takes none; drop it", bundle.arguments[n].label);

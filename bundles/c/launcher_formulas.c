@@ -8,7 +8,7 @@ struct value {
 
 /* What a name stands for. An array's value is its address. */
 struct bound {
-    int is_bound, is_array, is_in_place;
+    int is_bound, is_array, is_in_place, borrows;
     struct value value;
     int64_t sizes[ATTNC_MAX_RANK], strides[ATTNC_MAX_RANK];
 };

@@ -86,3 +86,21 @@ typedef struct attnc_call {
 #ifndef ATTNC_E5M2
 #define ATTNC_E5M2 12
 #endif
+
+#ifndef ATTNC_GRADIENTS_H
+#define ATTNC_GRADIENTS_H
+
+/* What a backward call takes beside the forward one. Start from zeros, and set `size`. */
+typedef struct attnc_gradients {
+    size_t size;                     /* sizeof(attnc_gradients) */
+    attnc_array d_out;               /* read */
+    attnc_array d_lse;               /* read if it is given */
+    attnc_array d_q, d_k, d_v;       /* written, and shaped and typed as their inputs */
+    attnc_array d_sinks;             /* written, if the kernel has sinks */
+    const attnc_table *d_tables;     /* written: one for each floating table, under its name */
+    size_t d_table_count;
+    const attnc_table *d_arrays;     /* those with no field above, such as "d_out1" */
+    size_t d_array_count;
+} attnc_gradients;
+
+#endif

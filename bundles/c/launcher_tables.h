@@ -51,7 +51,10 @@ struct launch {
     const struct parameter *parameters;
 };
 
+enum direction { FORWARD, BACKWARD, DIRECTIONS };
+
 struct entry {
+    enum direction direction;
     uint64_t flags; /* it serves the calls for which just these rules hold */
     const uint64_t *cubin, *ptx;
     int workspace_bytes;
@@ -63,14 +66,24 @@ struct target {
     const char *name;
     int major, minor;
     int is_portable; /* a later GPU's driver compiles its PTX */
-    int rule_count;
-    const int *rules;
+    struct {
+        int count;
+        const int *formulas;
+    } rules[DIRECTIONS];
     int entry_count;
     const struct entry *entries;
 };
 
-/* Where a call has an argument: in a field of attnc_call, or in one of its lists, under `key`. */
-enum source { FROM_FIELD, FROM_REAL, FROM_INTEGER, FROM_SPLITS, FROM_TABLES, FROM_ARRAYS };
+/* What the caller gave. A forward call's gradients are zeros. */
+struct given {
+    attnc_call call;
+    attnc_gradients gradients;
+};
+
+/* Where that has an argument: in a field, or in one of its lists, under `key`. */
+enum source {
+    FROM_FIELD, FROM_REAL, FROM_INTEGER, FROM_SPLITS, FROM_TABLES, FROM_ARRAYS, FROM_D_TABLES, FROM_D_ARRAYS
+};
 
 struct argument {
     const char *label, *key;
@@ -99,9 +112,12 @@ struct declaration {
 
 struct bundle {
     const char *name, *target_names;
-    int declaration_count, target_count;
+    int target_count;
     const struct argument *arguments;
-    const struct declaration *declarations;
+    struct {
+        int count;
+        const struct declaration *declarations;
+    } signatures[DIRECTIONS];
     const struct target *targets; /* the newest GPU first */
     const struct node *nodes;
 };

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 
 from attnc.compiler.targets import TARGETS
 from attnc.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from attnc.bundles.contents import Bundle
 
 _DEFAULT_TARGETS = ("sm_100a", "sm_90a")
 _MOST_DEFAULT_JOBS = 16
@@ -41,6 +45,15 @@ def _build(arguments: argparse.Namespace) -> int:
         raise ArgumentError(f"--jobs is {arguments.jobs}; use 1 or more")
     specs = load_specs(arguments.specs)
     for path, bundle in build(specs, arguments.target or _DEFAULT_TARGETS, arguments.output, arguments.jobs):
-        counts = (f"{len(each.entries)} entries for {target}" for target, each in bundle.builds.items())
-        print(f"{path}: {', '.join(counts)}")
+        print(
+            f"{path}: {_counts(bundle)}"
+            + (f"; backward, {_counts(bundle.backward)}" if bundle.backward else "")
+        )
     return 0
+
+
+def _counts(bundle: Bundle) -> str:
+    return ", ".join(
+        f"{len(each.entries)} {'entries' if each.entries[1:] else 'entry'} for {target}"
+        for target, each in bundle.builds.items()
+    )

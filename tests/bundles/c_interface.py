@@ -62,6 +62,17 @@ class Call(Structure):
     )
 
 
+class Gradients(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *((name, Array) for name in ("d_out", "d_lse", "d_q", "d_k", "d_v", "d_sinks")),
+        ("d_tables", POINTER(Table)),
+        ("d_table_count", c_size_t),
+        ("d_arrays", POINTER(Table)),
+        ("d_array_count", c_size_t),
+    )
+
+
 FIRST_RELEASES_SIZE = Call.arrays.offset
 
 
@@ -94,7 +105,8 @@ class Ghosts(frameworks.Framework):
         return array.address, Layout(array.shape, strides, array.dtype, array.device, array.address % 16)
 
     def empty(self, like, shape, dtype):
-        return Ghost(dtype, shape, self.addresses[dtype], device=like.device), self.addresses[dtype]
+        address = self.addresses[dtype] if dtype in self.addresses else next(self.addresses["in turn"])
+        return Ghost(dtype, shape, address, device=like.device), address
 
 
 GHOSTS = frameworks.FRAMEWORKS[Ghost] = Ghosts()
@@ -111,8 +123,7 @@ def c_call(arguments):
     for name, value in arguments.items():
         name = {"kv_cache": "k", "kv_scale": "k_scale"}.get(name, name)
         if name == "tables":
-            tables = [Table(key.encode(), array.for_c()) for key, array in value.items()]
-            call.tables, call.table_count = (Table * len(tables))(*tables), len(tables)
+            call.tables, call.table_count = _list(value)
         elif isinstance(value, tuple):
             call.out = value[0].for_c()
             others |= {f"out{n}": array for n, array in enumerate(value) if n}
@@ -122,9 +133,24 @@ def c_call(arguments):
             setattr(call, name + "s" * (name in NUMBER_OR_ARRAY), value.for_c())
         elif value is not None:
             setattr(call, name, value if name == "num_splits" else Number(value, 1))
-    if arrays := [Table(name.encode(), array.for_c()) for name, array in others.items()]:
-        call.arrays, call.array_count = (Table * len(arrays))(*arrays), len(arrays)
+    if others:
+        call.arrays, call.array_count = _list(others)
     return call
+
+
+def _list(arrays):
+    return (Table * len(arrays))(*(Table(name.encode(), x.for_c()) for name, x in arrays.items())), len(
+        arrays
+    )
+
+
+def c_gradients(d_tables=None, **arrays):
+    gradients, given = Gradients(ctypes.sizeof(Gradients)), {name: x for name, x in arrays.items() if x}
+    for name in [name for name in given if hasattr(gradients, name)]:
+        setattr(gradients, name, given.pop(name).for_c())
+    gradients.d_tables, gradients.d_table_count = _list(d_tables or {})
+    gradients.d_arrays, gradients.d_array_count = _list(given)
+    return gradients
 
 
 class Launcher:
@@ -155,3 +181,12 @@ class Launcher:
 
     def launch(self, kernel, call, workspace=1 << 45, size=1 << 60, stream=0):
         self.call("launch", kernel, byref(call), c_void_p(workspace), c_size_t(size), c_void_p(stream))
+
+    def backward_workspace_bytes(self, kernel, call, gradients):
+        count = c_size_t()
+        self.call("backward_workspace_bytes", kernel, byref(call), byref(gradients), byref(count))
+        return count.value
+
+    def backward(self, kernel, call, gradients, workspace=1 << 45, size=1 << 60, stream=0):
+        memory = c_void_p(workspace), c_size_t(size), c_void_p(stream)
+        self.call("backward", kernel, byref(call), gradients and byref(gradients), *memory)

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc.commands.verify.gradients import with_named_tables
+
+from ..support.inputs import sequences
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "c"
@@ -78,6 +81,15 @@ def example_calls(folder):
     for name, arguments in (("prefill", arrays("prefill", 200, 200)), ("decode", decode)):
         out = arguments.pop("out")
         yield name, attnc.load(folder / "kernels" / name), arguments, out
+
+
+def save_trainer(folder, target):
+    """Save a kernel that has sinks and a learned table. Return a call whose keys are many enough to fuse."""
+    arguments = sequences([70], [2100], heads=2, kv_heads=2, mask="causal", score="alibi", sinks=True)
+    functions = {role: with_named_tables(arguments, lambda array: array)[role] for role in ("mask", "score")}
+    spec = attnc.Attention(q_heads=2, kv_heads=2, head_dim=64, sinks=True, backward=True, **functions)
+    attnc.compile(spec, target).save(folder)
+    return arguments
 
 
 def moved(value, put):

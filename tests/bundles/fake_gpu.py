@@ -88,7 +88,8 @@ class FakeGpus:
     def learn(self, kernel):
         """A launch names only its code, and the plan says how long its parameters are."""
         self._found.clear()
-        for target, build in kernel._entries.builds(None).items():
+        sets = [kernel._entries, *([kernel._entries.backward()] if kernel._entries.has_backward else [])]
+        for target, build in (each for entries in sets for each in entries.builds(None).items()):
             for name, _, compiled in build.entries:
                 self._images[compiled.cubin] = f"{target} {name}", False, compiled
                 self._images[without_lines(compiled.ptx).encode() + b"\0"] = (

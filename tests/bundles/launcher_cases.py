@@ -19,8 +19,9 @@ from attnc.kernels.latent import FORMATS
 from attnc.lang import where
 from attnc.runtime.plan import Launch, Plan, Scalar
 
-from ..support.backends import assert_right
+from ..support.backends import Simulator, assert_right
 from . import c_programs, second_format
+from .c_backward import BackwardFromC
 from .c_interface import (
     BAD_ARGUMENT,
     DRIVER_ERROR,
@@ -32,10 +33,11 @@ from .c_interface import (
     Launcher,
     Refused,
     c_call,
+    c_gradients,
 )
 from .fake_gpu import MAP, NUMBERS, FakeGpus, Fill, Launched
 from .probes import build_probes, probe
-from .random_calls import random_call
+from .random_calls import Drawer, random_call
 
 SEED = os.environ.get("ATTNC_TEST_SEED", "0")
 WORKSPACE, STREAM = (1 << 46) + 8, 1234
@@ -271,6 +273,119 @@ def test_a_program_reads_its_own_array_and_writes_two_outputs(gpus, tmp_path):
     assert gpus.events()
     for right, out in zip(expected, outs):
         assert_right(right, out)
+
+
+def gradients_from_c(gpus, folder, arguments, **options):
+    """Return the launches too."""
+    both, backend = opened(gpus, folder, "small H100"), Simulator("sm_90a")
+    from_c = BackwardFromC(backend, both.kernel, both.launcher, both.handle, gpus.allocations.__setitem__)
+    gpus.simulates = True
+    try:
+        return backend.check_gradients(arguments, from_c, **options), gpus.events()
+    finally:
+        gpus.allocations.clear()
+
+
+def test_backward_pass_of_two_outputs_and_a_table(gpus, tmp_path):
+    attnc.load(second_format.unpack(tmp_path)).save(tmp_path / "current")
+    found, _ = gradients_from_c(gpus, tmp_path / "current", second_format.scenario(), through_lse=True)
+    assert set(found) == {"q", "k", "v", "gates"}
+
+
+@pytest.mark.slow
+def test_fused_backward_pass_with_sinks_and_a_table(gpus, tmp_path):
+    arguments = c_programs.save_trainer(tmp_path / "kernel", "sm_90a")
+    _, events = gradients_from_c(gpus, tmp_path / "kernel", arguments)
+    assert all("fused" in event.entry for event in events if isinstance(event, Launched))
+
+
+def backward_call(draws, both):
+    """Return a forward call with its results, and the gradients."""
+    call, draw = random_call(draws, both.kernel), Drawer(draws, 0, first=100)
+    *tokens, heads, _ = call["q"].shape
+    call["lse"] = draw.array("f32", *tokens[:-1], heads, tokens[-1])
+    gradients = {"d_out": draw.array(call["out"].dtype, *call["out"].shape, tiled=True)}
+    gradients["d_lse"] = draw.array("f32", *call["lse"].shape) if draw.maybe() else None
+
+    def like(array):
+        return array and draw.array(array.dtype, *array.shape, tiled=True, dense=True)
+
+    gradients |= {f"d_{name}": like(call[name]) for name in ("q", "k", "v", "sinks")}
+    return call, gradients | {"d_tables": {ODD_NAME: like(call["tables"][ODD_NAME])}}
+
+
+@pytest.fixture(scope="module")
+def trainer(library, tmp_path_factory):
+    spec = attnc.Attention(**SMALL, ragged=True, sinks=True, dropout=True, backward=True, **TABLES)
+    return probed(library, tmp_path_factory.mktemp("trainer"), spec)
+
+
+def test_backward_call_is_bound_as_in_python(gpus, trainer):
+    draws, entries = random.Random(SEED), set()
+    for _ in range(150):
+        call, gradients = backward_call(draws, trainer)
+        if 0 in call["q"].shape and (0 in call["k"].shape or not call["v"]):
+            continue  # no array can lend its address to a tensor map, and no real plan then has one
+        structs = c_call(call), c_gradients(**gradients)
+        size = trainer.launcher.backward_workspace_bytes(trainer.handle, *structs)
+        trainer.launcher.backward(trainer.handle, *structs, WORKSPACE, size, STREAM)
+        events = gpus.events()
+
+        fills = [event for event in events if isinstance(event, Fill)]
+        written = [
+            *(gradients[f"d_{name}"] for name in ("q", "k", "v", "sinks")),
+            *gradients["d_tables"].values(),
+        ]
+        GHOSTS.addresses = {"u8": WORKSPACE, "i32": fills and fills[0].address}
+        GHOSTS.addresses["in turn"] = (array.address for array in written)
+        leading = [gradients["d_out"], *map(call.pop, ("q", "k", "v", "out", "lse")), gradients["d_lse"]]
+        trainer.kernel.backward(*leading, **call, stream=STREAM)
+        assert events[len(fills) :] == [event for event in gpus.events() if isinstance(event, Launched)]
+        assert 0 <= size - trainer.kernel.backward_workspace_bytes(*leading, **call) <= 256 + 8 * len(fills)
+        entries |= {event.entry for event in events[len(fills) :]}
+    assert len(entries) > 1
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda call, own: own.pop("d_out"), "d_out is not given"),
+        (lambda call, own: own.pop("d_k"), "d_k is not given"),
+        (lambda call, own: call.pop("lse"), "lse is not given"),
+        (lambda call, own: own.update(d_q=call["q"]), "d_q is the same memory as q"),
+        (
+            lambda call, own: own.update(d_sinks=ghost("f32", 5)),
+            r"d_sinks is f32\[5\]; this kernel takes f32\[4\]",
+        ),
+        (lambda call, own: own.update(d_tables={}), "(?s)d_table .* is not given"),
+        (lambda call, own: own["d_tables"].update(ids=ghost("u8", 9)), 'no d_table "ids"'),
+        (
+            lambda call, own: own["d_tables"].update({ODD_NAME: ghost("f16", 4, 3, 8)}),
+            r"takes f16\[4, 3, 9\]",
+        ),
+        (lambda call, own: own.update(d_out1=own["d_out"]), 'no d_array "d_out1"'),
+    ],
+)
+def test_bad_backward_call_is_refused_with_its_cause(gpus, trainer, spoil, message):
+    places = iter(range(1 << 40, 1 << 46, 1 << 40))
+
+    def fresh(dtype, *shape):
+        return Ghost(dtype, shape, next(places))
+
+    shapes = {"q": (3, 4, 64), "k": (3, 2, 64), "v": (3, 2, 64), "out": (3, 4, 64)}
+    call = {name: fresh("bf16", *shape) for name, shape in shapes.items()} | {"sinks": fresh("f32", 4)}
+    own = {f"d_{name}": fresh(array.dtype, *array.shape) for name, array in call.items()}
+    own["d_tables"] = {ODD_NAME: fresh("f16", 4, 3, 9)}
+    tables = {ODD_NAME: fresh("f16", 4, 3, 9), "limit": fresh("i64"), "ids": fresh("u8", 9)}
+    call |= {"lse": fresh("f32", 4, 3), "cu_seqlens_q": fresh("i32", 2), "tables": tables}
+    trainer.launcher.backward(trainer.handle, c_call(call), c_gradients(**own))
+    assert gpus.events()
+    with pytest.raises(Refused, match="gradients is NULL"):
+        trainer.launcher.backward(trainer.handle, c_call(call), None)
+    spoil(call, own)
+    with pytest.raises(Refused, match=message) as refusal:
+        trainer.launcher.backward(trainer.handle, c_call(call), c_gradients(**own))
+    assert refusal.value.status == BAD_ARGUMENT and gpus.events() == []
 
 
 def test_run_command_uses_a_gpu(gpus, example, tmp_path, capsys, monkeypatch):

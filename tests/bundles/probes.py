@@ -23,19 +23,27 @@ NUMBERS = (
     "has_q_offset",
     "adds_new_keys",
 )
+
+
+def _of_arrays(ranks):
+    for name, rank in ranks.items():
+        yield Scalar("pointer", name)
+        yield from (
+            Scalar("i64", f"{name}_{part}{axis}") for part in ("size", "stride") for axis in range(rank)
+        )
+
+
 EVERY_NAME = (
     Scalar("f32", "scale"),
     *(Scalar("i32", name) for name in NUMBERS),
-    *(Scalar("pointer", name) for name in (*RANKS, "workspace", "partial_out")),
-    *(
-        Scalar("i64", f"{name}_{part}{axis}")
-        for name, rank in RANKS.items()
-        for part in ("size", "stride")
-        for axis in range(rank)
-    ),
+    *(Scalar("pointer", name) for name in ("workspace", "partial_out")),
+    *_of_arrays(RANKS),
     TensorMap("k", 1, ("k_size3", "k_size1", "k_size0"), ("16 * k_size1", "32"), (64, 8, 1), 64),
     *(TensorMap("q", 2**n, ("q_size1",), (), (16,), swizzle) for n, swizzle in enumerate((0, 32, 64, 128))),
 )
+GRADIENT_RANKS = {"d_lse": 3, "d_sinks": 1, **{f"d_table{number}": 3 for number in range(4)}}
+GRADIENT_RANKS |= dict.fromkeys(("d_out", "d_q", "d_k", "d_v"), 4)
+BACKWARD_NAMES = (*EVERY_NAME, Scalar("i32", "has_d_lse"), *_of_arrays(GRADIENT_RANKS))
 
 
 def probe(parameters=EVERY_NAME, shared_bytes=100_000):
@@ -55,5 +63,10 @@ def build_probes(folder, specs, targets=("sm_90a",), plan=None):
         code = hashlib.sha256(repr((cache.cache_key(*inputs), plan)).encode()).hexdigest()
         return Compiled(f"ptx {code}", f"cubin {code}".encode(), plan, Report(1, 0, 0, 0, {}, inputs[2]))
 
-    with mock.patch.multiple(cache, load=lambda key: None, load_or_compile=compile_entry):
+    def compile_chain(chain, target):
+        code, report = cache.chain_key(chain, target), Report(1, 0, 0, 0, {}, None)
+        return Compiled(f"ptx {code}", f"cubin {code}".encode(), probe(BACKWARD_NAMES), report)
+
+    stand_ins = {"load_or_compile": compile_entry, "load_or_compile_chain": compile_chain}
+    with mock.patch.multiple(cache, load=lambda key: None, **stand_ins):
         return {bundle.name: attnc.load(path) for path, bundle in build(specs, targets, folder, jobs=1)}

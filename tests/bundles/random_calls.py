@@ -12,8 +12,8 @@ from .c_interface import Ghost
 
 
 class Drawer:
-    def __init__(self, random, device):
-        self.random, self._device, self._count = random, device, 0
+    def __init__(self, random, device, first=0):
+        self.random, self._device, self._count = random, device, first
 
     def size(self, most):
         """Every magnitude is as likely, and one in thirty is 0."""

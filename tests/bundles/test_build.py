@@ -2,6 +2,7 @@ import errno
 import os
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,20 @@ def test_loaded_bundle_is_saved_as_it_was(tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
+def test_backward_entries_hold_all_that_the_rules_can_choose(tmp_path):
+    spec = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, ragged=True, backward=True)
+    kernel = build_probes(tmp_path / "a", {"trainer": spec}, ["sm_90a", "sm_100a"])["trainer"]
+    kernel.save(tmp_path / "b" / "trainer")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    for target, count in (("sm_90a", 6), ("sm_100a", 4)):
+        entries = Entries(spec, trace_spec(spec), TARGETS[target], None).backward()
+        calls = product((1, 1000), (1, 1000, 10**6), (False, True))
+        situations = (Situation(batch, 1, 1, keys, 132, ragged_keys=ragged) for batch, keys, ragged in calls)
+        chosen = {entries.choose(each._asdict()).name for each in situations}
+        assert chosen == set(attnc.load(tmp_path / "a" / "trainer", target=target).backward_entries)
+        assert len(chosen) == count
+
+
 def test_entries_hold_all_that_the_rules_can_choose(random_for):
     for draw in range(40):
         random = random_for(draw)
@@ -108,7 +123,10 @@ def test_entries_hold_all_that_the_rules_can_choose(random_for):
 def test_any_names_stay_text_and_bundles_link_together(tmp_path, bundle, compiler):
     text = 'x"); */ #error injected \\\n#include <absent> ??/ %s attnc_NAME'
     table = attnc.table(name=text, dtype="f32", ndim=0)
-    spec = eval(f"attnc.Attention({FIELDS}, score=lambda s, *_: s * table)", {"attnc": attnc, "table": table})
+    spec = eval(
+        f"attnc.Attention({FIELDS}, score=lambda s, *_: s * table, backward=True)",
+        {"attnc": attnc, "table": table},
+    )
     kernels = build_probes(tmp_path, {"stdio": spec, "größe": SPEC})
     kernels["stdio"].save(odd := tmp_path / '9 "*\\\n#error')
     folders = [tmp_path / "stdio", tmp_path / "größe", odd, bundle]
@@ -205,6 +223,9 @@ def test_long_function_reaches_the_other_processes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ATTNC_CACHE_DIR", "cache")
     score = "lambda s, b, h, q, k: s + sum([h * 0.001 * n for n in range(300)])"
-    Path("specs.py").write_text(f"import attnc\nlong = attnc.Attention({FIELDS}, score={score})")
+    Path("specs.py").write_text(
+        f"import attnc\nlong = attnc.Attention({FIELDS}, score={score}, backward=True)"
+    )
     assert main(["build", "specs.py", "-o", "out", "--target", "sm_90a", "-j", "2"]) == 0
-    assert attnc.load("out/long").cubin.startswith(b"\x7fELF")
+    kernel = attnc.load("out/long")
+    assert all(each.cubin.startswith(b"\x7fELF") for each in (kernel, *kernel.backward_entries.values()))

@@ -8,8 +8,9 @@ from attnc.dtypes import dtype_name
 
 from ..support.backends import assert_same_bits
 from . import first_format
+from .c_backward import BackwardFromC
 from .c_interface import Ghost, Launcher, c_call
-from .c_programs import EXAMPLE, HERE, build_example, example_calls, moved, needs_cc, run
+from .c_programs import EXAMPLE, HERE, build_example, example_calls, moved, needs_cc, run, save_trainer
 
 pytestmark = needs_cc
 
@@ -58,4 +59,17 @@ def test_c_launch_replays_in_a_graph(gpu, bundle, tmp_path):
         assert out.any()
         assert_same_bits(gpu.get(out), gpu.get(kernel(**arguments)))
     del graph
+    launcher.close(handle)
+
+
+@pytest.mark.gpu
+def test_c_gives_the_gradients(gpu, tmp_path):
+    arguments = save_trainer(tmp_path / "trainer", gpu.target)
+    kernel, launcher = (
+        attnc.load(tmp_path / "trainer"),
+        Launcher(tmp_path / "trainer", tmp_path / "launcher.so"),
+    )
+    gpu.check_gradients(arguments, kernel)  # which also gives this thread a context
+    handle = launcher.open()
+    gpu.check_gradients(arguments, BackwardFromC(gpu, kernel, launcher, handle), through_lse=True)
     launcher.close(handle)

@@ -42,6 +42,24 @@ def test_format_2_reads_a_programs_array_and_writes_both_outputs(backend, tmp_pa
         assert_right(right, backend.get(out))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [True, False])
+def test_format_2_has_a_backward_pass_from_which_wanted_selects(backend, tmp_path, stored):
+    if stored and backend.target not in second_format.TARGETS:
+        pytest.skip("the stored bundle has no code for this target")
+    folder = second_format.unpack(tmp_path) if stored else second_format.build(tmp_path, [backend.target])
+    kernel = attnc.load(folder)
+    assert list(kernel.backward_entries) == ["backward+by_head", "backward"]
+    backend.check_gradients(second_format.scenario(), kernel, wanted=["k", "gates"])
+
+
+def test_a_bundle_without_a_backward_pass_says_how_to_get_one(bundle):
+    with pytest.raises(
+        attnc.Error, match="format_1 has no backward pass; build it from a spec with backward=True"
+    ):
+        attnc.load(bundle).backward(*[None] * 6)
+
+
 def test_pair_kernel_of_the_first_release_runs_with_a_warning(tmp_path):
     kernel, arguments = (
         attnc.load(first_format.unpack(tmp_path, "pair", "pair")),
@@ -61,8 +79,12 @@ import sys
 sys.modules.update(dict.fromkeys(["mlir", "llvm", "cuda", "nvidia", "attnc.passes", "attnc.compiler.ptxas"]))
 import attnc
 from attnc.commands.verify.accuracy import judge
-from tests.bundles import first_format
+from pathlib import Path
+from tests.bundles import first_format, second_format
+from tests.support.backends import Simulator
 
+trainer = attnc.load(second_format.unpack(Path({str(tmp_path)!r})))
+Simulator("sm_90a").check_gradients(second_format.scenario(), trainer, wanted=["q", "gates"])
 arguments, expected = first_format.call()
 print(judge(expected, attnc.load({str(bundle)!r})(**arguments)).passed)
 """
@@ -202,7 +224,7 @@ def test_newer_format_is_refused_whatever_else_it_holds(bundle):
         (lambda m: entry(m).update(name="../up"), "an entry is named"),
         (lambda m: entry(m)["plan"]["launches"][0].update(threads="32"), "is malformed"),
         (lambda m: entry(m)["plan"].update(workspace_bytes="(" * 9999), "is not an expression"),
-        (lambda m: m["targets"][0].update(name="sm_120a"), "knows no target 'sm_120a'"),
+        (lambda m: m["targets"][0].update(name="sm_999"), "knows no target 'sm_999'"),
         (lambda m: m["targets"].clear(), "it has no target"),
         (lambda m: m["signature"].update(head_dim=0), "not a positive integer"),
         (lambda m: m["program"].pop("nodes"), "nodes"),

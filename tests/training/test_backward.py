@@ -105,6 +105,22 @@ def test_deterministic_gradients_repeat(backend, score):
         assert_same_bits(gradient, first[name])
 
 
+@pytest.mark.either_target
+def test_a_callers_workspace_of_the_size_that_the_kernel_gives(backend):
+    arguments = sequences([150, 70, 0], [200, 60, 5], mask="causal")
+    kernel = backend.compile(q_heads=2, kv_heads=1, head_dim=64, mask=attnc.masks.causal(), backward=True)
+    q, k, v, q_lens, kv_lens = (backend.put(arguments[name]) for name in ("q", "k", "v", "q_lens", "kv_lens"))
+    lse = backend.empty((3, 2, q.shape[1]), np.float32)
+    size = kernel.backward_workspace_bytes(q, q, k, v, q, lse, q_lens=q_lens, kv_lens=kv_lens)
+    workspace = backend.put(np.full(size + 1, 7, np.uint8))[1:]
+    backend.check_gradients(arguments, kernel, workspace=workspace)
+    assert (backend.get(workspace) != 7).any()
+    with pytest.raises(attnc.Error, match=f"needs {size} .* backward_workspace_bytes"):
+        kernel.backward(q, q, k, v, q, lse, workspace=workspace[1:])
+    entry = kernel.backward_entries["backward+by_head"]
+    assert entry.cubin.startswith(b"\x7fELF") and "key_sums" in entry.ptx and entry.report.registers
+
+
 def test_only_what_is_wanted_is_computed():
     def counts(wanted, **fields):
         found = entries(wanted=wanted, kv_heads=32, **fields)

@@ -18,6 +18,7 @@ format_2 = attnc.Attention(
     dtype="f16",
     max_q_len=2,
     batch_invariant=True,
+    backward=True,
     mask=attnc.masks.causal(),
     program=gated_and_largest,
 )
