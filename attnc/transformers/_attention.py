@@ -15,8 +15,8 @@ from attnc.compiler.lang.tables import Table, broadcasting
 
 from .. import lang, scores
 from ..errors import ArgumentError
-from ..torch import _conventions, _materialized, _operators
-from . import _visibility
+from ..torch import _conventions, _direct, _materialized, _operators
+from . import _ragged, _visibility
 
 _USE_EAGER = 'use attn_implementation="eager"'
 # Keywords that would change the result, and what attnc lacks for each. Models pass many others that do not.
@@ -25,7 +25,7 @@ _UNSUPPORTED = {
     "head_mask": "never stores the attention weights",
     "indices": "has no top-k sparse attention",
     "block_indices": "has no top-k sparse attention",
-    "cache": "does not do Transformers' continuous batching",
+    "cache": 'takes a paged cache only as "paged|attnc", to which generate_batch switches',
 }
 
 
@@ -43,30 +43,38 @@ def attention(
     position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    read_by_eager = _eager_parameters(type(module).__module__)
-    _refuse_keywords(module, keywords, read_by_eager)
+    read_by_eager = refuse_keywords(module, keywords)
     _conventions.check_rank(4, "[batch, heads, tokens, depth]", query=query, key=key, value=value)
     query, key, value = _conventions.autocast(query, key, value)
     if is_causal is None:
         # Without a mask, eager attention sees every key, and "sdpa" is causal.
         is_causal = getattr(module, "is_causal", not read_by_eager)
     layer = _visibility.Layer(module, query, key, bool(is_causal), keywords)
-    options, stored = _visibility.options_for(attention_mask, layer)
+    ragged = None if position_bias is not None else _ragged.options_for(attention_mask, layer)
+    options, stored = (ragged, None) if ragged else _visibility.options_for(attention_mask, layer)
+    plain = options.pop(_visibility.REPLAYED, None)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    cap = scores.softcap(softcap) if softcap else None
+    if plain and position_bias is None and not dropout and _direct.is_plain(q, k, v):
+        out = _direct.attend(q, k, v, score=cap, scale=scaling, sinks=s_aux, **plain)
+        if out is not None:
+            return out, None
 
     given = [("position_bias", position_bias), ("attention_mask", stored)]
     biases = [_broadcast(name, bias, layer.shape) for name, bias in given if bias is not None]
-    cap = scores.softcap(softcap) if softcap else None
     options.update(score=_adding(biases, cap) if biases else cap, scale=scaling, sinks=s_aux)
     # Some layers give their rate even in evaluation, where eager attention does not apply it.
     if getattr(module, "training", True):
         options.update(_operators.dropout(query, "dropout", dropout))
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if ragged:
+        out = _conventions.attend_any_depth(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+        return out.unflatten(0, q.shape[:2]), None
     return _conventions.attend_any_depth(q, k, v, options), None
 
 
-def _refuse_keywords(
-    module: torch.nn.Module, keywords: dict[str, Any], read_by_eager: tuple[str, ...]
-) -> None:
+def refuse_keywords(module: torch.nn.Module, keywords: dict[str, Any]) -> tuple[str, ...]:
+    """Return the parameters of the layer's eager attention."""
+    read_by_eager = _eager_parameters(type(module).__module__)
     for name, value in keywords.items():
         if value is None or value is False:
             continue
@@ -77,6 +85,7 @@ def _refuse_keywords(
                 f"{name} is not supported: {type(module).__name__}'s eager attention reads it, "
                 f"and attnc does not know its meaning; {_USE_EAGER}"
             )
+    return read_by_eager
 
 
 @torch.compiler.assume_constant_result

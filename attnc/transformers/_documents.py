@@ -42,6 +42,12 @@ def from_numbers(numbers: Any, batch: int, tokens: int) -> Tensor:
 
 def from_offsets(of_queries: Any, of_keys: Any, batch: int, tokens: int) -> Tensor:
     """The offsets count through all the rows."""
+    offsets = check_offsets(of_queries, of_keys, batch * tokens)
+    places = torch.arange(batch * tokens, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets, places, right=True, out_int32=True).view(batch, tokens)
+
+
+def check_offsets(of_queries: Any, of_keys: Any, total: int) -> Tensor:
     offsets = torch.as_tensor(of_keys if of_queries is None else of_queries)
     of_keys = offsets if of_keys is None else torch.as_tensor(of_keys, device=offsets.device)
     problem = (
@@ -50,15 +56,14 @@ def from_offsets(of_queries: Any, of_keys: Any, batch: int, tokens: int) -> Tens
     )
     if offsets.ndim != 1 or len(offsets) < 2 or offsets.shape != of_keys.shape:
         raise ArgumentError(f"{problem} (their shapes are {list(offsets.shape)} and {list(of_keys.shape)})")
-    spans = (offsets[0] == 0) & (offsets[-1] == batch * tokens)
+    spans = (offsets[0] == 0) & (offsets[-1] == total)
     valid = spans & (offsets.diff() >= 0).all() & (offsets == of_keys).all()
     if is_tracing(valid):
         torch._assert_async(valid, problem)
     elif not valid:
-        ends = f"they end at {int(offsets[-1])} and {int(of_keys[-1])}, with {batch * tokens} tokens"
+        ends = f"they end at {int(offsets[-1])} and {int(of_keys[-1])}, with {total} tokens"
         raise ArgumentError(f"{problem} ({ends})")
-    places = torch.arange(batch * tokens, dtype=offsets.dtype, device=offsets.device)
-    return torch.searchsorted(offsets, places, right=True, out_int32=True).view(batch, tokens)
+    return offsets
 
 
 def by_position(ids: Tensor, q_offset: Any, positions: int) -> Tensor:

@@ -1,10 +1,11 @@
-"""Wraps three of Transformers' functions, for what its interfaces never tell an attention.
+"""Wraps some of Transformers' functions, for what its interfaces never tell an attention.
 
 None of them changes anything for a model that does not ask for attnc.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import traceback
@@ -14,10 +15,12 @@ from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
+from transformers.generation.continuous_batching import cache, continuous_api, initialization
 
 from . import _documents, _own_attention
 
-NAME = "attnc"
+NAME, PAGED_NAME = "attnc", "paged|attnc"
+_ASKS_FOR_FLASH = "is_flash_attention_requested"
 
 
 def install() -> None:
@@ -25,6 +28,58 @@ def install() -> None:
     PreTrainedModel.get_correct_attn_implementation = _preparing_for_attnc(choose)
     PreTrainedModel.post_init = _refusing_models_without_attnc(PreTrainedModel.post_init)
     masking_utils._preprocess_mask_arguments = _finding_documents(masking_utils._preprocess_mask_arguments)
+    manager = continuous_api.ContinuousBatchingManager
+    manager.switch_to_cb_friendly_attn = _keeping_attnc(manager.switch_to_cb_friendly_attn)
+    check = initialization.ensure_decode_fast_path_is_available
+    initialization.ensure_decode_fast_path_is_available = _allowing_block_tables(check)
+    for module in (cache, initialization):  # they then plan for no masks, and capture CUDA graphs
+        _count_as_flash(vars(module), lambda config: config._attn_implementation == PAGED_NAME)
+
+
+def _keeping_attnc(switch: Callable[..., None]) -> Callable[..., None]:
+    """Continuous batching would take any FlashAttention that is installed."""
+
+    @wraps(switch)
+    def wrapper(manager: Any, model: Any) -> None:
+        if model.config._attn_implementation == NAME:
+            model.set_attn_implementation(PAGED_NAME)
+            manager._original_attn_impl = NAME
+        switch(manager, model)
+
+    return wrapper
+
+
+def _allowing_block_tables(check: Callable[..., None]) -> Callable[..., None]:
+    @wraps(check)
+    def wrapper(config: Any, *args: Any, **kwargs: Any) -> None:
+        if config._attn_implementation != PAGED_NAME:
+            check(config, *args, **kwargs)
+
+    return wrapper
+
+
+def _count_as_flash(scope: dict[str, Any], applies: Callable[[Any], bool]) -> None:
+    """Make one module's question, whether a configuration asks for FlashAttention, true where `applies`."""
+    ask = scope[_ASKS_FOR_FLASH]
+
+    def wrapper(config: Any = None, *args: Any, **kwargs: Any) -> bool:
+        is_ours = config is not None and not args and not kwargs and applies(config)
+        return bool(is_ours or ask(config, *args, **kwargs))
+
+    scope[_ASKS_FOR_FLASH] = wrapper
+
+
+@functools.cache
+def _give_all_images_at_once(layer: Any, config: Any) -> None:
+    """A vision or audio tower gives FlashAttention offsets, and calls any other attention for each image."""
+    forward = inspect.unwrap(layer.forward)
+    code = getattr(forward, "__code__", None)
+    if code is None or _ASKS_FOR_FLASH not in code.co_names or _ASKS_FOR_FLASH not in forward.__globals__:
+        return
+    if any("cu_seq_lens_q" in (each if type(each) is tuple else (each,)) for each in code.co_consts):
+        _count_as_flash(
+            forward.__globals__, lambda own: own.__class__ is config and own._attn_implementation == NAME
+        )
 
 
 def _preparing_for_attnc(choose: Callable[..., str]) -> Callable[..., str]:
@@ -44,6 +99,9 @@ def _preparing_for_attnc(choose: Callable[..., str]) -> Callable[..., str]:
 def _forward_positions(model: Any) -> None:
     """Hook the modules that may keep `position_ids` to themselves: the model, and its attention layers."""
     layers = [layer for layer in model.modules() if _own_attention.uses_interface(layer)]
+    for layer in layers:
+        classes: tuple[Any, Any] = type(layer), type(getattr(layer, "config", None))
+        _give_all_images_at_once(*classes)
     for module in (model, *layers):
         signature = inspect.getfullargspec(inspect.unwrap(type(module).forward))
         takes_both = signature.varkw and "position_ids" in signature.args and hasattr(module, "config")

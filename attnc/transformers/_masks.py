@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from attnc.compiler.lang.tables import broadcasting
 
@@ -15,6 +17,7 @@ from .. import masks
 from ..errors import TraceError
 from ..torch import _materialized, _recording
 from ..torch._packing import Packed
+from ._bands import Band, band_of
 
 # Methods that read no element.
 _ABOUT_SHAPE = (
@@ -26,7 +29,7 @@ _ABOUT_SHAPE = (
 class Pattern:
     """What Transformers asked a mask to be. It is recorded once, for all the layers of one forward pass."""
 
-    def __init__(self, request: dict[str, Any], window: int | None) -> None:
+    def __init__(self, request: dict[str, Any], window: int | None, may_wait: bool) -> None:
         self.request = request  # the arguments of `masking_utils.eager_mask`
         self.window = (
             window  # given if the function is causal within so many positions, and no more than that
@@ -37,12 +40,26 @@ class Pattern:
         self.function = request["mask_function"]
         self.is_causal = self.function is masking_utils.causal_mask_function
         self.is_full = self.function is masking_utils.bidirectional_mask_function
+        is_eager = not torch.compiler.is_compiling() and type(torch.empty(0)) is Tensor
+        self.band = band_of(self.function) if is_eager else None
+        real: list[Tensor] = []
         if self.padding is not None:
-            real = masking_utils.prepare_padding_mask(self.padding, self.shape[3], self.kv_offset)
-            self.function = masks.all_of(self.function, _without_padding(real))
+            padding = masking_utils.prepare_padding_mask(self.padding, self.shape[3], self.kv_offset)
+            # One sequence is seldom padded, and asking takes less time than finding its extents.
+            if self.shape[0] == 1 and may_wait and not is_tracing(padding) and padding.all():
+                self.padding = None
+            else:
+                real = [padding[:, None], *_materialized.extents(padding)]
+                self.function = masks.all_of(self.function, _without_padding(*real))
         self.recording: Packed | None = None
-        if self.padding is not None or not self.is_full:
+        if self.band is not None and not self.band.ids and (real or not self.is_full):
+            text, order, integers, floats = _recorded_band(self.band, real[0].dtype if real else None)
+            self.recording = text, [real[number] for number in order], integers, floats
+        elif real or not self.is_full:
             self.recording = _recording.record("mask", self.function)
+        # The last layer's markers of documents, and their offsets if they make a ragged batch.
+        self.ragged: tuple[list[Any], Tensor | None] | None = None
+        self.ready: tuple[Any, ...] | None = None  # the last layer's recording and device, and its options
         # The last layer's markers of documents, and the recording that also keeps those apart.
         self.packed: tuple[list[Any], Packed | None] | None = None
         # Once this exists it may have been edited, so it is the mask from then on.
@@ -129,7 +146,7 @@ def make_mask(
     if attention_mask is not None and attention_mask.ndim != 2:
         return masking_utils.eager_mask(**request)
     try:
-        pattern = Pattern(request, window=local_size if allow_is_causal_skip else None)
+        pattern = Pattern(request, local_size if allow_is_causal_skip else None, allow_is_causal_skip)
     except TraceError:  # PyTorch can run functions that attnc cannot compile
         return masking_utils.eager_mask(**request)
     if torch.compiler.is_dynamo_compiling() or type(torch.empty(0)) is Tensor:
@@ -150,11 +167,21 @@ def pattern_of(mask: Any) -> Pattern | None:
     return None
 
 
-def _without_padding(real: Tensor) -> Callable[..., Any]:
-    """`real` is `[batch, positions]`. Its extents decide every tile but those that hold an edge or a hole."""
-    start, run, end = _materialized.extents(real)
+@lru_cache(maxsize=64)
+def _recorded_band(band: Band, padding: torch.dtype | None) -> tuple[str, list[int], list[int], list[float]]:
+    """Each step has this recording. Its tensors are given as places among `_without_padding`'s."""
+    functions, real = [band.mask] if band.mask else [], []
+    if padding is not None:
+        real = [torch.empty(1, 1, 2, dtype=padding), *(torch.empty(2, dtype=torch.int32) for _ in range(3))]
+        functions.append(_without_padding(*real))
+    text, tensors, integers, floats = _recording.record("mask", masks.all_of(*functions))
+    return text, [[*map(id, real)].index(id(tensor)) for tensor in tensors], integers, floats
+
+
+def _without_padding(real: Tensor, start: Tensor, run: Tensor, end: Tensor) -> Callable[..., Any]:
+    """`real` is `[batch, 1, positions]`. Its extents decide every tile but those with an edge or a hole."""
     # Read as if by query too, it needs no summary of its tiles, which would be a second launch in each layer.
-    pairs = broadcasting(real[:, None])
+    pairs = broadcasting(real)
 
     def mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return (kv_idx >= start[b]) & (kv_idx < end[b]) & ((kv_idx >= run[b]) | pairs[b, q_idx, kv_idx])

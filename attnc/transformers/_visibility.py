@@ -11,10 +11,12 @@ from transformers.utils.import_utils import is_tracing
 from .. import masks
 from ..errors import ArgumentError
 from ..torch import _materialized, _recording
-from ..torch._operators import Options
+from ..torch._operators import Options, replayed
 from ..torch._packing import Packed
 from . import _documents
 from ._masks import Pattern, filled, pattern_of
+
+REPLAYED = "replayed"  # among options that have a recording: the same options, with its function instead
 
 
 class Layer:
@@ -107,7 +109,16 @@ def _from_pattern(pattern: Pattern, layer: Layer) -> Options:
         recording = pattern.packed[1]
     if recording is None:
         return {}
-    # The layers of one model may be on several devices.
+    if torch.compiler.is_compiling():
+        return _on_device(pattern, recording, layer)
+    if pattern.ready is None or pattern.ready[0] is not recording or pattern.ready[1] != layer.device:
+        options = _on_device(pattern, recording, layer)
+        pattern.ready = recording, layer.device, {**options, REPLAYED: replayed(options)}
+    return dict(pattern.ready[2])
+
+
+def _on_device(pattern: Pattern, recording: Packed, layer: Layer) -> Options:
+    """The layers of one model may be on several devices."""
     text, tensors, integers, floats = recording
     recording = (text, [tensor.to(layer.device) for tensor in tensors], integers, floats)
     q_offset, kv_offset = [
@@ -118,14 +129,14 @@ def _from_pattern(pattern: Pattern, layer: Layer) -> Options:
 
 
 def _with_documents(pattern: Pattern, layer: Layer) -> Packed | None:
-    ids = _any_documents(pattern, layer)
+    ids = any_documents(pattern, layer)
     if ids is None:
         return pattern.recording
     apart = masks.document(_documents.by_position(ids, pattern.q_offset, pattern.kv_offset + layer.shape[3]))
     return _recording.record("mask", masks.all_of(pattern.function, apart))
 
 
-def _any_documents(pattern: Pattern, layer: Layer) -> Tensor | None:
+def any_documents(pattern: Pattern, layer: Layer) -> Tensor | None:
     ids = _stated_documents(layer)
     if ids is not None or layer.attends_across:
         return ids
@@ -160,7 +171,7 @@ def _for_other_keys(pattern: Pattern, layer: Layer) -> Options:
         if pattern.is_full:
             return {}
         ends_with_queries = not isinstance(pattern.q_offset, Tensor) and pattern.q_offset + queries == length
-        if ends_with_queries and _any_documents(pattern, layer) is None:
+        if ends_with_queries and any_documents(pattern, layer) is None:
             return {"mask": masks.causal()}
     raise ArgumentError(
         f"this layer has {keys} keys, but the model made its mask for {pattern.shape[3]}, and the mask hides "

@@ -272,11 +272,69 @@ def check_documents(model, documents, run):
     assert_as_close([run(converted(model, torch.bfloat16, "attnc")).logits.float()], exact, baseline)
 
 
+@pytest.fixture
+def ragged_calls(monkeypatch):
+    """The offsets of each attention call, or None."""
+    seen, attend = [], attnc.torch._conventions.attend_any_depth
+
+    def noting(q, k, v, options):
+        seen.append(options["cu_seqlens_q"].tolist() if "cu_seqlens_q" in options else None)
+        return attend(q, k, v, options)
+
+    monkeypatch.setattr(attnc.torch._conventions, "attend_any_depth", noting)
+    return seen
+
+
 @quick
 @pytest.mark.parametrize("offsets", [False, True])
-def test_flattened_batch(device, offsets):
+def test_flattened_batch(device, offsets, ragged_calls):
     documents, batch = flattened(device, return_flash_attn_kwargs=offsets)
     check_documents(random_model("llama", device), documents, lambda model: model(**batch))
+    assert ragged_calls == [[0, 9, 10, 17]] * 2
+
+
+@thorough
+def test_the_images_of_a_vision_tower_are_one_call(device, ragged_calls):
+    from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen
+
+    config = qwen.Qwen2VLVisionConfig(depth=2, embed_dim=128, num_heads=2, hidden_size=32, patch_size=2)
+    config.initializer_range = 0.15
+    tower = qwen.Qwen2VisionTransformerPretrainedModel._from_config(config, attn_implementation="eager")
+    for parameter in tower.requires_grad_(False).eval().to(device).parameters():
+        parameter.copy_(parameter.bfloat16())
+    grids, pixels = torch.tensor([[1, 4, 6], [2, 2, 4]], device=device), torch.randn(40, 24, device=device)
+    check(tower, lambda tower: [tower(pixels.bfloat16(), grids).last_hidden_state.float()])
+    assert ragged_calls == [[0, 24, 32, 40]] * 2
+
+
+@thorough
+@pytest.mark.parametrize("name", ["llama", "gpt-oss"])
+def test_generate_batch(device, name, ragged_calls, monkeypatch):
+    """Prompts are cut into chunks, and join a batch that is already decoding."""
+    planner = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
+    monkeypatch.setattr(planner, "get_available_memory", lambda *_: 2**28)  # on a CPU, it would ask psutil
+    model, prompts = random_model(name, device), [torch.randint(2, 96, (n,)).tolist() for n in (5, 40, 17)]
+    ours = converted(model, torch.bfloat16, "attnc")
+    batching = {"block_size": 16, "num_blocks": 32, "max_batch_tokens": 24, "return_logprobs": True}
+    results = ours.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(**batching),
+        progress_bar=False,
+    ).values()
+    assert sorted(result.prompt_ids for result in results) == sorted(prompts)
+    assert ours.config._attn_implementation == "attnc" and (None in ragged_calls) == (name == "llama")
+
+    def chosen(variant):
+        for result in results:
+            tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
+            yield (
+                variant(tokens).logits[0, -7:-1].float().log_softmax(-1).gather(1, tokens[0, -6:, None])[:, 0]
+            )
+
+    exact, baseline = (torch.cat([*chosen(x)]) for x in (model, converted(model, torch.bfloat16, "eager")))
+    actual = torch.tensor([each for result in results for each in result.logprobs], device=device)
+    assert (actual - exact).norm() <= 2 * (baseline - exact).norm() < 0.3 * (exact - exact.mean()).norm()
 
 
 @thorough
