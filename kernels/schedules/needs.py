@@ -232,7 +232,7 @@ def own_queries(needs: Needs) -> tuple[str, ...]:
 
 def loaders(needs: Needs, registers: int | None, share_ring: bool = False) -> tuple[Role, ...]:
     """With V left to another warp, the first keeps up with small pages, and plans the next item sooner."""
-    steps = tuple(tile.step for tile in needs.tiles if tile.is_plain)
+    steps = tuple(dict.fromkeys(tile.step for tile in needs.tiles if tile.is_plain))
     scales = (Role(SCALES, 1, steps, registers),) if steps else ()
     if share_ring or needs.keys_are_values:
         return Role("load", 1, ("plan", "load", "load.v"), registers), *scales
