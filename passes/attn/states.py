@@ -17,8 +17,9 @@ from attnc.dialects import attn, tile
 from attnc.dialects.creation import in_step
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import round_up
+from attnc.dialects.traversal import definer
 from attnc.dialects.types import f32, scalar, shape_of, tile_type
-from attnc.dialects.values import Val, broadcast, elementwise, fma
+from attnc.dialects.values import Val, broadcast, constant_of, elementwise, fma, select
 
 from .merging import MAXIMUM, SUM
 from .online_softmax import OnlineSoftmax, Weighed
@@ -58,6 +59,14 @@ class Visit(Protocol):
 def _unmasked(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     mask = attn.Mask.defining(value)
     return (mask.scores, mask.keep) if mask else (value, None)
+
+
+def _ones_where(factor: ir.Value | None) -> ir.Value | None:
+    """Return the condition, if it chooses between factors of 1 and 0, as dropout's does."""
+    op = None if factor is None else definer(factor)
+    if op is None or op.name != "arith.select" or [constant_of(x) for x in list(op.operands)[1:]] != [1, 0]:
+        return None
+    return op.operands[0]
 
 
 class State(ABC):
@@ -146,6 +155,9 @@ class Sum(State):
 
     def _terms(self, visit: Visit) -> Val:
         with self.op.location, in_step(self.step("weights", visit.part)):
+            if self.softmax and (kept := _ones_where(self.factor)) is not None:
+                # A mask would put a whole tile of such factors in registers, beside the weights.
+                return select(visit.at(kept), visit.weighed[self.softmax].weights, 0.0)
             # Under a softmax too, as a weight of zero times NaN is NaN.
             factor = None if self.factor is None else visit.masked(self.factor, self.keep, self.rule.identity)
             if self.softmax is None:

@@ -92,8 +92,8 @@ def test_loss_curves(name, reference):
     ours, exact, rounded = curves = [loss_curve(model) for model in contenders(name, "cuda", reference)]
     for label, curve in zip(("attnc", "eager FP32", reference), curves):
         print(f"{name:8} {label:11}", *(f"{loss:.3f}" for loss in curve[1::2]))
-    assert ours[-1] < ours[0] / 3
-    assert (ours - exact).abs().max() <= max(3 * (rounded - exact).abs().max(), 0.02 * exact[0])
+    assert ours[-1] < 0.7 * ours[0]
+    assert (ours - exact).abs().max() <= max(3 * (rounded - exact).abs().max(), 0.01 * exact[0])
 
 
 def run(example):

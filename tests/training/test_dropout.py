@@ -94,6 +94,13 @@ def test_programs(backend, program):
     backend.check_gradients(arguments)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
+def test_the_factors_take_no_registers(target):
+    spec = attnc.Attention(q_heads=2, kv_heads=1, head_dim=128, mask=attnc.masks.causal(), dropout=True)
+    assert attnc.compile(spec, target).report.spill_bytes == 0
+
+
 @pytest.mark.gpu
 def test_a_graph_reads_the_seed_at_each_replay(gpu):
     arguments = dense(70, 150, **DROPPING)
