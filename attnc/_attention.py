@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
 from typing import Any
@@ -22,7 +23,8 @@ from ._untraced import untraced
 from .errors import ArgumentError
 
 _recall = Recall(Attention, trace_spec, Entries, Kernel)
-latest = threading.local()  # its `kernel` is that of the thread's last call
+# Its `kernel` is that of the thread's last call: weakly, as it may hold the arrays that a mask captured.
+latest = threading.local()
 
 
 @untraced
@@ -79,7 +81,8 @@ def attention(
     form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
-    latest.kernel = kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
+    kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
+    latest.kernel = weakref.ref(kernel)
     return kernel(
         q,
         k,

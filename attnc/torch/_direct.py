@@ -39,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Function, score: Function, **a
         return None
     if len(_kernels) >= _REMEMBERED:
         _kernels.clear()
-    _kernels[mask, score] = latest.kernel
+    _kernels[mask, score] = latest.kernel()
     return results
 
 

@@ -11,7 +11,7 @@ from .c_interface import Ghost, c_call, c_gradients
 
 
 class BackwardFromC:
-    """It writes into views with gaps, from a dirty workspace. `on_array` is told of each array that C gets."""
+    """It writes into views with gaps, from a dirty workspace. `on_array` sees each array that C gets."""
 
     def __init__(self, backend, kernel, launcher, handle, on_array=lambda address, size: None):
         self._backend, self._kernel, self._on_array = backend, kernel, on_array
