@@ -143,6 +143,7 @@ class Entries(EntrySet):
             keys if variant.ragged_keys else replace(keys, starts=None),
             positive_scale=variant.positive_scale,
             batch_invariant=self._batch_invariant,
+            most_queries=self._batch.max_q_len,
         )
         schedule = (
             self._schedule

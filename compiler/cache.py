@@ -52,7 +52,7 @@ def cache_key(problem: Problem, target: Target, schedule: Schedule) -> str:
     written = [
         {**vars(each), "value": None, "indices": None} for each in (*problem.outputs, *problem.scatters)
     ]
-    others = asdict(replace(problem, outputs=(), scatters=()))
+    others = asdict(replace(problem, outputs=(), scatters=(), most_queries=None))
     return _key(fingerprint(*problem.roots), written, others, asdict(target), asdict(schedule))
 
 

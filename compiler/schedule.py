@@ -101,6 +101,7 @@ class Schedule:
     share_gap: int | None = None
     fp8_mma: bool = False
     mma: str | None = None  # None: the target's own
+    swap_operands: bool = False
     copies: str = "tma"
     box_rows: int | None = None
     evict_first_mib: int = 0
@@ -117,7 +118,8 @@ class Schedule:
     work_queue: str = "dynamic"
 
     def __post_init__(self) -> None:
-        _check_count("query_rows", self.query_rows, 256, unit=16)
+        _check_choice("swap_operands", self.swap_operands, False, True)
+        _check_count("query_rows", self.query_rows, 256, unit=8 if self.swap_operands else 16)
         _check_count("key_rows", self.key_rows, 256, unit=16)
         _check_count("row_tiles", self.row_tiles, 4)
         _check_count("key_tiles", self.key_tiles, 8)

@@ -149,6 +149,29 @@ def swapped_fragments(shape: Shape, warps: int) -> Layout:
     return Layout(registers, (Digit(4, 2, 0), Digit(8, 0, 2)), (Digit(warps, 0, 16),)).fitted(shape)
 
 
+@cache
+def columns_on_rows(warp_columns: int, run: int) -> Callable[[Shape, int], Layout]:
+    """The accumulator of MMAs that compute a tile's transpose, and the values that are their left operand.
+
+    A lane has two of an instruction's 16 rows. They are 8 columns apart, or adjacent with a `run` of 2, which
+    is how ldmatrix transposes bytes. A warp has 16 columns, or the 32 of its lanes of tensor memory.
+    """
+
+    def arrange(shape: Shape, warps: int) -> Layout:
+        (rows, columns), span = shape, warp_columns * warps
+        pair, groups = Digit(2, 1, 0), Digit(ceil_div(rows, 8), 8, 0)
+        if columns == 8 * warps:  # partial row sums, one a lane
+            return Layout((pair, groups), (Digit(4, 2, 0), Digit(8, 0, 1)), (Digit(warps, 0, 8),)).fitted(
+                shape
+            )
+        further = Digit(warp_columns // 16, 0, 16), Digit(ceil_div(columns, span), 0, span)
+        registers = (pair, Digit(2, 0, 8 if run == 1 else 1), groups, *further)
+        lanes = (Digit(4, 2, 0), Digit(8, 0, run))
+        return Layout(registers, lanes, (Digit(warps, 0, warp_columns),)).fitted(shape)
+
+    return arrange
+
+
 def row_per_thread(shape: Shape, warps: int) -> Layout:
     """What tcgen05.ld.32x32b gives: thread t holds all of row t."""
     threads = warps * WARP_LANES

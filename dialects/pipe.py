@@ -56,6 +56,7 @@ class Channel(Op):
     self_timed = attribute(
         False
     )  # other ordering frees a slot before its next use, so nothing waits for that
+    column_run = attribute(None)  # if its TMEM lanes hold columns, their order: see layout.columns_on_rows
     offset = attribute(None)  # of the first slot: bytes of SMEM, or columns of TMEM
     stride = attribute(None)
     barriers = attribute(None)  # SMEM offset of `depth` full barriers, then as many empty ones
@@ -229,27 +230,28 @@ class Tcgen05Mma(ProductInto):
 
     shape = attribute()
     weight_stationary = attribute(False)
+    swapped = attribute(False)  # they compute the transpose, so b is their left operand
 
 
 class ProductInRegisters(Product):
     a = operand()
-    b = operand(SLOT)
+    b = operand()
     accumulator = operand(TILE, "optional")
     shape = attribute()
+    swapped = attribute(False)  # they compute the transpose, so b is their left operand, and may be a tile
     value = result(TILE)
 
     def verify(self) -> None:
         self.check_shapes(self.a, self.b, self.value)
+        self.require(is_slot((self.a if self.swapped else self.b).type), "needs its right operand in a slot")
 
 
 @dialect.op("wgmma")
 class Wgmma(ProductInRegisters):
     """tile.dot as one asynchronous group of instructions of `shape` [m, n, k].
 
-    If `swapped`, they compute the transpose: b is read into registers, widened, and is their left operand.
+    If `swapped`, a slot of e4m3 may meet one of FP16: it is read into registers, and widened.
     """
-
-    swapped = attribute(False)
 
 
 @dialect.op("mma_sync", pure=True)

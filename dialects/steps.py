@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 PLAN = "plan"
 # Each CTA of a pair has some rows of keys, but some columns of values. Keys that are values too are loaded
-# twice, and the steps of the second time have this word.
+# twice, and the steps of the second time have this word. With swapped operands, all steps for values have it.
 MIXED = "mixed"
 KINDS = (
     PLAN,

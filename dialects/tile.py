@@ -390,7 +390,7 @@ class Reduce(Op):
 
 @dialect.op("any", pure=True)
 class AnyRow(Op):
-    """Whether the condition holds in some row of this warp. It guards work that other rows would ignore."""
+    """Whether the condition holds in a row that this warp has some of. Other rows ignore what it guards."""
 
     condition = operand(TILE)
     value = result(INTEGER)

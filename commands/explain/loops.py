@@ -81,7 +81,8 @@ def trip(code: Code, loop: Loop) -> Mix:
     # A guessed maximum gives the weights two branches, a quick one and a careful one, and the control flow
     # alone allows neither, either or both. One of them has nearly half of the optional exponentials.
     optional = max(lengths) - min(lengths)
-    needed = min(lengths) + (0.4 * optional if optional > MOST_CORRECTIONS else 0)
+    are_weights = optional > max(MOST_CORRECTIONS, min(lengths) // 2)  # a swapped thread has many rows
+    needed = min(lengths) + (0.4 * optional if are_weights else 0)
     remaining = min((done for done in lengths if done >= needed), key=lengths.__getitem__)
     path = [loop.header]
     while (following := ways[path[-1]][remaining].following) != loop.header:

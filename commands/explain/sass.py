@@ -87,8 +87,12 @@ def count(mix: Mix, *prefixes: str) -> int:
 
 def tmem_words_loaded(mix: Mix) -> int:
     """By each thread. In a softmax loop these are its scores."""
-    widths = {opcode: re.search(r"\.x(\d+)", opcode) for opcode in mix if is_one_of(opcode, "LDTM")}
-    return sum(mix[opcode] * (int(width[1]) if width else 1) for opcode, width in widths.items())
+
+    def words(opcode: str) -> int:
+        repeats, shape = re.search(r"\.x(\d+)", opcode), re.search(r"\.16dp(\d+)bit", opcode)
+        return (int(repeats[1]) if repeats else 1) * (max(1, int(shape[1]) // 64) if shape else 1)
+
+    return sum(mix[opcode] * words(opcode) for opcode in mix if is_one_of(opcode, "LDTM"))
 
 
 def local_accesses(code: Code) -> int:

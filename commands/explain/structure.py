@@ -149,8 +149,11 @@ def _product(mma: pipe.Tcgen05Mma | pipe.Wgmma | pipe.MmaSync) -> Product:
     columns, (m, n, _) = own_columns * mma.ctas, mma.shape
     if isinstance(mma, pipe.MmaSync):
         vectors = 0
-    elif get_attribute(mma.op, "swapped"):
-        vectors = rows * (columns // m)
+    elif mma.swapped:
+        is_read = (
+            is_slot(mma.b.type) and Slot.of(mma.b.type).space == "smem" and element_bytes(mma.b.type) == width
+        )
+        vectors = rows * (columns // m) + is_read * columns
     else:
         a_in_smem = is_slot(mma.a.type) and Slot.of(mma.a.type).space == "smem"
         vectors = a_in_smem * rows * (columns // n) + own_columns * (rows * mma.ctas // m)

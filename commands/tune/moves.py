@@ -10,6 +10,7 @@ from typing import Any
 
 from attnc.compiler.schedule import MAX_RING_DEPTH, MAX_WARPS, Ring, Role, Schedule
 from attnc.errors import ArgumentError
+from attnc.kernels.schedules import default_schedule
 from attnc.kernels.schedules.entries import Variant, whole_group
 from attnc.kernels.schedules.needs import Needs
 from attnc.tunings.store import default_for
@@ -21,7 +22,7 @@ Fields = dict[str, Any]
 Change = tuple[str, list[Fields]]
 
 # The entry decides the first, the second changes the accuracy rule, and the others need roles of their own.
-_FIXED = ("split_keys", "fp8_mma", "key_tiles", "column_tiles")
+_FIXED = ("split_keys", "fp8_mma", "key_tiles", "column_tiles", "swap_operands")
 _WITH_RULES = ("query_rows", "key_rows", "row_tiles", "ctas", "packed_heads", "load_columns", "split_tiles")
 _VALUES: dict[str, tuple[Any, ...]] = {
     "tile_order": ("heavy_first", "by_head"),
@@ -138,14 +139,18 @@ def _computes(role: Role) -> bool:
 def _query_rows(schedule: Schedule, job: Job) -> Iterator[Change]:
     """With wgmma and mma.sync, more rows take more warps, which must share the registers."""
     now, mma = schedule.query_rows, _mma(schedule, job)
-    for rows in (now + 64, now - 64, now + 128) if mma == "wgmma" else (2 * now, now // 2):
+    for rows in (
+        (now + 64, now - 64, now + 128)
+        if mma == "wgmma" and not schedule.swap_operands
+        else (2 * now, now // 2)
+    ):
         roles: tuple[Role, ...] | None = schedule.roles
-        if mma != "tcgen05":
+        if mma != "tcgen05" and not schedule.swap_operands:
             warps = [role.warps * rows // now if _computes(role) else role.warps for role in schedule.roles]
             if min(warps) < 1 or sum(warps) > MAX_WARPS:
                 continue
             roles = tuple(replace(role, warps=count) for role, count in zip(schedule.roles, warps))
-        if mma == "wgmma" and roles:
+        if mma == "wgmma" and roles and not schedule.swap_operands:
             roles = _budgeted(roles, 32) or _budgeted(roles, _FEWEST_REGISTERS)
         if roles:
             fields = {
@@ -286,6 +291,10 @@ def _other_defaults(schedule: Schedule, job: Job) -> Iterator[Change]:
         return
     length = "long" if Variant.named(job.entry).short_queries else "short"
     others = {f"the default for {length} queries": default_for(job.problem, job.target, length)}
+    if length == "long" and not schedule.swap_operands:
+        others["swapped operands"] = default_schedule(
+            job.problem, job.target, short_queries=True, swapped=True
+        )
     if job.problem.page_size:
         for size in (1, 128):
             problem = replace(job.problem, keys=replace(job.problem.keys, page_size=size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from attnc.compiler.graph import Problem
 from attnc.compiler.schedule import Schedule
@@ -17,11 +18,14 @@ from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
 from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
+from .swapped import suits_swapping, swapped_in_registers, swapped_in_tensor_memory
 from .synchronous import synchronous_families
 
 
 def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedule]]:
     """The quickest first."""
+    if suits_swapping(needs) and target.mma == "mma_sync":
+        yield partial(swapped_in_registers, target=target)
     if needs.is_f32 or "cp.async.bulk" not in target.instructions:
         return
     if target.mma == "mma_sync":
@@ -57,12 +61,28 @@ def _first_that_fits(needs: Needs, target: Target) -> Schedule:
     return schedule or smaller  # the passes say what it lacks
 
 
+def _swapped(needs: Needs, target: Target) -> Schedule:
+    preferred = (
+        swapped_in_tensor_memory(needs) if target.tmem_columns else swapped_in_registers(needs, target)
+    )
+    least = preferred.replace(rings=tuple(replace(ring, depth=1) for ring in preferred.rings))
+    return next((each for each in shrunk(needs, preferred) if fits(needs, each, target)), least)
+
+
 def default_schedule(
-    problem: Problem, target: Target, *, short_queries: bool = False, split_keys: bool = False
+    problem: Problem,
+    target: Target,
+    *,
+    short_queries: bool = False,
+    split_keys: bool = False,
+    swapped: bool = False,
 ) -> Schedule:
+    """With `swapped`, return the schedule that swaps operands, even where that is not the default."""
     needs = Needs.of(problem, short_queries)
     schedule, lists = _first_that_fits(needs, target), needs.lists
-    if lists and not short_queries:
+    if swapped:
+        schedule = _swapped(needs, target)
+    elif lists and not short_queries:
         narrow = _first_that_fits(replace(needs, short=True), target).replace(
             evict_first_mib=0, box_rows=None
         )

@@ -8,6 +8,7 @@ from dataclasses import replace
 from attnc.compiler.schedule import Ring, Role, Schedule
 
 from .needs import Needs, loaders, own_queries, widener
+from .swapped import suits_tensor_memory, swapped_in_tensor_memory
 
 RESCALE_THRESHOLD = 8.0
 BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
@@ -16,8 +17,11 @@ BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
 def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
     """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
     gathers = not needs.has_boxes_of(BOX_ROWS)
+    if needs.is_latent and needs.group > 64 and not gathers:
+        yield blackwell_latent_pair
+    if suits_tensor_memory(needs) and not (needs.is_latent and needs.is_plain_fp8):
+        yield swapped_in_tensor_memory
     if needs.is_latent:
-        yield from [blackwell_latent_pair] * (needs.group > 64 and not gathers)
         single = blackwell_latent
     elif needs.deepest > (256 if gathers else 192) and needs.suits_pairs:
         yield blackwell_pair
@@ -131,13 +135,13 @@ def blackwell_pair(needs: Needs) -> Schedule:
 
 
 def blackwell_latent(needs: Needs) -> Schedule:
-    """Weight-stationary MMAs of 64 rows, or of 32 for few heads and where widening needs the room.
+    """Weight-stationary MMAs of 64 rows; or of 32, for as few heads and tokens or to leave room for widening.
 
     The cache tile comes in three pieces, so that the first is refilled while the last is still being read.
     """
     widens = needs.widens and not needs.is_plain_fp8
     return Schedule(
-        query_rows=32 if widens or needs.group <= 16 else 64,
+        query_rows=32 if widens or needs.group * (needs.most_queries or 2) <= 32 else 64,
         key_rows=64,
         column_tiles=2,
         load_columns=256,

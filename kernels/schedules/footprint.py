@@ -32,6 +32,8 @@ class _Link(NamedTuple):
 def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
     """The tiles that cross between roles."""
     ctas = schedule.ctas if on_tmem else 1
+    has_widener = any(role.name.startswith("widen") for role in schedule.roles)
+    widens_in_place = schedule.swap_operands and not has_widener
     for tile in needs.tiles:
         if tile.step.startswith("widen") and (schedule.fp8_mma or (own_queries(needs) and not on_tmem)):
             continue
@@ -40,19 +42,26 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
             copies *= any(tile.step in role.steps for role in schedule.roles)
             yield from [_Link(tile.step, schedule.key_rows, tile.columns, tile.element_bytes, True)] * copies
             continue
+        if tile.step.startswith("widen") and widens_in_place and not tile.is_resident:
+            continue
+        if schedule.swap_operands and on_tmem and tile.step.endswith(".v"):
+            tile = tile._replace(columns=tile.columns + -tile.columns % 128)
         rows = schedule.query_rows if tile.is_resident else schedule.key_rows // ctas
         size = schedule.load_columns or tile.columns
         for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
             for start in range(0, tile.columns, size):
                 yield _Link(f"{tile.step}.{part}", rows, min(size, tile.columns - start), tile.element_bytes)
-        if ctas > 1 and needs.keys_are_values and tile.step.endswith(".k"):
+        is_repeated = ctas > 1 or (schedule.swap_operands and tile.step.startswith("widen"))
+        if is_repeated and needs.keys_are_values and tile.step.endswith(".k"):
             share = needs.value_depth // (ctas * schedule.column_tiles)
             mixed = _Link(f"{tile.step}.{MIXED}", schedule.key_rows, share, tile.element_bytes)
             yield from [mixed] * schedule.column_tiles
     for part in range(schedule.row_tiles * schedule.key_tiles):
         pair = schedule.query_rows, schedule.key_rows
         yield from [_Link(f"scores.{part}", *pair, 4)] * (needs.products if on_tmem else 0)
-        crosses = on_tmem or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
+        crosses = (
+            on_tmem or schedule.swap_operands or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
+        )
         width = 1 if schedule.fp8_mma and on_tmem else needs.mma_bytes
         yield from [_Link(f"narrow.{part}", *pair, width)] * (len(needs.widths) if crosses else 0)
     if needs.has_fp8_weights and not on_tmem:  # V's transposes
@@ -80,6 +89,9 @@ def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
     vectors = len(needs.widths) * 4 * schedule.query_rows * 4 * crosses
     unit = 128 if needs.has_fp8_weights else 64
     columns = sum(width + -width % unit for width in needs.widths) * schedule.query_rows // 128
+    if schedule.swap_operands:  # warps exchange their parts of the rows, too
+        vectors = len(needs.widths) * schedule.query_rows * (4 * 4 + 128)
+        columns = sum(-(-width // 128) for width in needs.widths) * max(32, schedule.query_rows)
     used = {"smem": OTHER_BYTES + vectors, "tmem": columns * schedule.row_tiles * on_tmem}
     used["smem"] += (
         needs.row_values * 2 * 4 * max(schedule.query_rows * schedule.row_tiles, schedule.key_rows)
@@ -122,6 +134,8 @@ def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
     on_tmem = (schedule.mma or target.mma) == "tcgen05"
     used = _memory(needs, schedule, on_tmem)
     has_memory = used["smem"] <= target.sure_smem_bytes and used["tmem"] <= target.tmem_columns
+    if schedule.swap_operands:  # its few rows take few registers
+        return has_memory
     return has_memory and _has_registers(needs, schedule, on_tmem) and _widener_has_registers(needs, schedule)
 
 
@@ -137,6 +151,7 @@ def shrunk(needs: Needs, schedule: Schedule) -> Iterator[Schedule]:
     # A role that widens keys needs their rows to divide among its warps.
     counts: tuple[int, ...] = (128, 64, 32, 16) if needs.widens else (128, 96, 80, 64, 48, 32, 16)
     counts = (128, 64, 32) if needs.has_fp8_weights else counts
+    counts = (schedule.key_rows,) if schedule.swap_operands else counts  # and so do swapped MMAs
     for key_rows in (count for count in counts if count <= schedule.key_rows):
         for most in (4, 3, 2):
             yield schedule.replace(

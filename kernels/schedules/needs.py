@@ -46,11 +46,13 @@ class Needs:
     joins_outputs: bool  # the columns of an accumulator meet each other, or move
     group: int
     short: bool
+    most_queries: int | None
     page_size: int | None
     widens: bool  # some streamed operand must be converted or computed before the MMA takes it
     is_plain_fp8: bool  # every operand is e4m3, with no scales of its own
     has_fp8_weights: bool
     has_4_bit_values: bool
+    scaled_columns: int | None  # the most that share a block scale
     keys_are_values: bool
     reads_arrays: bool  # at each key, which takes registers in the planner and in the softmax
     sees_old_keys: bool  # no mask hides keys long before the query, so a sequence costs as its length
@@ -78,9 +80,10 @@ class Needs:
         widened = [node for node in wholes if fingerprint(node) in converted]
         vectors = [x for x in looped if x.attrs.get("over") == "column" and _reaches_pairs(x, looped)]
         loaded = _distinct(node for node in operands if not node.attrs["block"])
+        scales = [node for node in operands if node.attrs["block"]]
         tiles = (
             *(_tile("load", node, ELEMENT_BITS[node.attrs["stored"]] / 8) for node in loaded),
-            *filter(None, map(_scales, _distinct(node for node in operands if node.attrs["block"]))),
+            *dict.fromkeys(filter(None, map(_scales, scales))),
             *(_tile("widen", node, ELEMENT_BYTES[rounded]) for node in widened),
         )
         keys, values = (
@@ -114,12 +117,14 @@ class Needs:
             joins_outputs=any(map(_joins, late)),
             group=problem.q_heads // problem.kv_heads,
             short=short_queries,
+            most_queries=problem.most_queries,
             page_size=problem.page_size,
             widens=widens or has_vectors,
             is_plain_fp8=bool(wholes)
             and all(node.attrs.get("stored") == "e4m3" and node.op == "operand" for node in wholes),
             has_fp8_weights=any(node.attrs["rounded"] == "e4m3" for node in mixes),
             has_4_bit_values=any(node.attrs["stored"] == "e2m1" for node in loaded),
+            scaled_columns=max((x.attrs["block"] for x in scales), default=None),
             keys_are_values=bool(keys & values),
             reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes)
             or problem.keys.lists is not None,
@@ -138,6 +143,10 @@ class Needs:
     @property
     def is_f32(self) -> bool:
         return self.mma_bytes == 4
+
+    @property
+    def has_narrow_keys(self) -> bool:
+        return any(tile.element_bytes < 2 for tile in self.tiles if not tile.is_resident)
 
     def has_boxes_of(self, rows: int) -> bool:
         """A TMA copy cannot cross a page, and one of few rows takes less time than TMA needs to start it."""

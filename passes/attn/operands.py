@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from attnc.dialects.creation import in_step
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import WORD_BYTES, ceil_div, round_up
 from attnc.dialects.scale_order import INTERLEAVED_TOKENS, interleaved
+from attnc.dialects.steps import MIXED
 from attnc.dialects.types import element_bytes, f32, integer, scalar, tile_type
 from attnc.dialects.values import Val, broadcast, constant_of, lift, select
 
@@ -62,13 +64,20 @@ class Tiles(TileFrame):
         super().__init__(outer.program, outer.known, outer.indices, place.rows)
         self._tiling, self.place, self._part, self.exists, self._shift = tiling, place, part, exists, shift
         self._hints = [hint for hint in [options.pop("evict_first", None)] if hint is not None]
-        self._options, self._step = options, ""
+        self._options, self._step, self._unit = options, "", BLOCK_COLUMNS
         self._loaded: dict[tuple[str, range], Val] = {}
         self._factors: dict[tuple[ir.Value, range, str], Val] = {}
 
+    def for_values(self) -> Tiles:
+        """The same loads, with computing of their own: swapped, keys and values lie in different threads."""
+        other = copy.copy(self)
+        other.known, other._factors, other._part = dict(self.known), {}, f"{self._part}.{MIXED}"
+        other._unit = self._tiling.value_unit
+        return other
+
     def _pieces(self, whole: ir.Value, rounded: str | None = None) -> list[range]:
         in_bytes = rounded == "e4m3" and self._tiling.values_in_bytes
-        end = round_up(width_of(whole), BLOCK_COLUMNS * (2 if in_bytes else 1))
+        end = round_up(width_of(whole), 2 * BLOCK_COLUMNS if in_bytes else self._unit)
         size = self._tiling.load_columns or end
         return [range(start, min(start + size, end)) for start in range(0, end, size)]
 

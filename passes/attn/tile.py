@@ -85,7 +85,7 @@ class _Tiler:
             message = f"{widest.width} columns do not make {tiling.column_tiles} tiles"
             raise error_at(widest.op, message, "help: use fewer")
         guessing = [softmax for softmax in self.program.softmaxes if softmax.guesses(tiling)]
-        if guessing and tiling.mma == "tcgen05" and tiling.row_sharers > 1:
+        if guessing and tiling.is_folded:
             raise error_at(
                 guessing[0].members[0].op,
                 f"with {tiling.resident_rows} rows in tensor memory, several warps share each row",
@@ -230,6 +230,7 @@ class _Tiler:
             else:
                 first = advance(advance(index, rows * tiling.streamed_tiles, "arith.muli"), number * rows)
                 streamed = self._streamed(first, self.item.streamed_end, head, number)
+            streamed = streamed.swapped() if tiling.swapped_warps else streamed
             for resident, (frame, tiles) in enumerate(zip(self.frames, self.residents)):
                 part = self.parts.index((resident, number))
                 outer = self._at_position(
@@ -251,7 +252,7 @@ class _Tiler:
             schedule.get("rescale_threshold", 0.0) if is_bounded else 0.0,
             schedule.get("polynomial_share", 0.0),
             tiling.row_sharers,
-            rows_span_warps=tiling.mma == "tcgen05" and tiling.row_sharers > 1,
+            rows_span_warps=tiling.is_folded,
             guesses=softmax.guesses(tiling),
             gain=softmax.gain,
         )

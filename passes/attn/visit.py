@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
 
@@ -38,6 +38,10 @@ class Streamed:
     position: Val  # along a row, from the sequence's first token
     end: Val
     gathered: tuple[Val, Val] | None = None  # in place of `end`: which tokens exist, and whether one does not
+
+    def swapped(self) -> Streamed:
+        values = self.rows.for_values()
+        return replace(self, mixed=lambda columns: (values, columns))
 
 
 def contracted_columns(contract: attn.Contract) -> int:

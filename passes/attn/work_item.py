@@ -9,14 +9,20 @@ from mlir import ir
 from attnc.dialects import attn, tile
 from attnc.dialects.axes import EXTENTS
 from attnc.dialects.creation import in_step
-from attnc.dialects.layout import TMEM_LANES, ceil_div, round_up
+from attnc.dialects.layout import TMEM_LANES, WARPGROUP_WARPS, ceil_div, round_up
 from attnc.dialects.steps import PLAN
 from attnc.dialects.values import Val, advance, constant, select
 
 from ..registry import Kernel
 
 BLOCK_COLUMNS = 64  # of 16-bit values in a swizzled block
-LANES_PER_ROW = 4  # of an accumulator in registers
+LANES_PER_ROW, LANES_PER_SWAPPED_ROW = 4, 8  # of an accumulator in registers
+
+
+def _weighing_warps(kernel: Kernel) -> int:
+    roles = kernel.schedule.get("roles", [])
+    weighing = (role for role in roles if any(step.startswith("weights") for step in role["steps"]))
+    return next((int(role["warps"]) for role in weighing), WARPGROUP_WARPS)
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Tiling:
     values_in_bytes: bool  # an MMA reads 8-bit values as they are loaded
     guess_maximum: bool
     named_steps: frozenset[str]
+    swapped_warps: int  # that share each row of the scores, with swapped operands; otherwise 0
     group: int  # resident heads for each streamed one
     repeats: int  # streamed heads for each resident one. They take turns in the loop
     group_parts: int  # each takes `repeats` of the streamed heads
@@ -63,6 +70,7 @@ class Tiling:
             ),
             guess_maximum=schedule.get("guess_maximum", False),
             named_steps=frozenset(step for role in schedule.get("roles", []) for step in role["steps"]),
+            swapped_warps=_weighing_warps(kernel) if schedule.get("swap_operands") else 0,
             group=ceil_div(resident.heads, streamed.heads),
             repeats=ceil_div(streamed.heads, resident.heads * parts),
             group_parts=parts,
@@ -79,7 +87,19 @@ class Tiling:
     @property
     def row_sharers(self) -> int:
         """The threads that hold a row of a product."""
+        if self.swapped_warps:
+            return LANES_PER_SWAPPED_ROW * self.swapped_warps
         return max(1, TMEM_LANES // self.resident_rows) if self.mma == "tcgen05" else LANES_PER_ROW
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether warps hold parts of a row of tensor memory, and cannot vote together."""
+        return self.mma == "tcgen05" and self.row_sharers > 1 and not self.swapped_warps
+
+    @property
+    def value_unit(self) -> int:
+        """Swapped, the values' columns are an MMA's rows."""
+        return TMEM_LANES if self.swapped_warps and self.mma == "tcgen05" else BLOCK_COLUMNS
 
     @property
     def tokens(self) -> int:
@@ -98,6 +118,7 @@ class Tiling:
         """Pad to what the MMA and 16-byte stores need, and cut into at most the column tiles."""
         unit = BLOCK_COLUMNS if self.column_tiles > 1 or self.mma == "tcgen05" else BLOCK_COLUMNS // 2
         unit *= self.mma_ctas * (2 if self.values_in_bytes else 1)
+        unit = max(unit, self.value_unit) if self.swapped_warps else unit
         end = round_up(columns, unit)
         width = round_up(end, unit * self.column_tiles) // self.column_tiles
         return [range(start, min(start + width, end)) for start in range(0, end, width)]

@@ -64,10 +64,11 @@ def _overwrites_operand(op: ir.Operation, mma: pipe.Wgmma) -> bool:
 
     A copy after the wait would not help: ptxas 13.0 removes it, and overwrites the operand in flight.
     """
-    if not is_tile(mma.a.type) or op.parent.name != "scf.for":
+    held = mma.b if mma.swapped else mma.a
+    if not is_tile(held.type) or op.parent.name != "scf.for":
         return False
     loop = ForLoop(op.parent)
-    return mma.a in loop.carried and op in _makers(loop.yielded[loop.carried.index(mma.a)])
+    return held in loop.carried and op in _makers(loop.yielded[loop.carried.index(held)])
 
 
 def _makers(value: ir.Value) -> list[ir.Operation]:

@@ -20,7 +20,7 @@ from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, Layou
 from attnc.dialects.traversal import blocks_of, definer, last_in, walk
 from attnc.dialects.types import Slot, element_bits, element_of, is_tile, shape_of, tile_type
 
-from ..registry import Kernel, register_pass
+from ..registry import Kernel, channels_of, register_pass
 from ..rewrite import TERMINATORS
 
 Arrangement = Callable[[Shape, int], Layout]
@@ -30,7 +30,8 @@ Arrangement = Callable[[Shape, int], Layout]
 def infer_layouts(kernel: Kernel) -> None:
     for role in kernel.find(pipe.Role):
         ops = walk(role.op)
-        anchors = {value: arrange for op in ops for value, arrange in _anchors(role, op)}
+        channels = channels_of(role.op.parent)
+        anchors = {value: arrange for op in ops for value, arrange in _anchors(role, op, channels)}
         for family in _families(ops):
             _assign(role, family, {anchors[value] for value in family if value in anchors})
 
@@ -40,6 +41,8 @@ def _meetings(op: ir.Operation) -> list[list[ir.Value]]:
         return []
     if tile.Transpose.match(op):
         return [[op.result]]
+    if get_attribute(op, "swapped"):  # the keys' rows are not the result's
+        return [[*op.operands[2:], *op.results], [op.operands[1]]]
     if not op.name.startswith("scf."):
         return [[*op.operands, *op.results]]
     carriers = [list(last_in(block).operands) for block in blocks_of(op)]
@@ -61,11 +64,19 @@ def _families(ops: list[ir.Operation]) -> list[list[ir.Value]]:
     return list({id(family): family for family in family_of.values()}.values())
 
 
-def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangement]]:
+def _swapped_anchors(mma: pipe.Wgmma | pipe.MmaSync) -> list[tuple[ir.Value, Arrangement]]:
+    if element_of(mma.a.type) != element_of(mma.b.type):
+        return [(mma.value, layout.swapped_fragments)]
+    holds_values = is_tile(mma.b.type) and not mma.transposed
+    arrange = layout.columns_on_rows(16, 2 if holds_values else 1)
+    return [(mma.value, arrange), (mma.b, arrange if holds_values else layout.mma_fragments)]
+
+
+def _anchors(
+    role: pipe.Role, op: ir.Operation, channels: dict[str, pipe.Channel]
+) -> list[tuple[ir.Value, Arrangement]]:
     if mma := pipe.Wgmma.match(op) or pipe.MmaSync.match(op):
-        return [
-            (mma.value, layout.swapped_fragments if get_attribute(op, "swapped") else layout.mma_fragments)
-        ]
+        return _swapped_anchors(mma) if mma.swapped else [(mma.value, layout.mma_fragments)]
     if tile.Transpose.match(op) and is_tile(op.result.type):
         return [(op.result, layout.transposed_fragments)]
     if gather := pipe.Gather.match(op):
@@ -73,7 +84,8 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
     access = pipe.Read.match(op) or pipe.Write.match(op)
     if access is None or access.space != "tmem":
         return []
-    rows = shape_of(access.slot.type)[0]
+    run = channels[access.channel].column_run if access.channel in channels else None
+    rows = TMEM_LANES if run else shape_of(access.slot.type)[0]
     if (
         role.first_warp % WARPGROUP_WARPS
         or rows not in (32, 64, TMEM_LANES)
@@ -85,6 +97,8 @@ def _anchors(role: pipe.Role, op: ir.Operation) -> list[tuple[ir.Value, Arrangem
             f"and {rows} rows in tensor memory",
             f"help: a warp reaches only its quarter of the lanes, so use one warpgroup and {TMEM_LANES} rows",
         )
+    if run:
+        return [(access.values[0], layout.columns_on_rows(WARP_LANES, run))]
     return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows(rows))]
 
 
@@ -95,7 +109,12 @@ def _is_in_whole_blocks(value: ir.Value) -> bool:
 
 
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
-    assert len(anchored) <= 1, "a kernel has one kind of MMA, and the indices of a gather meet no data"
+    if len(anchored) > 1:
+        raise error_at(
+            role.op,
+            f"{role.name} has tiles that meet, and that its MMAs need in different threads",
+            "help: with swapped operands, give keys, values and weights roles of their own",
+        )
     has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
     if has_rows and has_columns:
@@ -113,4 +132,10 @@ def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement])
                 f"a {shape[0]}x{shape[1]} tile does not divide among the {role.warps} warps of {role.name}",
                 "help: change the tile's size or the role's warps",
             )
+        read = pipe.Read.defining(value)
+        if read and any(
+            x.columns and Slot.of(read.slot.type).column % (x.size * x.columns) for x in chosen.warps
+        ):
+            message = f"column {Slot.of(read.slot.type).column} is not where the warps of {role.name} start"
+            raise error_at(read.op, message, "help: use swap_operands=False")
         value.set_type(tile_type(shape, element_of(value.type), chosen))

@@ -23,7 +23,7 @@ from ..rewrite import replace
 
 @register_pass("reduce-in-reads")
 def reduce_in_reads(kernel: Kernel) -> None:
-    if "tcgen05.ld.red" not in kernel.target.get("instructions", ()):
+    if "tcgen05.ld.red" not in kernel.target.get("instructions", ()) or kernel.schedule.get("swap_operands"):
         return
     for reduction in kernel.find(tile.Reduce):
         read = pipe.Read.defining(_otherwise(reduction.source))

@@ -12,13 +12,13 @@ from attnc.dialects import tile, warp
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import if_else
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.layout import TMEM_LANES
+from attnc.dialects.layout import TMEM_LANES, WARP_LANES
 from attnc.dialects.types import element_bits, element_of, i32, integer, is_slot, is_tile, shape_of
 from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise, fma
 
 from ..rewrite import own_attributes
 from . import functions
-from .inline_ptx import both, pin
+from .inline_ptx import any_thread, both, pin
 from .narrow_floats import narrow_to_e4m3, widen
 from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
 
@@ -123,7 +123,7 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
     operands = [thread.tile(value) for value in op.operands]
     converts = op.name in _CONVERSIONS
     has_packed_form = op.name in _PACKED and (thread.cta.has("f32x2") or element_bits(op.result.type) == 16)
-    in_pairs = operands[0].run % 2 == 0 and (converts or has_packed_form)
+    in_pairs = operands[0].has_pairs and (converts or has_packed_form)
 
     def compute(register: int) -> Element:
         if not in_pairs:
@@ -206,7 +206,7 @@ def _rearrange(thread: Thread, op: ir.Operation, starts: list[int]) -> None:
         raise error_at(
             op,
             "these columns cannot be cut or joined where they lie, in the registers of several threads",
-            f"help: use {TMEM_LANES} rows in tensor memory, and fp8_mma=False",
+            f"help: use {TMEM_LANES} rows in tensor memory, fp8_mma=False and swap_operands=False",
         )
     thread.defer(op, lambda register: thread.element(*sources[result.places[register]]))
 
@@ -235,7 +235,13 @@ def _any(thread: Thread, vote: tile.AnyRow) -> None:
     first, *others = map(Val, thread.scalars(thread.tile(vote.condition)))
     for other in others:
         first |= other
-    thread.values[vote.value] = warp.any_lane(first).ssa
+    if not any(digit.columns for digit in thread.tile(vote.condition).layout.warps):
+        thread.values[vote.value] = warp.any_lane(first).ssa
+        return
+    # Warps that share rows go on to reduce them together, so all must take the same branch.
+    thread.values[vote.value] = any_thread(
+        first.ssa, thread.role.exchange["barrier"], thread.warps * WARP_LANES
+    )
 
 
 @lowers(tile.Rescale)

@@ -79,6 +79,12 @@ def load_with_maximum(address: ir.Value, count: int) -> list[ir.Value]:
     )
 
 
+def any_thread(condition: ir.Value, barrier: int, threads: int) -> ir.Value:
+    """NVVM's barrier reduces only over a whole CTA."""
+    text = f"bar.red.or.pred $0, {barrier}, {threads}, $1;"
+    return llvm.inline_asm(integer(1), [condition], text, "=b,b", has_side_effects=True)
+
+
 def approximate_tanh(value: ir.Value) -> ir.Value:
     return llvm.inline_asm(f32(), [value], "tanh.approx.f32 $0, $1;", "=f,f")
 

@@ -28,7 +28,7 @@ WGMMA_TYPES = {"f16": nvvm.WGMMATypes.f16, "bf16": nvvm.WGMMATypes.bf16, "f8E4M3
 TCGEN05_FORMATS = {"f16": 0, "bf16": 1, "f8E4M3FN": 0, "f32": 1}
 
 
-class _SharedOperand:
+class SharedOperand:
     """A slot as an MMA reads it. It is K-major if its columns are what is contracted."""
 
     def __init__(
@@ -58,7 +58,7 @@ def _wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
 def _swapped_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
     """One block of columns is read and widened while the one before it is multiplied."""
     (_, rows, depth), result = mma.shape, Fragment(mma.value.type, int)
-    weights = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, k_major=True)
+    weights = SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, k_major=True)
     values = SharedAddresses(thread, mma.b, thread.cta.lane, thread.warp * VECTOR_BYTES)
     sums, inner = inline_ptx.pin(thread.scalars(thread.tile(mma.accumulator))), shape_of(mma.a.type)[1]
     for number, column in enumerate(range(0, result.shape[1], VECTOR_BYTES * thread.warps)):
@@ -99,7 +99,7 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
         shape_of(mma.a.type)[not mma.left_transposed],
         rows * thread.warps // WARPGROUP_WARPS,
     )
-    b = _SharedOperand(thread, mma.b, WGMMA_UPPER_WORD, k_major=mma.transposed)
+    b = SharedOperand(thread, mma.b, WGMMA_UPPER_WORD, k_major=mma.transposed)
     in_registers = is_tile(mma.a.type)
 
     # wgmma.fence must follow every ordinary write to the registers that the group uses.
@@ -115,7 +115,7 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
     else:
         # Transposed, a warpgroup's rows are one block of the slot's columns.
         skipped = thread.warp // WARPGROUP_WARPS * (inner if mma.left_transposed else rows)
-        a = _SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, not mma.left_transposed, skipped)
+        a = SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, not mma.left_transposed, skipped)
     nvvm.wgmma_fence_aligned()
 
     for row, column in product(range(0, result.shape[0], rows_at_once), range(0, result.shape[1], columns)):
@@ -130,13 +130,16 @@ def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
             )
         else:
             descriptors = [(a.at(row, k), b.at(column, k)) for k in range(0, inner, depth)]
-            sums[own] = _wgmma_from_shared(mma, sums[own], descriptors)
+            sums[own] = wgmma_from_shared(mma, sums[own], descriptors, (a.k_major, b.k_major))
     nvvm.wgmma_commit_group_sync_aligned()
     thread.define(mma.value, sums)
 
 
-def _wgmma_from_shared(
-    mma: pipe.Wgmma, sums: list[ir.Value], descriptors: list[tuple[ir.Value, ir.Value]]
+def wgmma_from_shared(
+    mma: pipe.Wgmma,
+    sums: list[ir.Value],
+    descriptors: list[tuple[ir.Value, ir.Value]],
+    k_major: tuple[bool, bool],
 ) -> list[ir.Value]:
     types = [f32()] * len(sums)
     struct = llvm.mlir_undef(inline_ptx.struct_of(types))
@@ -144,7 +147,8 @@ def _wgmma_from_shared(
         struct = llvm.insertvalue(struct, value, [position])
     shape = ir.Attribute.parse("#nvvm.shape<m = {}, n = {}, k = {}>".format(*mma.shape))
     element, one = WGMMA_TYPES[str(element_of(mma.a.type))], nvvm.WGMMAScaleIn.one
-    b_layout = nvvm.MMALayout.col if mma.transposed else nvvm.MMALayout.row
+    a_layout = nvvm.MMALayout.row if k_major[0] else nvvm.MMALayout.col
+    b_layout = nvvm.MMALayout.col if k_major[1] else nvvm.MMALayout.row
     for step, (a, b) in enumerate(descriptors):
         adds = nvvm.WGMMAScaleOut.one if step or mma.accumulator is not None else nvvm.WGMMAScaleOut.zero
         struct = nvvm.wgmma_mma_async(
@@ -159,7 +163,7 @@ def _wgmma_from_shared(
             adds,
             one,
             one,
-            nvvm.MMALayout.col if mma.left_transposed else nvvm.MMALayout.row,
+            a_layout,
             b_layout,
         )
     return inline_ptx.unpack(struct, types)
@@ -175,10 +179,12 @@ def _wgmma_result(thread: Thread, result: pipe.WgmmaResult) -> None:
     thread.define(result.value, inline_ptx.pin(thread.scalars(thread.tile(result.source))))
 
 
-def _instruction_descriptor(mma: pipe.Tcgen05Mma) -> int:
+def instruction_descriptor(mma: pipe.Tcgen05Mma, k_major: tuple[bool, bool]) -> int:
     (rows, columns, _), operands = mma.shape, TCGEN05_FORMATS[str(element_of(mma.a.type))]
     formats = TCGEN05_FORMATS["f32"] << 4 | operands << 7 | operands << 10
-    return int(formats | (not mma.transposed) << 16 | columns // 8 << 17 | rows // 16 << 24)
+    return int(
+        formats | (not k_major[0]) << 15 | (not k_major[1]) << 16 | columns // 8 << 17 | rows // 16 << 24
+    )
 
 
 @lowers(pipe.Tcgen05Mma)
@@ -189,10 +195,10 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
         return tensor_pointer(thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(0, column))
 
     a_in_smem = Slot.of(mma.a.type).space == "smem"
-    a = _SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None
-    b = _SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, k_major=mma.transposed)
+    a = SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None
+    b = SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, k_major=mma.transposed)
     kind = nvvm.Tcgen05MMAKind.F8F6F4 if element_bytes(mma.a.type) == 1 else nvvm.Tcgen05MMAKind.F16
-    descriptor = constant(_instruction_descriptor(mma)).ssa
+    descriptor = constant(instruction_descriptor(mma, (True, b.k_major))).ssa
     with only_if(elect(thread.cta)):
         for column, k in product(
             range(0, shape_of(mma.slot.type)[1], columns), range(0, shape_of(mma.a.type)[1], depth)

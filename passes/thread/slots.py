@@ -14,6 +14,7 @@ from attnc.dialects.control import only_if
 from attnc.dialects.creation import after
 from attnc.dialects.layout import (
     SWIZZLE_PERIOD,
+    TMEM_LANES,
     VECTOR_BYTES,
     WARP_LANES,
     WORD_BYTES,
@@ -143,17 +144,31 @@ def _word_vector(count: int) -> ir.Type:
     return ir.VectorType.get([count], i32())
 
 
-def _tensor_address(thread: Thread, slot: ir.Value, column: int) -> ir.Value:
-    first_row = thread.warp * WARP_LANES
-    return tensor_pointer(
-        thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(first_row, column)
-    )
+def _has_columns_on_lanes(fragment: Fragment) -> bool:
+    return any(digit.columns for digit in fragment.layout.lanes)
+
+
+def _tensor_shape(fragment: Fragment) -> Any:
+    """A tile whose columns lie on the lanes is moved as the fragments of mma.sync."""
+    shapes = nvvm.Tcgen05LdStShape
+    if not _has_columns_on_lanes(fragment):
+        return shapes.SHAPE_32X32B
+    return shapes.SHAPE_16X256B if element_bytes(fragment.type) == WORD_BYTES else shapes.SHAPE_16X128B
+
+
+def _tensor_address(thread: Thread, slot: ir.Value, fragment: Fragment, register: int) -> ir.Value:
+    lane, column = thread.warp * WARP_LANES, register
+    if _has_columns_on_lanes(fragment):
+        row, own = fragment.places[register]
+        lane += own % TMEM_LANES
+        column = (Slot.of(slot.type).column + own) // TMEM_LANES * fragment.shape[0] + row
+    return tensor_pointer(thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(lane, column))
 
 
 def _registers_per_copy(slot: ir.Value, fragment: Fragment, streamed: bool) -> int:
     if Slot.of(slot.type).space == "smem":
         return min(fragment.run, 8 * VECTOR_BYTES // element_bits(fragment.type))
-    count = len(fragment.places)
+    count = fragment.shape[0] // 2 if _has_columns_on_lanes(fragment) else len(fragment.places)
     return min(count & -count, TMEM_STREAMED_COLUMNS if streamed else TMEM_COPY_COLUMNS)
 
 
@@ -178,8 +193,10 @@ def _read(thread: Thread, read: pipe.Read) -> None:
     words = _word_vector(max(1, piece_bytes // WORD_BYTES))
 
     def from_tensor_memory(registers: range) -> list[Element]:
-        shape = nvvm.Tcgen05LdStShape.SHAPE_32X32B
-        loaded = [nvvm.tcgen05_ld(words, shape, _tensor_address(thread, slot, at)) for at in registers]
+        shape = _tensor_shape(fragment)
+        loaded = [
+            nvvm.tcgen05_ld(words, shape, _tensor_address(thread, slot, fragment, at)) for at in registers
+        ]
         # Uses of the registers wait by themselves. Only what overwrites the columns needs wait::ld.
         thread.is_loading_tmem = True
         if not read.streamed or any(map(pipe.Write.match, users(slot))):
@@ -216,7 +233,7 @@ def _read(thread: Thread, read: pipe.Read) -> None:
         loaded = [llvm.load(words, address(at), alignment=piece_bytes) for at in starts]
         thread.define(first, from_words([word for vector in loaded for word in words_of(vector)], element))
     elif read.finds_maximum:
-        pieces = [load_with_maximum(_tensor_address(thread, slot, at), piece) for at in starts]
+        pieces = [load_with_maximum(_tensor_address(thread, slot, fragment, at), piece) for at in starts]
         nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
         pinned = [pin(each) for each in pieces]
         thread.define(first, [value for *values, _ in pinned for value in values])
@@ -227,10 +244,11 @@ def _read(thread: Thread, read: pipe.Read) -> None:
         thread.define(first, from_tensor_memory(starts))
 
 
-def store_matrices(address: ir.Value, words: Sequence[ir.Value]) -> None:
+def store_matrices(address: ir.Value, words: Sequence[ir.Value], transposed: bool = False) -> None:
     """Each word is what a lane holds of 8 rows of 16 bytes. Each lane gives the address of one row."""
     shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
-    nvvm.stmatrix(address, words, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+    order = nvvm.MMALayout.col if transposed else nvvm.MMALayout.row
+    nvvm.stmatrix(address, words, order, shape, nvvm.LdStMatrixEltType.B16)
 
 
 def _is_whole_matrices(thread: Thread, fragment: Fragment) -> bool:
@@ -259,10 +277,11 @@ def _write(thread: Thread, write: pipe.Write) -> None:
         return
     piece = _registers_per_copy(slot, fragment, streamed=element_bytes(fragment.type) == WORD_BYTES)
     starts = range(0, len(fragment.places), piece)
-    vectors = (join(thread.words(fragment, range(at, at + piece))).ssa for at in starts)
+    pack = thread.scalars_at if piece == 1 and element_bytes(fragment.type) < WORD_BYTES else thread.words
+    vectors = (join(pack(fragment, range(at, at + piece))).ssa for at in starts)
     if write.space == "tmem":
         for at, vector in zip(starts, vectors, strict=True):
-            nvvm.tcgen05_st(nvvm.Tcgen05LdStShape.SHAPE_32X32B, _tensor_address(thread, slot, at), vector)
+            nvvm.tcgen05_st(_tensor_shape(fragment), _tensor_address(thread, slot, fragment, at), vector)
         return
     address, is_first = _shared_addresses(thread, slot, fragment), thread.is_first_copy(fragment.layout)
     for at, vector in zip(starts, vectors, strict=True):

@@ -112,6 +112,11 @@ class Fragment:
             return list(registers)
         return [first + offset for first in registers[::8] for offset in (0, 1, 4, 5, 2, 3, 6, 7)]
 
+    @cached_property
+    def has_pairs(self) -> bool:
+        """Whether its registers go two by two, as adjacent columns or as a tile's adjacent rows."""
+        return self.run % 2 == 0 or (self.shape[1] > 1 and self.layout.registers[:1] == (Digit(2, 1, 0),))
+
 
 @dataclass
 class Cta:
@@ -290,11 +295,14 @@ Rule = Callable[[Thread, Any], None]
 RULES: dict[str, Rule] = {}
 
 
-def lowers(kind: type[Op]) -> Callable[[Rule], Rule]:
-    """Register the rule for an op. It is given the op's typed view."""
+def lowers(kind: type[Op], when: Callable[[Thread, Any], bool] | None = None) -> Callable[[Rule], Rule]:
+    """Register the rule for an op, or an exception to its rule. Each is given the op's typed view."""
 
     def register(rule: Rule) -> Rule:
-        RULES[kind.op_name] = lambda thread, op: rule(thread, kind(op))
+        usual = RULES[kind.op_name] if when else rule
+        RULES[kind.op_name] = lambda thread, op: (
+            rule(thread, kind(op)) if when is None or when(thread, kind(op)) else usual(thread, op)
+        )
         return rule
 
     return register

@@ -110,11 +110,13 @@ def _row_address(
     return llvm.select(place[0].ne(0).ssa, second, first)
 
 
-def load_matrices(address: ir.Value, element: ir.Type, transposed: bool = False) -> list[ir.Value]:
-    """Four 8 x 16-byte matrices, one word of each a lane."""
-    type_ = ir.VectorType.get([4, WORD_BYTES // element_bytes(element)], element)
-    matrices = nvgpu.ldmatrix(type_, *_as_memref(address, element), transposed, 4)
-    return [reinterpret(vector.extract(matrices, [], [number]), i32()) for number in range(4)]
+def load_matrices(
+    address: ir.Value, element: ir.Type, transposed: bool = False, count: int = 4
+) -> list[ir.Value]:
+    """Some 8 x 16-byte matrices, one word of each a lane."""
+    type_ = ir.VectorType.get([count, WORD_BYTES // element_bytes(element)], element)
+    matrices = nvgpu.ldmatrix(type_, *_as_memref(address, element), transposed, count)
+    return [reinterpret(vector.extract(matrices, [], [number]), i32()) for number in range(count)]
 
 
 def _rounded(words: Sequence[ir.Value], element: ir.Type) -> list[ir.Value]:
@@ -179,7 +181,7 @@ def _matrix(rows: Sequence[ir.Value]) -> ir.Value:
     return matrix
 
 
-def _multiply(
+def multiply(
     a: list[ir.Value], b: list[ir.Value], sums: list[ir.Value], element: ir.Type, shape: list[int]
 ) -> list[ir.Value]:
     if element == scalar("bf16"):  # NVGPU's lowering has no BF16
@@ -213,7 +215,7 @@ def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
             for row, half in product(a, (0, 1)):
                 first = result.register_at[row, column + half * COLUMNS]
                 own = slice(first, first + 4)
-                sums[own] = _multiply(
+                sums[own] = multiply(
                     a[row], b[2 * half : 2 * half + 2], sums[own], operands.element, mma.shape
                 )
     thread.define(mma.value, sums)

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from mlir import ir
 
+from attnc.dialects import pipe
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import STEP, step_of
 from attnc.dialects.diagnostics import error_at
+from attnc.dialects.steps import covers
 from attnc.dialects.traversal import ancestor_in, users
 
 from ..analysis.steps import Steps, streaming_loops
@@ -47,3 +49,7 @@ def _order(loop: ForLoop, steps: Steps) -> None:
                 )
     for op in sorted(loop.ops, key=steps.time):
         op.move_before(loop.terminator)
+    # A tile to widen is read whole as soon as it arrives, so its wait must not precede another's widening.
+    for op in adopted:
+        if pipe.Receive.match(op) and covers("widen", step_of(op) or "") and (readers := _readers(loop, op)):
+            op.move_before(next(each for each in loop.ops if each in readers))

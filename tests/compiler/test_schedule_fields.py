@@ -56,6 +56,13 @@ WIDENED = FP8.replace(
     lagging=(*FP8.lagging, "widen.v"),
     rings=(*FP8.rings[1:], Ring((*CACHE, "widen.k", "widen.v", "load.q", "widen.q"), 1)),
 )
+TWO_ROLES = GENERIC.replace(
+    roles=(
+        Role("scores", 1, IN_ORDER[:4] + IN_ORDER[6:7]),
+        Role("output", 1, IN_ORDER[4:6] + IN_ORDER[7:]),
+        *GENERIC.roles[1:],
+    )
+)
 PAIRS = {
     "query_rows": on_hopper(ONE_WARPGROUP, query_rows=64),
     "key_rows": on_blackwell(key_rows=128),
@@ -76,6 +83,7 @@ PAIRS = {
     "share_gap": on_blackwell(BLACKWELL.replace(split_keys=True), share_gap=1),
     "fp8_mma": Pair("sm_100a", WIDENED, FP8, depth=128, dtype="e4m3"),
     "mma": on_hopper(UNPIPELINED, mma="mma_sync"),
+    "swap_operands": on_hopper(TWO_ROLES, swap_operands=True),
     "copies": on_hopper(GENERIC, copies="cp_async"),
     "box_rows": on_hopper(depth=128, box_rows=16),
     "evict_first_mib": on_hopper(evict_first_mib=1),

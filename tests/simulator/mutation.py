@@ -89,6 +89,9 @@ def protocol_changes(statement):
         yield "narrow the group of", text.replace("cta_group::2", "cta_group::1")
     if opcode.startswith("tcgen05.commit") and "multicast" in opcode:
         yield "leave the peer out of", with_operand(statement, 1, 16, "xor", 2)
+    if opcode.startswith("bar.red"):  # it is as wrong about the warps that share its rows
+        result, *_, condition = operands_of(statement)
+        yield "confine to its warp", f"vote.sync.any.pred {result}, {condition}, -1;"
     if opcode.startswith("mbarrier.arrive.shared::cluster"):
         yield "delete", ""
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from ..support.inputs import dense, latent
+from ..support.inputs import decode, dense, latent
 from .mutation import is_caught, mutants_of
 from .own_case import OwnCase
 from .redundancy import IMPLIED, explain
@@ -32,11 +32,24 @@ def latent_decode():
     return [OwnCase("sm_100a", arguments) for arguments in (long_rows, many_tiles, sharp)]
 
 
+def swapped_decode():
+    """An FP8 cache, which is widened into tensor memory."""
+    sharp = decode([600], q_len=16, fp8_scales="tensor")
+    sharp["q"] *= 32
+    calls = (
+        decode([700], q_len=16, fp8_scales="tensor"),
+        sharp,
+        decode([130] * 5, q_len=2, fp8_scales="tensor"),
+    )
+    return [OwnCase("sm_100a", arguments) for arguments in calls]
+
+
 # Each kernel's calls, what its MMAs' form starts with, and how many mutants there are for each in the sample.
 KERNELS = {
     "sm_100a": (lambda: prefill("sm_100a", 128), "tcgen05.mma, cta_group::1", 8),
     "sm_100a-pair": (lambda: prefill("sm_100a", 256, ctas=2), "tcgen05.mma, cta_group::2", 40),
     "sm_100a-ws": (latent_decode, "tcgen05.mma.ws", 40),
+    "sm_100a-swapped": (swapped_decode, "tcgen05.st, 16x128b", 5),
     "sm_90a": (lambda: prefill("sm_90a", 128), "wgmma, ", 8),
 }
 
@@ -71,12 +84,12 @@ def check_mutants(kernel, *, sampled):
     return caught / len(mutants)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [*LEAST_CAUGHT, pytest.param("sm_100a-swapped", marks=pytest.mark.slow)])
 def test_a_sample_of_mutants_is_caught_or_explained(kernel):
     check_mutants(kernel, sampled=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", LEAST_CAUGHT)
 def test_nearly_all_mutants_are_caught_and_the_rest_explained(kernel):
     assert check_mutants(kernel, sampled=False) >= LEAST_CAUGHT[kernel]

@@ -1,0 +1,124 @@
+"""Schedules for few queries, with keys on the MMAs' rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnc.compiler.schedule import Ring, Role, Schedule
+from attnc.compiler.targets import Target
+
+from .entries import whole_group
+from .needs import Needs, loaders, widener
+
+RESCALE_THRESHOLD = 8.0
+TILE_BYTES = 16 << 10
+# Registers of the softmax, the correction, the roles that widen keys and values, and the rest.
+TMEM_REGISTERS = {
+    "few rows": (112, 80, 96, 136, 56),
+    "64 rows": (152, 96, 88, 88, 56),
+    "cp.async": (120, 80, 88, 88, 104),
+}
+
+
+def _widens_in_place(needs: Needs) -> bool:
+    """Columns that are cut or joined in registers would cross warps. ldmatrix transposes no nibbles."""
+    moves_columns = needs.joins_operands or needs.computes_queries or needs.has_4_bit_values
+    return needs.is_regular and not moves_columns
+
+
+def suits_swapping(needs: Needs) -> bool:
+    has_other_mmas = needs.is_f32 or needs.has_fp8_weights
+    return (
+        needs.short and _widens_in_place(needs) and not (has_other_mmas or needs.joins_outputs or needs.lists)
+    )
+
+
+def suits_tensor_memory(needs: Needs) -> bool:
+    """A thread widens values of 32 keys. It has registers for one scale of each, if they are copied ahead."""
+    has_few_scales = not needs.scaled_columns or (needs.scaled_columns >= 128 and needs.has_boxes_of(8))
+    return suits_swapping(needs) and needs.has_narrow_keys and has_few_scales
+
+
+def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
+    """Enough for all of a sequence's queries. Unless the spec limits those, there may be `tokens`."""
+    rows = whole_group(needs.group) * (needs.most_queries or tokens)
+    return min(max(1 << (rows - 1).bit_length(), least), most)
+
+
+def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
+    """Some warps each score 16 keys at a time. Others each hold some columns of the output.
+
+    Each widens its own keys or values, which then need no second trip through shared memory.
+    """
+    is_wgmma, is_deep = target.mma == "wgmma", needs.deepest > 256
+    row_bytes = max(
+        tile.columns * tile.element_bytes for tile in needs.tiles if tile.step.startswith("load.k")
+    )
+    key_rows = min(max(1 << int(TILE_BYTES // row_bytes).bit_length() - 1, 64 if is_wgmma else 32), 128)
+    # An SM has four tensor cores, and a deep key's two products are about equal.
+    outputs = 2 if is_deep and not (is_wgmma or needs.widens) else 4
+    gathers = "cp.async.bulk" not in target.instructions or not needs.has_boxes_of(4)
+    copiers = Role("load", 2, ("load", "load.v")), Role("plan", 1, ("plan",))
+    with_queries = replace(needs, widens=needs.widens or needs.computes_queries)
+    apart = () if _widens_in_place(needs) else widener(with_queries, None)
+    keys, values = ((), ()) if apart else (("widen",), ("widen.q", "widen.mixed"))
+    return Schedule(
+        query_rows=_rows(needs, 8, 16 if is_deep else 32, tokens=4),
+        key_rows=min(key_rows, 64) if apart else key_rows,
+        swap_operands=True,
+        mma=None if is_wgmma else "mma_sync",
+        copies="cp_async" if gathers else "tma",
+        roles=(
+            Role("scores", min(4, key_rows // 16), (*keys, "scores", "weights", "narrow", "sum", "totals")),
+            Role("output", outputs, (*values, "rescale", "accumulate", "finish")),
+            *apart,
+            *(copiers if gathers else loaders(needs, None)),
+        ),
+        rings=(
+            Ring(("load.k", "load.k_rope"), 4 if needs.keys_are_values else 3),
+            Ring(("load.v",), 3 if is_wgmma else 2),
+            Ring(("narrow",), 2),
+            Ring(("plan",), 1 if gathers else 4),
+        ),
+        rescale_threshold=RESCALE_THRESHOLD,
+    )
+
+
+def swapped_in_tensor_memory(needs: Needs) -> Schedule:
+    """One warpgroup widens keys into tensor memory, 128 columns at a time, and another values."""
+    gathers, is_deep = not needs.has_boxes_of(8), needs.deepest > 256
+    rows = _rows(needs, 16, 32 if is_deep or gathers else 64, tokens=64)
+    kind = "cp.async" if gathers else "64 rows" if rows > 32 else "few rows"
+    softmax, correction, keys, values, others = TMEM_REGISTERS[kind]
+    copiers = Role("load", 2, ("load", "load.v"), others), Role("plan", 1, ("plan",), others)
+    small = copiers if gathers else loaders(needs, others)
+    # Issuing so many small MMAs takes most of a scheduler's time, so two warps share that if two remain.
+    mmas = [Role("scores", 1, ("scores",), others), Role("mma", 1, ("accumulate",), others)]
+    if sum(role.warps for role in small) > 2:
+        mmas = [Role("mma", 1, ("scores", "accumulate"), others)]
+    widened = ("widen.k", "widen.k_rope"), ("widen.k.mixed", "widen.v")
+    return Schedule(
+        query_rows=rows,
+        key_rows=128,
+        column_tiles=-(-max(needs.widths, default=1) // 128),
+        load_columns=128,
+        swap_operands=True,
+        copies="cp_async" if gathers else "tma",
+        roles=(
+            Role("softmax", 4, ("weights", "narrow", "sum", "totals"), softmax),
+            Role("correction", 4, ("rescale", "finish"), correction),
+            Role("widen_keys", 4, ("widen",), keys),
+            Role("widen_values", 4, ("widen.mixed",), values),
+            *mmas,
+            *small,
+        ),
+        lagging=("load.v", "accumulate") if len(mmas) == 1 and needs.is_regular else (),
+        rings=(
+            Ring(("load.k", "load.k_rope", "load.v"), 2 if needs.deepest > 128 else 4),
+            *(Ring(steps, 2, shared=True, space="tmem") for steps in widened if _widens_in_place(needs)),
+            Ring(("scores",), 2, space="tmem"),
+            Ring(("narrow",), 2),
+            Ring(("plan",), 1 if gathers else 4),
+        ),
+        rescale_threshold=RESCALE_THRESHOLD,
+    )

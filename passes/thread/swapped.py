@@ -1,0 +1,169 @@
+"""MMAs that compute a product's transpose, and the copies of tiles that lie with their columns on rows.
+
+`layout.columns_on_rows` orders registers as the instructions take them, so each operand is a run of them.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from attnc.dialects import pipe
+from attnc.dialects.control import only_if
+from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, Digit
+from attnc.dialects.types import Slot, element_bytes, element_of, is_tile, layout_of, scalar, shape_of
+from attnc.dialects.values import constant
+
+from . import inline_ptx
+from .mma import (
+    TCGEN05_UPPER_WORD,
+    WGMMA_UPPER_WORD,
+    SharedOperand,
+    instruction_descriptor,
+    wgmma_from_shared,
+)
+from .slots import SharedAddresses, slot_offset, store_matrices, tensor_pointer
+from .synchronization import cta_group, elect
+from .thread import Fragment, Thread, from_words, lowers, register_type
+from .warp_mma import COLUMNS, ROWS, load_matrices, multiply
+
+Mma = pipe.Wgmma | pipe.MmaSync
+
+
+def _is_swapped(_: Thread, mma: Mma | pipe.Tcgen05Mma) -> bool:
+    return bool(mma.swapped) and element_of(mma.a.type) == element_of(mma.b.type)
+
+
+def _held_words(thread: Thread, mma: Mma, column: int, k: int) -> list[ir.Value]:
+    """Return one instruction's left operand, from keys or values in registers."""
+    fragment = thread.tile(mma.b)
+    first = fragment.register_at[(column, k) if mma.transposed else (k, column)]
+    return thread.words(fragment, range(first, first + 8))
+
+
+@lowers(pipe.MmaSync, when=_is_swapped)
+def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
+    result, element, lane = Fragment(mma.value.type, int), element_of(mma.a.type), thread.cta.lane
+    (rows, columns), own = result.shape, thread.warp * ROWS
+    sums = [constant(0.0).ssa] * len(result.places)
+    if mma.accumulator is not None:
+        sums = thread.scalars(thread.tile(mma.accumulator))
+    at_once = 2 if rows % (2 * COLUMNS) == 0 else 1  # instructions that one ldmatrix feeds
+    rights = SharedAddresses(thread, mma.a, lane % 8 + lane // 16 % at_once * 8, lane // 8 % 2 * 8)
+    if not is_tile(mma.b.type):
+        of_keys = own + lane % 16, lane // 16 * 8
+        of_values = lane % 8 + lane // 16 * 8, own + lane // 8 % 2 * 8
+        lefts = SharedAddresses(thread, mma.b, *(of_keys if mma.transposed else of_values))
+
+    def left(column: int, k: int) -> list[ir.Value]:
+        if is_tile(mma.b.type):
+            return _held_words(thread, mma, column, k)
+        address = lefts.at(column, k) if mma.transposed else lefts.at(k, column)
+        return load_matrices(address, element, transposed=not mma.transposed)
+
+    for k in range(0, shape_of(mma.a.type)[1], mma.shape[2]):
+        firsts = range(0, rows, at_once * COLUMNS)
+        right = [
+            word for row in firsts for word in load_matrices(rights.at(row, k), element, count=2 * at_once)
+        ]
+        for column in range(0, columns, ROWS * thread.warps):
+            words = left(column, k)
+            for number, row in enumerate(range(0, rows, COLUMNS)):
+                first = result.register_at[row, column]
+                some = slice(first, first + 4)
+                sums[some] = multiply(words, right[2 * number :][:2], sums[some], element, mma.shape)
+    thread.define(mma.value, sums)
+
+
+@lowers(pipe.Wgmma, when=_is_swapped)
+def _wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
+    (height, rows, depth), result = mma.shape, Fragment(mma.value.type, int)
+    columns, inner = range(0, result.shape[1], ROWS * thread.warps), shape_of(mma.a.type)[1]
+    right, steps = SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, k_major=True), range(0, inner, depth)
+    # wgmma.fence must follow every ordinary write to the registers that the group uses.
+    sums = [constant(0.0).ssa] * len(result.places)
+    if mma.accumulator is not None:
+        sums = thread.scalars(thread.tile(mma.accumulator))
+    if mma.accumulator is not None or is_tile(mma.b.type):
+        sums = inline_ptx.pin(sums)
+    if is_tile(mma.b.type):
+        held = {at: inline_ptx.pin(_held_words(thread, mma, *at)) for at in product(columns, steps)}
+    else:  # a warpgroup's values are one block of the slot, which is as long as all the keys' rows
+        skipped = thread.warp // WARPGROUP_WARPS * (height if mma.transposed else inner)
+        left = SharedOperand(thread, mma.b, WGMMA_UPPER_WORD, mma.transposed, skipped)
+    nvvm.wgmma_fence_aligned()
+    for column in columns:
+        first = result.register_at[0, column]
+        own = slice(first, first + rows // 2)
+        if is_tile(mma.b.type):
+            operands = [(held[column, k], right.at(0, k)) for k in steps]
+            element = element_of(mma.a.type)
+            sums[own] = inline_ptx.wgmma_from_registers(
+                sums[own], operands, mma.shape, element, b_is_k_major=True
+            )
+        else:
+            descriptors = [(left.at(column, k), right.at(0, k)) for k in steps]
+            sums[own] = wgmma_from_shared(mma, sums[own], descriptors, (left.k_major, True))
+    nvvm.wgmma_commit_group_sync_aligned()
+    thread.define(mma.value, sums)
+
+
+@lowers(pipe.Tcgen05Mma, when=_is_swapped)
+def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
+    (_, rows, depth), inner, place = mma.shape, shape_of(mma.a.type)[1], Slot.of(mma.b.type)
+    right = SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True)
+    in_smem = (
+        SharedOperand(thread, mma.b, TCGEN05_UPPER_WORD, mma.transposed) if place.space == "smem" else None
+    )
+
+    def left(column: int, k: int) -> ir.Value:
+        if in_smem:
+            return in_smem.at(column, k)
+        before = place.column if mma.transposed else (place.column + column) // TMEM_LANES * inner
+        cells = (before + k) * element_bytes(mma.b.type) // WORD_BYTES
+        return tensor_pointer(thread.cta, slot_offset(thread, mma.b) + cells)
+
+    kind = nvvm.Tcgen05MMAKind.F8F6F4 if element_bytes(mma.a.type) == 1 else nvvm.Tcgen05MMAKind.F16
+    descriptor = constant(instruction_descriptor(mma, (not in_smem or in_smem.k_major, True))).ssa
+    with only_if(elect(thread.cta)):
+        for column, k in product(range(0, shape_of(mma.slot.type)[1], TMEM_LANES), range(0, inner, depth)):
+            total = tensor_pointer(thread.cta, slot_offset(thread, mma.slot) + column // TMEM_LANES * rows)
+            adds = constant(True) if k else thread[mma.accumulate]
+            nvvm.tcgen05_mma(kind, cta_group(1), total, left(column, k), right.at(0, k), descriptor, adds.ssa)
+
+
+def _is_whole_fragments(access: pipe.Read | pipe.Write, width: int, run: int, rows: int) -> bool:
+    """Whether shared memory meets such a tile, of elements of `width` bytes, whose rows divide by `rows`."""
+    type_ = access.values[0].type
+    if access.space != "smem" or not is_tile(type_) or element_of(type_).width != 8 * width:
+        return False
+    layout = layout_of(type_)
+    is_whole = layout.lanes == (Digit(4, 2, 0), Digit(8, 0, run)) and not layout.warps[-1].holds_copies
+    return is_whole and layout.registers[0] == Digit(2, 1, 0) and shape_of(type_)[0] % rows == 0
+
+
+@lowers(pipe.Read, when=lambda _, read: _is_whole_fragments(read, 1, 2, WARP_LANES))
+def _read_bytes(thread: Thread, read: pipe.Read) -> None:
+    """ldmatrix transposes pairs of bytes. That gives a lane two columns of two rows, which prmt regroups."""
+    fragment, words = Fragment(read.values[0].type, int), []
+    own_column = thread.warp * fragment.layout.warps[0].columns
+    addresses = SharedAddresses(thread, read.slot, thread.cta.lane, own_column)
+    for place in fragment.places[::16]:
+        words += load_matrices(addresses.at(*place), scalar("f16"), transposed=True)
+    selector, mode = constant(0x3120).ssa, nvvm.PermuteMode.DEFAULT
+    regrouped = [nvvm.prmt(word.type, word, selector, mode, hi=word) for word in words]
+    thread.define(read.values[0], from_words(regrouped, register_type(fragment.type)))
+
+
+@lowers(
+    pipe.Write, when=lambda thread, write: thread.cta.has("stmatrix") and _is_whole_fragments(write, 2, 1, 16)
+)
+def _write_transposed(thread: Thread, write: pipe.Write) -> None:
+    fragment, lane = thread.tile(write.values[0]), thread.cta.lane
+    own = lane % 8 + lane // 16 * 8, thread.warp * fragment.layout.warps[0].columns + lane // 8 % 2 * 8
+    addresses = SharedAddresses(thread, write.slot, *own)
+    for at in range(0, len(fragment.places), 8):
+        words = thread.words(fragment, range(at, at + 8))
+        store_matrices(addresses.at(*fragment.places[at]), words, transposed=True)
