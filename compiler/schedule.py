@@ -20,6 +20,7 @@ MAX_WARPS = 32
 MAX_RING_DEPTH = 16
 # Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
 MAX_RESCALE_THRESHOLD = 15.0
+MAX_GUESS_HEADROOM = 48.0  # rounding may double it, and weights far below the largest must not underflow
 
 
 def _refuse(field: str, value: object, remedy: str) -> NoReturn:
@@ -112,6 +113,7 @@ class Schedule:
     take_turns: bool = False
     rescale_threshold: float = 0.0
     guess_maximum: bool = False
+    guess_headroom: float = 0.0
     polynomial_share: float = 0.0
     last_keys_first: bool = False
     tile_order: str = "heavy_first"
@@ -150,6 +152,7 @@ class Schedule:
         _check_steps("aliases", sum(self.aliases, ()))
         for field, most in (
             ("rescale_threshold", MAX_RESCALE_THRESHOLD),
+            ("guess_headroom", MAX_GUESS_HEADROOM),
             ("polynomial_share", 1.0),
         ):
             value = getattr(self, field)

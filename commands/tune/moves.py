@@ -83,7 +83,10 @@ def _single_fields(schedule: Schedule, job: Job) -> Iterator[Change]:
         field.name for field in dataclasses.fields(schedule) if field.name not in _FIXED + _WITH_RULES
     ):
         now = getattr(schedule, name)
+        guesses: tuple[Any, ...]
         guesses = (not now,) if type(now) is bool else (2 * now or 1, now // 2) if type(now) is int else ()
+        if name == "guess_headroom" and schedule.guess_maximum:
+            guesses = (0.0, 40.0)
         for value in _VALUES.get(name, guesses):
             # A guess needs a threshold.
             needed = {"guess_maximum": False} if (name, value) == ("rescale_threshold", 0) else {}

@@ -18,6 +18,7 @@ from .merging import Statistics, finite_or_zero
 LOG2_E = math.log2(math.e)
 # An exponent's fused multiply-add is off by 2^-24 of its terms. Past this size, subtract the maximum first.
 LARGE_EXPONENT = 1024.0
+MOST_HEADROOM = 1e30  # in scores, under a tiny scale. Added to any finite score, it leaves that finite
 STEEP_RISE = 3.0  # in log2 units. A maximum that rose so far in one tile will likely go on.
 
 
@@ -37,6 +38,7 @@ class OnlineSoftmax:
     partial_sums: int  # kept for each row, one in each thread that shares it
     rows_span_warps: bool
     guesses: bool
+    headroom: float = 0.0  # in log2 units: how far above the scores seen so far a guess lies
     gain: int = 0  # the weights and their sums are 2^gain too large. It must not be lazy
 
     @property
@@ -75,7 +77,10 @@ class OnlineSoftmax:
 
         A NaN score makes the maximum NaN, and through it the row's sums.
         """
-        peak, to_log2 = old_peak.max_or_nan(tile.reduce_rows("max", highest)), self._to_log2
+        top = tile.reduce_rows("max", highest)
+        if self.headroom:
+            top += (constant(float(self.headroom)) / self._to_log2).min(MOST_HEADROOM)
+        peak, to_log2 = old_peak.max_or_nan(top), self._to_log2
         if threshold:
             peak = select((peak - old_peak) * to_log2 <= threshold, old_peak, peak)
         shift = finite_or_zero(peak)
@@ -103,6 +108,9 @@ class OnlineSoftmax:
 
         No weight is more than its sum, so small sums prove the guess. If they do not, the warp does the tile
         again. A wary warp, whose maximum is not known yet or has just risen, does not guess.
+
+        With headroom, the "maximum" is higher than any score. Small weights are as exact as large ones, so
+        that costs nothing, and the scores can rise so much further before a guess fails.
         """
         sums_shape = (scores.shape[0], self.partial_sums)
         unweighed = [undefined(narrow_type, scores.shape), undefined(scores.element, sums_shape)]
@@ -116,7 +124,9 @@ class OnlineSoftmax:
             shifted, peak, offset, correction = self._follow(scores, scores, old_peak, 0)
             correction = select(old_peak.eq(-math.inf), 1.0, correction)  # spares a rescale of zeros
             weights = self._exponentials(shifted, offset)
-            unsettled = (correction < 2.0**-STEEP_RISE) | _is_large(peak * self._to_log2)
+            unsettled = (correction < 2.0 ** -(STEEP_RISE + self.headroom / 2)) | _is_large(
+                peak * self._to_log2
+            )
             return [weights.to(narrow_type), self._sums(weights), peak, correction, tile.any_row(unsettled)]
 
         narrow, sums, failed = if_else(~unlikely(wary), attempt, [*unweighed, True])

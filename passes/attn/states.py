@@ -109,9 +109,8 @@ class Softmax(State):
     def goes_straight_to_products(self) -> bool:
         return bool(self.members) and all(isinstance(x, Mix) and x.factor is None for x in self.members)
 
-    @property
-    def feeds_e4m3(self) -> bool:
-        return any(isinstance(x, Mix) and x.rounded == "e4m3" for x in self.members)
+    def feeds(self, rounded: str) -> bool:
+        return any(isinstance(x, Mix) and x.rounded == rounded for x in self.members)
 
     @property
     def gain(self) -> int:
@@ -121,7 +120,7 @@ class Softmax(State):
 
     def guesses(self, tiling: Tiling) -> bool:
         """A guess keeps only the rounded weights."""
-        return tiling.guess_maximum and self.goes_straight_to_products and not self.feeds_e4m3
+        return tiling.guess_maximum and self.goes_straight_to_products and not self.feeds("e4m3")
 
     def start(self, tiling: Tiling) -> list[Val]:
         return OnlineSoftmax.initial(tiling.resident_rows, tiling.row_sharers, self.guesses(tiling))

@@ -246,7 +246,8 @@ class _Tiler:
         tiling, schedule = self.tiling, self.kernel.schedule
         # Lazily rescaled weights are large, and a factor could take them past FP16's range.
         # In e4m3, a row's largest weight must be a power of two, or it would be rounded by up to 6%.
-        is_bounded = all(member.factor is None for member in softmax.members) and not softmax.feeds_e4m3
+        is_bounded = all(member.factor is None for member in softmax.members) and not softmax.feeds("e4m3")
+        has_room = softmax.guesses(tiling) and not softmax.feeds("f16")  # its exponents are too few
         return OnlineSoftmax(
             self.frames[0].at(softmax.factor),
             schedule.get("rescale_threshold", 0.0) if is_bounded else 0.0,
@@ -254,6 +255,7 @@ class _Tiler:
             tiling.row_sharers,
             rows_span_warps=tiling.is_folded,
             guesses=softmax.guesses(tiling),
+            headroom=schedule.get("guess_headroom", 0.0) if has_room else 0.0,
             gain=softmax.gain,
         )
 

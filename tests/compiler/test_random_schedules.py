@@ -49,6 +49,7 @@ def draw_schedule(random, target):
         box_rows=random.choice((None, 8, 16)),
         tile_order=random.choice(("heavy_first", "by_head")),
         work_queue="static" if ctas > 1 else random.choice(("static", "dynamic")),
+        guess_headroom=random.choice((0.0, 40.0)),
     )
 
 

@@ -94,6 +94,9 @@ PAIRS = {
     "take_turns": on_hopper(take_turns=True),
     "rescale_threshold": on_blackwell(rescale_threshold=8.0),
     "guess_maximum": on_hopper(HOPPER.replace(rescale_threshold=8.0), guess_maximum=True),
+    "guess_headroom": on_hopper(
+        HOPPER.replace(rescale_threshold=8.0, guess_maximum=True), guess_headroom=40.0
+    ),
     "last_keys_first": on_blackwell(last_keys_first=True),
     "polynomial_share": on_blackwell(polynomial_share=0.25),
     "tile_order": on_hopper(tile_order="by_head"),
