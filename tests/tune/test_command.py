@@ -154,3 +154,10 @@ def test_a_search_on_the_gpu_stores_what_calls_then_find(gpu, folder, tmp_path, 
     entry = re.search(r"entry (\S+) on", text.out)[1]
     kernel = attnc.compile(job(name).spec, gpu.target)
     assert kernel.entries[entry].report.schedule == (record.schedule or record.default)
+
+
+@pytest.mark.slow
+def test_a_program_with_two_outputs_is_searched(folder, capsys):
+    options = ["--kv-len", "300", "--candidates", "3", "--target", "sm_90a", "--estimate"]
+    assert main(["tune", f"{SPECS}:two_outputs", *options]) == 0
+    assert "cycles" in capsys.readouterr().out
