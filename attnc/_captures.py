@@ -73,6 +73,15 @@ def captures(*functions: Any) -> Captures | None:
     return Captures(tuple(reader.parts), reader.arrays)
 
 
+def is_unchanged(before: Captures, after: Captures | None) -> bool:
+    """A function that changes what it captured must run at every call."""
+    return (
+        after is not None
+        and after.key == before.key
+        and [*map(id, after.arrays)] == [*map(id, before.arrays)]
+    )
+
+
 class _Reader:
     __slots__ = ("arrays", "parts", "seen")
 

@@ -11,7 +11,7 @@ from attnc.compiler.lang.sources import Source, given_shape, tables_given
 from attnc.compiler.lang.tracing import Trace, is_self_contained
 from attnc.compiler.targets import Target
 
-from ._captures import Captures, captures, watching_tensors
+from ._captures import captures, is_unchanged, watching_tensors
 from ._spec import check_function
 
 _REMEMBERED = 256
@@ -73,7 +73,7 @@ class Recall:
         entries = self._entries_for(form, spec, trace)
         if all(map(is_self_contained, functions.values())):
             self._keep(identity, entries, trace, (), functions)
-        elif before and not computed and _is_unchanged(before, captures(*functions.values())):
+        elif before and not computed and is_unchanged(before, captures(*functions.values())):
             self._keep((form.key, before.key), entries, trace, before.arrays, None)
         return self._kernel_type(entries, trace)
 
@@ -105,15 +105,6 @@ class Recall:
         kernel = self._kernel_type(entries, replace(trace, sources=sources))
         captured = [(name, numbers[array]) for name, array in held.items()]
         _remember(self._kernels, key, _Known(kernel, captured, rows, functions))
-
-
-def _is_unchanged(before: Captures, after: Captures | None) -> bool:
-    """A function that changes what it captured must run at every call."""
-    return (
-        after is not None
-        and after.key == before.key
-        and [*map(id, after.arrays)] == [*map(id, before.arrays)]
-    )
 
 
 def _remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:

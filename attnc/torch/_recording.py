@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,10 +14,11 @@ from attnc.compiler.lang import matrices
 from attnc.compiler.lang.operands import operand
 from attnc.compiler.lang.sources import Source, recording, tables_given
 from attnc.compiler.lang.tables import Table, broadcasting
-from attnc.compiler.lang.tracing import Position, is_self_contained, trace
+from attnc.compiler.lang.tracing import Position, trace
 from attnc.compiler.lang.value import make
 
 from .. import masks
+from .._captures import captures, is_unchanged, watching_tensors
 from .._spec import check_function
 from ._packing import Packed
 from ._steps import OF_PROGRAMS, POSITIONS, function_of, packed, table_name
@@ -28,6 +28,9 @@ Tables = Mapping[str, Any] | None
 
 # Inside a checkpoint, Dynamo refuses to enter a mode, as a side effect, even if it is left again.
 _in_any_scope = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+_PLAIN_TENSORS, _REMEMBERED = (torch.Tensor, torch.nn.Parameter), 256
+# By what a function captured. Each has numbers for its tensors, so that it keeps none alive.
+_recordings: dict[Hashable, tuple[str, list[int], list[int], list[float]]] = {}
 _SPELLED = {"not": "invert", "shl": "lshift", "shr": "rshift"}  # the graph's ops that have other names
 
 
@@ -124,13 +127,23 @@ def _traced_shape(steps: Any, depths: tuple[int, int], row_lengths: tuple[int, .
 @torch.compiler.disable
 def _record_with_tracer(role: str, function: Any, tables: Tables) -> Packed:
     """Where Dynamo is not running, the real tracer can be, and its errors name the author's line."""
-    is_fixed = is_self_contained(function) and not tables
-    return _fixed_recording(role, function) if is_fixed else _new_recording(role, function, tables)
-
-
-@lru_cache(maxsize=256)
-def _fixed_recording(role: str, function: Any) -> Packed:
-    return _new_recording(role, function, None)
+    before = captures(function) if isinstance(tables, Mapping | None) else None
+    if before is None or not all(type(each) in _PLAIN_TENSORS for each in (tables or {}).values()):
+        return _new_recording(role, function, tables)
+    arrays = [*before.arrays, *(tables or {}).values()]
+    numbers = {id(array): number for number, array in enumerate(arrays)}
+    named = [(name, each.dtype, each.shape) for name, each in (tables or {}).items()]
+    key = role, before.key, *named, *(numbers[id(array)] for array in arrays)
+    if known := _recordings.get(key):
+        text, read, integers, floats = known
+        return text, [arrays[number] for number in read], integers, floats
+    with watching_tensors() as computed:
+        text, tensors, integers, floats = _new_recording(role, function, tables)
+    if not computed and is_unchanged(before, captures(function)) and numbers.keys() >= set(map(id, tensors)):
+        if len(_recordings) >= _REMEMBERED:
+            _recordings.clear()
+        _recordings[key] = text, [numbers[id(tensor)] for tensor in tensors], integers, floats
+    return text, tensors, integers, floats
 
 
 def _new_recording(role: str, function: Any, tables: Tables) -> Packed:

@@ -17,6 +17,7 @@ from attnc import lang, masks, scores
 from attnc._spec import trace_spec
 from attnc.compiler.graph import in_order
 from attnc.compiler.lang.sources import tables_given
+from attnc.torch import _recording
 from attnc.torch._packing import pack, unpack
 from attnc.torch._recording import record
 from attnc.torch._steps import replay
@@ -250,3 +251,24 @@ def test_a_deep_function_is_recorded():
         return reduce(or_, (q - kv == n for n in range(600)))
 
     assert mathematics("mask", *replay("mask", record("mask", mask))) == mathematics("mask", mask, {})
+
+
+def test_a_function_is_recorded_again_only_when_it_has_changed(monkeypatch):
+    def tilted(slopes, gain):
+        return lambda s, b, h, q, kv: s * gain + slopes[h] + NAMED[b, q]
+
+    traces, trace = [], _recording._new_recording
+    monkeypatch.setattr(_recording, "_new_recording", lambda *given: traces.append(1) or trace(*given))
+    monkeypatch.setattr(_recording, "_recordings", {})
+    for gain, count in [(2.0, 1), (2.0, 1), (3.0, 2)]:
+        function, tables = tilted(torch.rand(4), gain), {"ids": IDS.clone()}
+        replayed = mathematics("score", *replay("score", record("score", function, tables)))
+        assert replayed == mathematics("score", function, tables) and len(traces) == count
+
+
+def test_what_a_function_computes_from_a_tensor_is_never_stale():
+    slopes = torch.ones(4)
+    for value in (1.0, 5.0):
+        slopes.fill_(value)
+        _, (doubled,), _, _ = record("score", lambda s, b, h, q, kv: s + (slopes * 2)[h])
+        assert (doubled == 2 * value).all()
