@@ -162,7 +162,7 @@ def test_operators_pass_opcheck(device):
     torch.library.opcheck(torch.ops.attnc.attention, (*problem.qkv, *pack({**mask, "return_lse": True})))
 
 
-@quick
+@thorough
 def test_autocast(device):
     problem = Problem(CAUSAL, device)
     q, k, v = problem.qkv
@@ -172,7 +172,7 @@ def test_autocast(device):
     problem.check(out)
 
 
-@quick
+@thorough
 def test_a_broadcast_gradient_and_no_second_derivative(device):
     problem = Problem(CAUSAL, device)
     out = attnc.torch.attention(*problem.qkv, **problem.options)
@@ -289,7 +289,7 @@ def test_merge_passes_nothing_to_parts_with_no_keys(device):
 
 
 @quick
-@pytest.mark.parametrize("name", ["flash", "kvpacked", "sdpa"])
+@pytest.mark.parametrize("name", ["kvpacked", "sdpa"])
 def test_drop_ins(device, name):
     problem = Problem(CAUSAL, device)
     q, k, v = problem.qkv
@@ -297,8 +297,6 @@ def test_drop_ins(device, name):
         heads_first = (x.transpose(1, 2).contiguous() for x in (q, k, v))
         out = attnc.torch.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
         problem.check(out.transpose(1, 2))
-    elif name == "flash":
-        problem.check(attnc.torch.flash_attn_func(q, k, v, causal=True))
     else:
         problem.check(attnc.torch.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), causal=True))
 

@@ -50,13 +50,14 @@ def test_calls_of_known_kernels(backend, fixed):
         assert not problems_of(seed, site_of(backend), **fixed), seed
 
 
+@pytest.mark.either_target
 def test_gradients_are_checked(backend, monkeypatch):
-    assert not problems_of(Seed(FIRST, 0), site_of(backend), **TRAINING)
+    fixed = TRAINING | {"lengths": ([70], [90]), "spread": "normal"}
+    assert not problems_of(Seed(FIRST, 0), site_of(backend), **fixed)
     backward = calls.attention_backward
     monkeypatch.setattr(
         calls, "attention_backward", lambda **given: (found := backward(**given))._replace(k=found.v)
     )
-    fixed = TRAINING | {"lengths": ([70], [90]), "spread": "normal"}
     assert "d_k is wrong" in str(problems_of(Seed(FIRST, 0), site_of(backend), **fixed))
 
 
