@@ -144,6 +144,10 @@ def _read_spec(layouts: dict[str, Layout], cache: str | None, interleaved: bool)
         if len(rows.shape) not in (3, 4):
             raise ArgumentError(f"k_cache is {rows}; give [pages, page_size, row], or a v_cache too")
         form = latent.find_format(cache or read_format("k_cache", rows, layouts.get("k_block_scale")))
+        if form.head_dim != latent.DEPTH:
+            raise ArgumentError(
+                f"cache is {form.name!r}, which append does not write; use attnc.pack_mla_cache"
+            )
         is_dense = not by_slots or len(layouts["slots"].shape) == 2
         depths = {"k": latent.LATENT, "v": latent.ROTARY} if "new_v" in layouts else {"k": latent.DEPTH}
         new = [Tokens(_dtype(name, layouts[f"new_{name}"], form), 1, depths[name]) for name in depths]

@@ -57,6 +57,8 @@ def sort_arguments(
     k_block_scale: Any = None,
     v_block_scale: Any = None,
     out_scale: Any = None,
+    tile_map: Any = None,
+    return_tile_map: Any = False,
 ) -> tuple[dict[str, Any], Numbers]:
     """It runs on every call, where a loop over the optional arguments would be a tenth of the cost."""
     arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
@@ -77,6 +79,10 @@ def sort_arguments(
         arrays["page_table"] = listed("page_table", page_table)
     if key_blocks is not None:
         arrays |= block_arrays(key_blocks)
+    if tile_map is not None:
+        arrays["tile_map"] = tile_map
+    if return_tile_map:
+        numbers += (("return_tile_map", 1),)
     if q_offset is not None:
         numbers += _offset("q_offset", q_offset, arrays)
     if kv_offset is not None:

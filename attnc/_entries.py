@@ -18,6 +18,7 @@ from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels import latent
 from attnc.kernels.latent import CacheFormat
+from attnc.kernels.lists import EXTRA
 from attnc.kernels.schedules.entries import Variant, entry_rules
 from attnc.kernels.signatures import (
     PARTIALS,
@@ -65,7 +66,7 @@ class Entries(EntrySet):
             cache_format.name if cache_format else None,
             target,
         )
-        self._views = cache_format.views() if cache_format else _views(spec)
+        self._views = cache_format.views() | cache_format.views(EXTRA) if cache_format else _views(spec)
         if spec.fp8_mma and target.mma == "mma_sync":
             raise ArgumentError(f"fp8_mma is set, but attnc has no FP8 MMAs for {target.name}; drop it")
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
@@ -144,6 +145,7 @@ class Entries(EntrySet):
             positive_scale=variant.positive_scale,
             batch_invariant=self._batch_invariant,
             most_queries=self._batch.max_q_len,
+            maps_tiles=not variant.short_queries,
         )
         schedule = (
             self._schedule
@@ -263,6 +265,7 @@ def _signature(
         [Written(output.stored, output.value.columns) for output in outputs[: len(trace.outputs)]],
         sinks=spec.sinks,
         dropout=spec.dropout,
+        mask=None if form else trace.mask,
         tables=trace.sources,
         no_lse=_why_no_lse(trace),
         no_partials=_why_no_partials(trace),

@@ -11,6 +11,7 @@ from attnc.compiler.compiled import Compiled
 from attnc.compiler.graph import Problem
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
+from attnc.kernels.signatures import PARTIALS
 from attnc.runtime.call import Call
 from attnc.runtime.entry import Architecture, Entry
 from attnc.runtime.executor import Executor
@@ -56,7 +57,7 @@ class EntrySet(Mapping[str, Compiled]):
 
     def _entry_for(self, call: Call, sm_count: int) -> Entry:
         entry = self._runnable_for(call, call.names | {"sm_count": sm_count})
-        if call.names.get("return_partials") and not call.results.keys() <= entry.packer.addresses:
+        if call.names.get("return_partials") and not set(PARTIALS) <= entry.packer.addresses:
             raise ArgumentError(
                 "return_partials is set, but this kernel's schedule does not split keys; "
                 "compile with a schedule that does, or with none"

@@ -18,7 +18,7 @@ from attnc.runtime.call import Call, Numbers
 from attnc.runtime.frameworks import FRAMEWORKS
 from attnc.runtime.packing import PackedLaunch
 
-from ._arguments import Captured, sort_arguments
+from ._arguments import Captured, listed, sort_arguments
 from ._backward import Gradients, as_gradients, checked_names, given_arrays, gradient_arrays
 from ._entries import Entries
 from ._entry_set import EntrySet
@@ -31,6 +31,15 @@ if TYPE_CHECKING:
     from attnc.runtime.sequences import Read
 
 _Entries = TypeVar("_Entries", bound=EntrySet)
+# The keywords of MLA's lists, and the signature's names for them.
+_TOKEN_LISTS = {
+    "indices": "indices",
+    "index_lens": "index_lens",
+    "extra_kv_cache": "extra_k",
+    "extra_kv_scale": "extra_k_scale",
+    "extra_indices": "extra_indices",
+    "extra_index_lens": "extra_index_lens",
+}
 
 
 class Partials(NamedTuple):
@@ -120,6 +129,8 @@ class Kernel(_KernelBase[_Entries]):
         cache_lens: Any = None,
         page_table: Any = None,
         key_blocks: Any = None,
+        tile_map: Any = None,
+        return_tile_map: bool = False,
         q_scale: Any = None,
         k_scale: Any = None,
         v_scale: Any = None,
@@ -144,7 +155,7 @@ class Kernel(_KernelBase[_Entries]):
             self._sources, q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table,
             q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
             out, workspace, cache_lens, max_q_len=max_q_len, dropout_p=dropout_p, dropout_seed=dropout_seed,
-            key_blocks=key_blocks,
+            key_blocks=key_blocks, tile_map=tile_map, return_tile_map=return_tile_map,
             k_block_scale=k_block_scale, v_block_scale=v_block_scale, out_scale=out_scale,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
@@ -221,6 +232,12 @@ class MLAKernel(_KernelBase[_Entries]):
         kv_lens: Any,
         *,
         scale: float,
+        indices: Any = None,
+        index_lens: Any = None,
+        extra_kv_cache: Any = None,
+        extra_kv_scale: Any = None,
+        extra_indices: Any = None,
+        extra_index_lens: Any = None,
         sinks: Any = None,
         cu_seqlens_q: Any = None,
         q_scale: Any = None,
@@ -242,6 +259,9 @@ class MLAKernel(_KernelBase[_Entries]):
             q_scale, kv_scale, None, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
             out, workspace, None, "kv_scale", max_q_len=max_q_len,
         )  # fmt: skip
+        arrays |= _token_lists(
+            indices, index_lens, extra_kv_cache, extra_kv_scale, extra_indices, extra_index_lens
+        )
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return _with_partials(results) if return_partials else results
 
@@ -262,8 +282,17 @@ class MLAKernel(_KernelBase[_Entries]):
             "k_scale": kv_scale,
             "k_scale_label": "kv_scale",
         }
+        lists = _token_lists(*(others.pop(name, None) for name in _TOKEN_LISTS))
         # A workspace's size does not depend on the scale.
-        return sort_arguments(self._sources, q, kv_cache, None, **cache, **{"scale": 1.0, **others})
+        arrays, numbers = sort_arguments(
+            self._sources, q, kv_cache, None, **cache, **{"scale": 1.0, **others}
+        )
+        return arrays | lists, numbers
+
+
+def _token_lists(*arrays: Any) -> dict[str, Any]:
+    given = zip(_TOKEN_LISTS.values(), arrays)
+    return {name: listed(name, array) for name, array in given if array is not None}
 
 
 @lru_cache

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from attnc.kernels.latent import BYTE_DTYPES, FORMATS
+from attnc.kernels.latent import DEPTH, FORMATS, FORMATS_OF_512
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
@@ -31,6 +32,14 @@ def mla_decode(
     scale: float,
     mask: Callable[..., Any] | None = None,
     score: Callable[..., Any] | None = None,
+    program: Callable[..., Any] | None = None,
+    indices: Any = None,
+    index_lens: Any = None,
+    extra_kv_cache: Any = None,
+    extra_kv_scale: Any = None,
+    extra_indices: Any = None,
+    extra_index_lens: Any = None,
+    v_head_dim: int | None = None,
     sinks: Any = None,
     cache: str | None = None,
     cu_seqlens_q: Any = None,
@@ -51,19 +60,28 @@ def mla_decode(
 ) -> Any:
     """Return multi-head latent attention over a paged cache, then its LSE and splits if they are asked for.
 
-    `q` is `[batch, tokens, heads, 576]` and the output is 512 deep. The cache's format is read off the arrays
-    unless `cache` names it. docs/mla.md describes every argument and format.
+    `q` is `[batch, tokens, heads, 576]` and the output is 512 deep, unless `v_head_dim` says otherwise. The
+    cache's format is read off the arrays unless `cache` names it. docs/mla.md describes the rest.
     """
     kv_scale = listed("kv_scale", kv_scale)
     scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
+    named = None if indices is None else "slots" if page_table is None else "positions"
+    extra = None if extra_kv_cache is None else _page_size("extra_kv_cache", extra_kv_cache)
     options = (cache, cu_seqlens_q is not None, sinks is not None, bool(batch_invariant), target)
-    kernel = _recall.kernel_for(_form_of(q, kv_cache, scales, options), tables, mask=mask, score=score)
+    form = _form_of(q, kv_cache, scales, (*options, named, extra, v_head_dim))
+    kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(
         q,
         kv_cache,
         page_table,
         kv_lens,
         scale=scale,
+        indices=indices,
+        index_lens=index_lens,
+        extra_kv_cache=extra_kv_cache,
+        extra_kv_scale=extra_kv_scale,
+        extra_indices=extra_indices,
+        extra_index_lens=extra_index_lens,
         sinks=sinks,
         cu_seqlens_q=cu_seqlens_q,
         q_scale=q_scale,
@@ -81,6 +99,13 @@ def mla_decode(
     )
 
 
+def _page_size(name: str, cache: Any) -> int:
+    shape = getattr(cache, "shape", None) or describe(name, cache).shape
+    if len(shape) not in (3, 4):
+        raise ArgumentError(f"{name} is {describe(name, cache)}; give [pages, page_size, row]")
+    return int(shape[1])
+
+
 def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Form:
     try:
         key: Hashable = (outline(q), outline(kv_cache, True), getattr(scales, "shape", None), options)
@@ -88,50 +113,57 @@ def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Fo
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
-    cache, ragged, sinks, batch_invariant, target_name = options
+    cache, ragged, sinks, batch_invariant, target_name, indices, extra_page_size, v_head_dim = options
     queries, rows = describe("q", q), describe("kv_cache", kv_cache)
     if len(queries.shape) != (3 if ragged else 4):
         raise ArgumentError(
             f"q is {queries}; give [batch, tokens, heads, 576], or [total, heads, 576] with cu_seqlens_q"
         )
-    if len(rows.shape) not in (3, 4):
-        raise ArgumentError(f"kv_cache is {rows}; give [pages, page_size, 576], or rows of 640 or 656 bytes")
+    page_size, depth = _page_size("kv_cache", kv_cache), queries.shape[-1]
     if cache is None:
-        cache = read_format("kv_cache", rows, None if scales is None else describe("kv_scale", scales))
+        cache = read_format("kv_cache", rows, None if scales is None else describe("kv_scale", scales), depth)
         cache = "fp8_native" if (cache, queries.dtype) == ("fp8", "e4m3") else cache
     fields = {
         "heads": queries.shape[-2],
         "cache": cache,
-        "page_size": rows.shape[1],
+        "page_size": page_size,
         "ragged": ragged,
         "max_q_len": None,
         "sinks": sinks,
         "batch_invariant": batch_invariant,
+        "head_dim": depth,
+        "v_head_dim": v_head_dim,
+        "indices": indices,
+        "extra_page_size": extra_page_size,
     }
     MLADecode(**fields)  # refuses a field before it is hashed
     return _recall.new_form(key, fields, target_for(queries.device, target_name))
 
 
-def read_format(name: str, rows: Layout, scales: Layout | None) -> str:
+def read_format(name: str, rows: Layout, scales: Layout | None, depth: int = DEPTH) -> str:
+    known = (x if x.is_bytes else replace(x, head_dim=depth) for x in (FORMATS | FORMATS_OF_512).values())
     fitting = [
-        form
-        for form in FORMATS.values()
-        if form.width == rows.shape[-1]
-        and rows.dtype in ((form.dtype,) if form.rotary_at is None else BYTE_DTYPES)
+        x for x in known if (x.head_dim, x.width) == (depth, rows.shape[-1]) and rows.dtype in x.dtypes
     ]
     if not fitting:
+        sizes = " or ".join(map(str, {576: (640, 656), 512: (528, 584)}.get(depth, ())))
         raise ArgumentError(
-            f"{name} is {rows}, which is no format's shape; give rows of 576 bf16, f16 or e4m3 values, "
-            "or of 640 or 656 bytes, as attnc.pack_mla_cache writes them"
+            f"{name} is {rows}, which is no format's shape for a depth of {depth}; "
+            f"give rows of {depth} bf16, f16 "
+            f"or e4m3 values, {f'or of {sizes} bytes, ' * bool(sizes)}as attnc.pack_mla_cache writes them"
         )
+    if len(fitting) > 1 and fitting[0].is_bytes:
+        names = ", ".join(form.name for form in fitting)
+        raise ArgumentError(f"{name} is {rows}, as several formats are; name one with cache=: {names}")
     if len(fitting) == 1:
         return fitting[0].name
     if scales is None or len(scales.shape) < 2:
         return "fp8"
     by_count = {form.token_scales: form.name for form in fitting if form.block}
     if scales.shape[-1] not in by_count:
+        counts = "{}, {} or {}".format(*(form.token_scales for form in fitting if form.block))
         raise ArgumentError(
-            f"kv_scale is {scales}; give one number, or [pages, page_size, n] where n is 18, 9 or 5, "
+            f"kv_scale is {scales}; give one number, or [pages, page_size, n] where n is {counts}, "
             "for blocks of 32, 64 or 128"
         )
     return by_count[scales.shape[-1]]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attnc.compiler.graph import KEYS, QUERIES
+from attnc.compiler.lang import concat
 from attnc.compiler.lang.operands import dequantized, operand
-from attnc.compiler.lang.tracing import Trace, trace_operands
+from attnc.compiler.lang.tracing import Position, Trace, trace_operands
 from attnc.compiler.lang.value import Value
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
-from attnc.kernels.latent import DEPTH, FORMATS, ROTARY, find_format
+from attnc.kernels.latent import ROTARY, CacheFormat, find_format
+from attnc.kernels.lists import token_lists
 from attnc.kernels.programs import latent_attention
 
-from ._entries import Entries
+from ._entries import Entries, batch_of
 from ._spec import Attention, check_count
-from .errors import ArgumentError
+from .errors import ArgumentError, shown
 
 MOST_HEADS = 128
 
@@ -35,11 +37,28 @@ class MLADecode:
     score: Callable[..., Any] | None = None
     sinks: bool = False
     batch_invariant: bool = False
+    program: Callable[..., Any] | None = None
+    head_dim: int | None = None
+    v_head_dim: int | None = None
+    indices: str | None = None
+    extra_page_size: int | None = None
 
     def __post_init__(self) -> None:
         check_count(self, "heads", optional=False)
         check_count(self, "page_size", optional=False)
-        if self.heads > MOST_HEADS:
+        for name in ("head_dim", "v_head_dim", "extra_page_size"):
+            check_count(self, name, optional=True)
+        if not (
+            self.indices is None or (isinstance(self.indices, str) and self.indices in ("slots", "positions"))
+        ):
+            raise ArgumentError(
+                f'indices is {shown(self.indices)}; say what they name: "slots" or "positions"'
+            )
+        if self.extra_page_size and not self.indices:
+            raise ArgumentError(
+                "a second cache is read only beside lists of the first's tokens; give indices too"
+            )
+        if self.heads > MOST_HEADS and not self.indices:
             raise ArgumentError(
                 f"heads is {self.heads}, and MLA decode takes at most {MOST_HEADS}; make a call for each "
                 "part of them (q is [batch, tokens, heads, 576])"
@@ -50,11 +69,11 @@ class MLADecode:
 
 
 def _as_attention(spec: MLADecode) -> Attention:
-    form = find_format(spec.cache)
+    form = format_of(spec)
     return Attention(
         q_heads=spec.heads,
         kv_heads=1,
-        head_dim=DEPTH,
+        head_dim=form.head_dim,
         dtype=form.q_dtype,
         kv_dtype=form.dtype,
         page_size=spec.page_size,
@@ -64,25 +83,41 @@ def _as_attention(spec: MLADecode) -> Attention:
         score=spec.score,
         sinks=spec.sinks,
         batch_invariant=spec.batch_invariant,
-        program=latent_attention,
+        program=spec.program or latent_attention,
     )
 
 
+def format_of(spec: MLADecode) -> CacheFormat:
+    return find_format(spec.cache).sized(spec.head_dim, spec.v_head_dim)
+
+
 def trace_mla(spec: MLADecode) -> Trace:
-    form = FORMATS[spec.cache]
+    form = format_of(spec)
 
     def operands() -> tuple[Value | None, ...]:
-        def scaled(value: Value, block: int | None) -> Value:
-            return value * operand("kv_scales", KEYS, value.node.columns, "f32", block) if block else value  # type: ignore[no-any-return]
+        def scaled(value: Value, block: int | None) -> Any:
+            columns = value.node.columns
+            return value * operand("kv_scales", KEYS, columns, form.scale_dtype, block) if block else value
 
-        q, k = operand("q", QUERIES, DEPTH, form.q_dtype), operand("k", KEYS, form.depth, form.dtype)
+        q, k = operand("q", QUERIES, form.head_dim, form.q_dtype), operand("k", KEYS, form.depth, form.dtype)
         rotary = scaled(operand("k_rope", KEYS, ROTARY, "bf16"), ROTARY if form.rotary_is_scaled else None)
         latent = scaled(k, form.block) if form.block else dequantized(k)
         return dequantized(q), latent, None if form.rotary_at is None else rotary
 
-    return trace_operands(latent_attention, operands, form.q_dtype, spec.mask, spec.score, spec.sinks)
+    def attend(q: Value, k: Value, k_rope: Value | None, at: Position) -> Any:
+        width = form.v_head_dim
+        if k_rope is not None and width == form.depth and spec.program is None:
+            return latent_attention(q, k, k_rope, at)
+        key = k if k_rope is None else concat([k, k_rope])
+        value, rest = (key, None) if width == form.head_dim else (key[:, :width], key[:, width:])
+        return spec.program(q, key, value, at) if spec.program else latent_attention(q, value, rest, at)
+
+    return trace_operands(attend, operands, form.q_dtype, spec.mask, spec.score, spec.sinks)
 
 
 class LatentEntries(Entries):
     def __init__(self, spec: MLADecode, trace: Trace, target: Target, schedule: Schedule | None) -> None:
-        super().__init__(_as_attention(spec), trace, target, schedule, FORMATS[spec.cache])
+        lists = token_lists(spec.extra_page_size) if spec.indices else None
+        attention = _as_attention(spec)
+        batch = replace(batch_of(attention), lists=lists, has_page_table=spec.indices != "slots")
+        super().__init__(attention, trace, target, schedule, format_of(spec), batch)

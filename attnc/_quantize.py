@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from attnc.dialects.scale_order import INTERLEAVED_TOKENS, interleaved
 from attnc.dtypes import FLOAT_DTYPES, LARGEST_QUANTIZED
 from attnc.kernels.formats import KVFormat, find_kv_format
-from attnc.kernels.latent import DEPTH, LATENT, CacheFormat, find_format
+from attnc.kernels.latent import CacheFormat, find_format
 from attnc.runtime.arrays import numpy_dtype
 
 from .dtypes import LONG_NAMES, dtype_name
@@ -46,6 +47,17 @@ class _Arrays:
         """Return what brings the largest along the last axis to `top`."""
         largest = self.module.amax(magnitudes, -1)
         return self.cast(self.module.where(largest > NEGLIGIBLE, largest / top, 1.0), "f32")
+
+    def exponent_of(self, scale: Any) -> Any:
+        """Return the e8m0 byte of the least power of two that is no smaller, as an integer."""
+        return ((scale.view(self.module.int32) + (2**23 - 1)) >> 23).clip(1, 254)
+
+    def in_pages(self, first: Any, last: Any) -> Any:
+        """Take bytes, `[..., page_size, n]`. Each page has all of `first`, and starts at a multiple of 16."""
+        pages, size, width = first.shape[:-2], first.shape[-2], first.shape[-1] + last.shape[-1]
+        parts = [part.reshape(*pages, size * part.shape[-1]) for part in (first, last)]
+        padding = self.module.zeros_like(parts[0][..., : -size * width % 16])
+        return self.joined([*parts, padding])[..., : size * width].reshape(*pages, size, width)
 
     def magnitudes(self, values: Any) -> Any:
         """Unused slots may hold NaN or infinity, which must not spoil a shared scale."""
@@ -161,16 +173,20 @@ def _interleaved(arrays: _Arrays, scales: Any) -> Any:
 
 
 def pack_mla_cache(values: Any, cache: str, *, kv_scale: Any = None) -> tuple[Any, Any]:
-    """Return `(kv_cache, kv_scale)` for `attnc.mla_decode`, from tokens of shape `[..., 576]`.
+    """Return `(kv_cache, kv_scale)` for `attnc.mla_decode`, from tokens of shape `[..., depth]`.
 
     A format with one scale uses `kv_scale` if it is given, so that new tokens can join an existing cache.
     """
     form, arrays = find_format(cache), _Arrays(values)
     dtype = dtype_name(values.dtype)
-    if tuple(values.shape[-1:]) != (DEPTH,) or dtype not in FLOAT_DTYPES:
+    wanted = f"{'page_size, ' * form.scales_end_page}{form.head_dim if form.is_bytes else 'depth'}"
+    has_axes = len(values.shape) > form.scales_end_page and values.shape[-1] > 0
+    if not has_axes or (form.is_bytes and values.shape[-1] != form.head_dim) or dtype not in FLOAT_DTYPES:
         raise ArgumentError(
-            f"values is {dtype}{list(values.shape)}; give floats of shape [..., {DEPTH}], latent values first"
+            f"values is {dtype}{list(values.shape)}; "
+            f"give floats of shape [..., {wanted}], latent values first"
         )
+    form = replace(form, head_dim=values.shape[-1])
     if kv_scale is not None and not form.has_one_scale:
         raise ArgumentError(f"kv_scale was given, but the {cache!r} format has no single scale; drop it")
     if form.dtype != "e4m3":
@@ -214,11 +230,19 @@ def _can_read(array: Any) -> bool:
 def _with_token_scales(arrays: _Arrays, values: Any, form: CacheFormat, block: int) -> tuple[Any, Any]:
     blocks = [values[..., start : min(start + block, form.depth)] for start in range(0, form.depth, block)]
     each = [arrays.fitting_scale(arrays.magnitudes(part))[..., None] for part in blocks]
-    parts = [arrays.quantized(part, scale) for part, scale in zip(blocks, each, strict=True)]
     scales = arrays.module.concatenate(each, -1)
-    if form.rotary_at is None:
+    stored = [scales]
+    if form.scale_dtype == "e8m0":
+        exponents = arrays.exponent_of(scales)
+        scales, stored = (exponents << 23).view(scales.dtype), [arrays.cast(exponents, "u8")]
+        stored.append(arrays.module.zeros_like(stored[0][..., : -form.token_scales % 8]))
+    parts = [arrays.quantized(part, scales[..., n : n + 1]) for n, part in enumerate(blocks)]
+    if not form.is_bytes:
         return arrays.joined(parts).view(parts[0].dtype), scales
-    rotary = arrays.cast(values[..., LATENT:] / (scales if form.rotary_is_scaled else 1.0), "bf16")
+    rotary = [arrays.cast(values[..., form.depth :] / (scales if form.rotary_is_scaled else 1.0), "bf16")]
+    rotary = [] if form.rotary_at is None else rotary
     if form.scales_at is None:
-        return arrays.joined([*parts, rotary]), scales
-    return arrays.joined([*parts, scales, rotary]), None
+        return arrays.joined([*parts, *rotary]), scales
+    if form.scales_end_page:
+        return arrays.in_pages(arrays.joined([*parts, *rotary]), arrays.joined(stored)), None
+    return arrays.joined([*parts, *stored, *rotary]), None

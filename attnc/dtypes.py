@@ -21,8 +21,8 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("i32", "f32"), 4),
     **dict.fromkeys(("i64", "f64"), 8),
 }
-# No array has the type e2m1: two of them lie in a u8.
-ELEMENT_BITS = {"e2m1": 4, **{name: 8 * size for name, size in ELEMENT_BYTES.items()}}
+# No array has the type e2m1: two of them lie in a u8. Nor has any e8m0, a scale among a cache's bytes.
+ELEMENT_BITS = {"e2m1": 4, "e8m0": 8, **{name: 8 * size for name, size in ELEMENT_BYTES.items()}}
 # The largest value of each type that is stored with a scale.
 LARGEST_QUANTIZED = {"e2m1": 6.0, "e4m3": 448.0, "e5m2": 57344.0}
 FLOAT_DTYPES = ("f16", "bf16", "f32", "f64")

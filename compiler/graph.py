@@ -187,6 +187,7 @@ class Problem:
     positive_scale: bool = True  # lets the row maximum be taken before scaling
     batch_invariant: bool = False
     most_queries: int | None = None  # of a sequence. Only the choice of a schedule reads it
+    maps_tiles: bool = True  # if a node is marked for that, and no axis has lists
     scatters: tuple[Scatter, ...] = ()
     # With keys resident: the parts that a group's heads are cut into. Each has work items of its own, and an
     # index of its own after the head's in the outputs.

@@ -13,6 +13,7 @@ from attnc.dialects import attn, tile
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.axes import EXTENTS, shape_over
 from attnc.dialects.creation import create, inside
+from attnc.dialects.tile_map import MARK
 from attnc.dialects.types import f32, i32, is_float, scalar, tile_type
 from attnc.dialects.values import Val, broadcast, compare, constant, constant_of, elementwise, select
 
@@ -93,7 +94,10 @@ def import_problem(problem: Problem, target: Target, schedule: Schedule) -> ir.M
         signature = {"sym_name": MAIN_FUNCTION, "function_type": ir.FunctionType.get([], [])}
         function = create("func.func", attributes=signature, regions=1)
         with inside(function.regions[0].blocks.append()):
-            values = import_graph(problem.roots, problem.positive_scale, _fp8_types(target, schedule))
+            maps_tiles = problem.maps_tiles and not (problem.queries.lists or problem.keys.lists)
+            values = import_graph(
+                problem.roots, problem.positive_scale, _fp8_types(target, schedule), maps_tiles
+            )
             for output in problem.outputs:
                 rows = output.value.shape[0] if output.adds else EXTENTS[problem.resident]
                 shape = shape_over([rows], output.value.columns)
@@ -126,7 +130,10 @@ def _fp8_types(target: Target, schedule: Schedule) -> dict[str, dict[str, str]]:
 
 
 def import_graph(
-    roots: Sequence[Node], positive_scale: bool = False, types: dict[str, dict[str, str]] | None = None
+    roots: Sequence[Node],
+    positive_scale: bool = False,
+    types: dict[str, dict[str, str]] | None = None,
+    maps_tiles: bool = False,
 ) -> dict[Node, Val]:
     """Return the value of each root."""
     values: dict[Node, Val] = {}
@@ -137,6 +144,8 @@ def import_graph(
             typed = dataclasses.replace(node, attrs={**node.attrs, **types[node.op]})
         with _location(node):
             values[node] = _import_node(typed, [values[arg] for arg in node.args], positive_scale)
+            if maps_tiles and node.attrs.get(MARK):
+                values[node] = attn.Mapped.emit(values[node].type, values[node])
     return {root: values[node] for root, node in zip(roots, distinct)}
 
 

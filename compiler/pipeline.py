@@ -31,7 +31,7 @@ from .targets import Target
 
 # Each pass is the module of its name, in the folder of its level.
 LEVELS = {
-    "attn": ("extract-masks", "fold-scales", "tile"),
+    "attn": ("map-tiles", "extract-masks", "fold-scales", "tile"),
     "tile": (
         "summarize-masks",
         "bound-loops",

@@ -15,6 +15,7 @@ PAIRS = (QUERIES, KEYS)
 INDEX_SHAPES = {
     **dict.fromkeys(("batch", "kv_head", "q_len", "kv_len", "q_offset", "kv_offset"), (1, 1)),
     **dict.fromkeys(("head", "query"), (QUERIES, 1)),
+    "query_start": (1, 1),  # where the sequence's queries start in their arrays
     "key": (1, KEYS),
     "in_second_list": PAIRS,
 }
@@ -102,6 +103,14 @@ class Mask(Op):
 
     def verify(self) -> None:
         self.require(shape_of(self.keep.type) == PAIRS, "the condition must be queries by keys")
+
+
+@dialect.op("mapped", pure=True)
+class Mapped(Op):
+    """A `condition` on positions, whose tiles are classed by an exact map."""
+
+    condition = operand(TILE)
+    value = result(TILE)
 
 
 @dialect.op("softmax", pure=True)

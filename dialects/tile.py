@@ -372,6 +372,15 @@ class Bounded(Op):
     value = result(TILE)
 
 
+@dialect.op("classed", pure=True)
+class Classed(Op):
+    """`source`: false where `kinds` is 0, and true where it is 2. Only bounds on `kinds` are computed."""
+
+    source = operand(TILE)
+    kinds = operand(TILE)
+    value = result(TILE)
+
+
 @dialect.op("reduce", pure=True)
 class Reduce(Op):
     """Combine a row into as many values as the result has columns, or a whole vector into a scalar.

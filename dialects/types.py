@@ -15,6 +15,7 @@ from .layout import Layout, Shape
 _WHOLE_SEQUENCE = ir.ShapedType.get_dynamic_size()
 
 _SPELLINGS = {"bool": "i1", "u8": "i8", "e4m3": "f8E4M3FN", "e5m2": "f8E5M2", "e2m1": "f4E2M1FN"}
+_SPELLINGS |= {"e8m0": "f8E8M0FNU"}
 
 
 def scalar(name: str) -> ir.Type:

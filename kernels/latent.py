@@ -3,42 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnc.errors import ArgumentError, shown
 from attnc.runtime.plan import Formula
-from attnc.runtime.signature import Array, Declaration, Extent, Refusal
+from attnc.runtime.signature import LARGEST_COUNT, Array, Declaration, Extent, Number, Refusal
 
-from .signatures import IMPLIED, Batch, extents, head_scale, pages, queries
+from .lists import EXTRA
+from .signatures import IMPLIED, Batch, excluded, extents, head_scale, pages, queries
 
 LATENT, ROTARY = 512, 64
 DEPTH = LATENT + ROTARY
 BYTE_DTYPES = ("u8", "i8", "e4m3")  # what frameworks keep a row of mixed types in
+SCALE_BYTES = {"f32": 4, "e8m0": 1}
 
-LABELS = {"k": "kv_cache", "k_scale": "kv_scale", "k_scale_value": "kv_scale"}
+LABELS = {
+    **{f"{pool}k": f"{pool}kv_cache" for pool in ("", EXTRA)},
+    **{f"{pool}k_scale": f"{pool}kv_scale" for pool in ("", EXTRA)},
+    "k_scale_value": "kv_scale",
+}
 
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """A token's row. It starts with the latent values."""
+    """A token's row. Its key is `head_dim` values, and the first `v_head_dim` are its value too."""
 
     name: str
     q_dtype: str
     dtype: str
     block: int | None = None  # columns that share a scale; None if the whole cache does
-    rotary_at: int | None = None  # the byte where the rotary values start, if they are BF16 among e4m3
-    scales_at: int | None = None  # the byte where the scales start, if the row holds them
+    rotary_at: int | None = None  # the byte where the last 64 values start, if they are BF16 among e4m3
+    scales_at: int | None = None  # the byte where the scales start, if the cache holds them
     rotary_is_scaled: bool = False  # BF16 rotary values are multiplied by the token's scale
+    head_dim: int = DEPTH
+    v_head_dim: int = LATENT
+    scale_dtype: str = "f32"
+    # A page has each token's bytes before `scales_at`, and then each token's other bytes.
+    scales_end_page: bool = False
+
+    @property
+    def is_bytes(self) -> bool:
+        return (self.rotary_at, self.scales_at) != (None, None)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Those that the cache's array may have."""
+        return BYTE_DTYPES if self.is_bytes else (self.dtype,)
 
     @property
     def depth(self) -> int:
         """How many values have the type `dtype`."""
-        return DEPTH if self.rotary_at is None else LATENT
+        return self.head_dim if self.rotary_at is None else self.head_dim - ROTARY
 
     @property
     def width(self) -> int:
         """The cache's last axis."""
-        return DEPTH if self.rotary_at is None else self.rotary_at + 2 * ROTARY
+        scales = self.token_scales * SCALE_BYTES[self.scale_dtype]
+        scales_end = 0 if self.scales_at is None else self.scales_at + scales + -scales % 8
+        return max(self.depth, scales_end, 0 if self.rotary_at is None else self.rotary_at + 2 * ROTARY)
 
     @property
     def token_scales(self) -> int:
@@ -52,18 +74,48 @@ class CacheFormat:
     def has_scale_array(self) -> bool:
         return self.block is not None and self.scales_at is None
 
-    def views(self) -> dict[str, Formula]:
+    def sized(self, head_dim: int | None, v_head_dim: int | None) -> CacheFormat:
+        """Return the format with another shape. None keeps its own."""
+        head_dim = head_dim or self.head_dim
+        if self.is_bytes and head_dim != self.head_dim:
+            raise ArgumentError(
+                f"q is {head_dim} deep, and the {self.name!r} format holds {self.head_dim} values; "
+                "use a format of plain values, which takes any depth"
+            )
+        if v_head_dim is None and head_dim not in (LATENT, DEPTH):
+            raise ArgumentError(
+                f"q is {head_dim} deep, and not {DEPTH} or {LATENT}; say how many of a key's columns are its "
+                "value, with v_head_dim="
+            )
+        v_head_dim, unit = v_head_dim or self.v_head_dim, 32 if self.q_dtype == "e4m3" else 16
+        if v_head_dim > min(head_dim, LATENT) or (v_head_dim % unit and v_head_dim != head_dim):
+            raise ArgumentError(
+                f"v_head_dim is {v_head_dim}; give a multiple of {unit} up to {min(head_dim, LATENT)}"
+            )
+        return replace(self, head_dim=head_dim, v_head_dim=v_head_dim)
+
+    def views(self, pool: str = "") -> dict[str, Formula]:
         """Parts of a row that have another type are arrays over the cache's bytes. Return their names."""
-        names = {}
-        for name, start, width, columns in (
-            ("k_rope", self.rotary_at, 2, ROTARY),
-            ("kv_scales", self.scales_at, 4, self.token_scales),
+        k, names = f"{pool}k", {}
+        token_bytes = dict.fromkeys(("k_rope", "kv_scales"), f"{k}_stride1")
+        starts: dict[str, object] = {"k_rope": self.rotary_at, "kv_scales": self.scales_at}
+        if self.scales_end_page and self.scales_at:
+            token_bytes = {"k_rope": str(self.scales_at), "kv_scales": str(self.width - self.scales_at)}
+            starts["kv_scales"] = f"{k}_size1 * {self.scales_at}"
+            names = dict.fromkeys((f"{k}_stride1", f"{k}_stride2"), str(self.scales_at))
+        for part, width, columns in (
+            ("k_rope", 2, ROTARY),
+            ("kv_scales", SCALE_BYTES[self.scale_dtype], self.token_scales),
         ):
-            if start is not None:  # an empty pool has no page to clamp an id to, so all give one address
-                names[name] = f"k + ({start} if k_size0 else 0)"
-                names |= {f"{name}_size{axis}": f"k_size{axis}" for axis in range(3)}
+            if (
+                starts[part] is not None
+            ):  # an empty pool has no page to clamp an id to, so all give one address
+                name, token = pool + part, token_bytes[part]
+                strides = f"{k}_stride0", token, token if self.scales_end_page else f"{k}_stride2"
+                names[name] = f"{k} + ({starts[part]} if {k}_size0 else 0)"
+                names |= {f"{name}_size{axis}": f"{k}_size{axis}" for axis in range(3)}
                 names |= {
-                    f"{name}_stride{axis}": f"k_size0 and k_stride{axis} // {width}" for axis in range(3)
+                    f"{name}_stride{axis}": f"{k}_size0 and {strides[axis]} // {width}" for axis in range(3)
                 }
                 names |= {f"{name}_size3": str(columns), f"{name}_stride3": "1"}
         return names
@@ -81,34 +133,83 @@ FORMATS = {
         CacheFormat("fp8_flashmla", "bf16", "e4m3", 128, rotary_at=528, scales_at=512),
     )
 }
+_NO_ROTARY = CacheFormat("fp8_flashmla_nope", "bf16", "e4m3", 128, scales_at=512, head_dim=512)
+_V41 = replace(_NO_ROTARY, name="fp8_flashmla_v41", block=32, scale_dtype="e8m0")
+# Those whose keys are 512 deep. Three have rows of 528 bytes, so they go only by name.
+FORMATS_OF_512 = {
+    form.name: form
+    for form in (
+        replace(_V41, name="fp8_flashmla_v4", block=64, rotary_at=448, scales_at=576, scales_end_page=True),
+        _V41,
+        replace(_V41, name="fp8_flashmla_v41_split", scales_end_page=True),
+        _NO_ROTARY,
+    )
+}
 
 
 def find_format(name: object) -> CacheFormat:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ArgumentError(f"cache is {shown(name)}; name one of these formats: {', '.join(FORMATS)}")
-    return FORMATS[name]
+    known = FORMATS | FORMATS_OF_512
+    if not isinstance(name, str) or name not in known:
+        raise ArgumentError(f"cache is {shown(name)}; name one of these formats: {', '.join(known)}")
+    return known[name]
+
+
+def _cache(form: CacheFormat, page_size: int | None, pool: str = "") -> Iterator[Declaration]:
+    k, count = f"{pool}k", f"{pool}pages"
+    remedy = f", the {form.name!r} format: write it with attnc.pack_mla_cache, or compile for its own"
+    rows = extents(count, page_size, Extent(1, given="optional"), form.width)
+    yield Array(k, k, form.dtypes, rows, tiled=True, opaque=form.scales_end_page, remedy=remedy)
+    if form.scales_end_page:
+        is_whole = f"{k}_stride3 == 1 and ({k}_size1 == 1 or {k}_stride1 == {form.width})"
+        is_aligned = f"({count} == 1 or {k}_stride0 >= 0 and {k}_stride0 % 16 == 0)"
+        message = "each page must be contiguous, and start at a multiple of 16 bytes"
+        yield Refusal(f"{count} and not ({is_whole} and {is_aligned})", message, about=k)
+    if form.has_scale_array:
+        wanted = f"the {form.name!r} format takes f32[{{}}, {page_size}, {form.token_scales}]"
+        yield Refusal("has_k_scale_value", f"kv_scale is {{}}; {wanted}", ("k_scale_value", count))
+        scales, remedy = (
+            extents(count, page_size, IMPLIED, form.token_scales),
+            ", as attnc.pack_mla_cache returns it",
+        )
+        yield Array(f"{pool}kv_scales", f"{k}_scale", ("f32",), scales, remedy=remedy)
+
+
+def _slots(count: str, page_size: int, cache: str) -> Refusal:
+    return Refusal(
+        f"{count} * {page_size} > {LARGEST_COUNT}", f"give at most {LARGEST_COUNT} slots", about=cache
+    )
 
 
 def declarations(batch: Batch, form: CacheFormat) -> Iterator[Declaration]:
     """The cache is the argument `k`, and its scales are `k_scale`."""
-    yield Refusal("not has_scale", "scale is None; give the model's softmax scale, which is not 576 ** -0.5")
-    for name, shape in (("page_table", "batch, max_pages"), ("kv_lens", "batch")):
-        yield Refusal(f"not has_{name}", f"{name} is None; give int32 or int64 of shape [{shape}]")
-    yield from (*queries(batch, form.q_dtype, DEPTH), *pages(batch))
-    remedy = f", the {form.name!r} format: write it with attnc.pack_mla_cache, or compile for its own"
-    dtypes = (form.dtype,) if form.rotary_at is None else BYTE_DTYPES
-    rows = extents("pages", batch.page_size, Extent(1, given="optional"), form.width)
-    yield Array("k", "k", dtypes, rows, tiled=True, remedy=remedy)
+    default = f"{form.head_dim} ** -0.5"
+    yield Refusal(
+        "not has_scale", f"scale is None; give the model's softmax scale, which need not be {default}"
+    )
+    if batch.lists is None:
+        yield excluded("indices", 'this kernel walks no lists; compile it with indices="slots"')
+    if batch.has_page_table:
+        for name, shape in (("page_table", "batch, max_pages"), ("kv_lens", "batch")):
+            yield Refusal(f"not has_{name}", f"{name} is None; give int32 or int64 of shape [{shape}]")
+        yield from (
+            *queries(batch, form.q_dtype, form.head_dim),
+            *pages(batch),
+            *_cache(form, batch.page_size),
+        )
+    else:
+        yield excluded("page_table", 'indices names slots; drop it, or compile with indices="positions"')
+        yield from (*queries(batch, form.q_dtype, form.head_dim), *_cache(form, batch.page_size))
+        yield from (
+            _slots("pages", batch.page_size or 1, "k"),
+            Number("max_kv_len", f"pages * {batch.page_size}"),
+        )
+    if batch.lists and (size := batch.lists.second_page_size):
+        yield from (*_cache(form, size, EXTRA), _slots(f"{EXTRA}pages", size, f"{EXTRA}k"))
     yield from head_scale("q_scale", form.q_dtype, batch.q_heads, "q")
     yield Refusal("has_v_scale_value", "v_scale was given, but the cache has one scale; drop it")
     if form.has_one_scale:
         yield from head_scale("k_scale", form.dtype, 1, "cache")
-    elif form.has_scale_array:
-        wanted = f"the {form.name!r} format takes f32[{{}}, {batch.page_size}, {form.token_scales}]"
-        yield Refusal("has_k_scale_value", f"kv_scale is {{}}; {wanted}", ("k_scale_value", "pages"))
-        scales = extents("pages", batch.page_size, IMPLIED, form.token_scales)
-        yield Array("kv_scales", "k_scale", ("f32",), scales, remedy=", as attnc.pack_mla_cache returns it")
-    else:
+    elif not form.has_scale_array:
         reason = "holds its own scales" if form.block else "has no scales"
         message = f"kv_scale was given, but the {form.name!r} format {reason}; drop it"
         yield Refusal("has_k_scale or has_k_scale_value", message)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from attnc.compiler.graph import Node
 from attnc.compiler.lang.sources import Source
 from attnc.dtypes import ELEMENT_BYTES, LARGEST_QUANTIZED
 from attnc.runtime.signature import (
@@ -21,7 +22,7 @@ from attnc.runtime.signature import (
     Signature,
 )
 
-from . import lists
+from . import lists, tile_map
 from .formats import KVFormat
 
 PARTIALS = ("partial_out", "partial_max", "partial_sum")
@@ -317,6 +318,7 @@ def _results(
     else:
         shape = extents(first, batch.q_heads, tokens)
         yield Array("lse", "lse", ("f32",), shape, "write", when="return_lse or has_lse")
+    yield tile_map.RETURNED
     if no_partials:
         yield Refusal("return_partials", f"return_partials is set, but {no_partials}")
         return
@@ -335,6 +337,7 @@ def attention_signature(
     sinks: bool,
     tables: Mapping[str, Source],
     dropout: bool = False,
+    mask: Node | None = None,
     no_lse: str = "",
     no_partials: str = "",
     labels: Mapping[str, str] | None = None,
@@ -351,6 +354,7 @@ def attention_signature(
         *_sinks(batch.q_heads, sinks),
         *_dropout(dropout),
         *(each for name, source in tables.items() for each in _table(name, source)),
+        *tile_map.declarations(None if batch.lists else mask, batch.q_heads, batch.ragged),
         *_results(batch, outputs, no_lse, no_partials),
     )
     names = {**_LABELS, **{name: source.label for name, source in tables.items()}, **(labels or {})}

@@ -15,7 +15,7 @@ from attnc.dialects.declare import DECLARED_OPS
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.traversal import blocks_of, definer, inputs, ops_in, walk
 from attnc.dialects.types import element_of
-from attnc.dialects.values import Val, broadcast, elementwise
+from attnc.dialects.values import Val, broadcast, common_shape, elementwise
 
 ValueMap = dict[ir.Value, ir.Value]
 TERMINATORS = ("scf.yield", "scf.condition", "gpu.yield", "func.return")
@@ -74,6 +74,9 @@ def reapply_pointwise(op: ir.Operation, operands: list[Val]) -> Val:
         return tile.Rescale.emit(
             source.type, source, broadcast(factor, (source.shape[0], 1)), rarely=rescale.rarely
         )
+    if tile.Classed.match(op):
+        source, kinds = (broadcast(each, common_shape(operands)) for each in operands)
+        return tile.Classed.emit(source.type, source, kinds)
     if not is_elementwise(op):
         raise error_at(op, f"{op.name} does not work element by element")
     return reapply(op, operands)

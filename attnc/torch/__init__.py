@@ -10,7 +10,7 @@ from . import (
     fa4,
 )
 from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from ._flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from ._flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from ._flash_packed import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -33,6 +33,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "flex_attention",
     "get_mla_metadata",

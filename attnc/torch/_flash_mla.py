@@ -1,4 +1,4 @@
-"""Drop-ins for FlashMLA's dense decoding."""
+"""Drop-ins for FlashMLA's decoding, and its sparse prefill."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from attnc.kernels.latent import LATENT
+from attnc.kernels.programs import sink_outside_lse, with_row_statistics
 
 from .. import masks
 from .._mla_spec import MOST_HEADS
 from ..errors import ArgumentError
-from ._conventions import check_rank, in_terms_of, lse_with_infinity, refuse
+from ._conventions import check_rank, in_terms_of, lse_with_infinity
 from ._operators import check_tensors, mla_decode
 from ._scalars import flag, integer, number
 
@@ -21,7 +22,13 @@ _NAMES = {
     "page_table": "block_table",
     "kv_lens": "cache_seqlens",
     "scale": "softmax_scale",
+    "sinks": "attn_sink",
+    "index_lens": "topk_length",
+    "extra_kv_cache": "extra_k_cache",
+    "extra_indices": "extra_indices_in_kvcache",
+    "extra_index_lens": "extra_topk_length",
 }
+_FP8_FORMATS = {584: "fp8_flashmla_v4", 528: "fp8_flashmla_v41"}  # by a token's bytes
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -47,32 +54,53 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    cache: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and LSE of MLA decode, as `flash_mla.flash_mla_with_kvcache` computes them."""
-    sparse = {
-        "indices": indices,
-        "extra_k_cache": extra_k_cache,
-        "extra_indices_in_kvcache": extra_indices_in_kvcache,
-        "topk_length": topk_length,
-        "extra_topk_length": extra_topk_length,
-    }
-    for name, value in sparse.items():
-        if value is not None:
-            raise refuse(name, "has no top-k sparse MLA", "attend to the whole cache, through block_table")
+    """Return the output and LSE of MLA decode, as `flash_mla.flash_mla_with_kvcache` computes them.
+
+    `cache` names the format where FlashMLA's releases differ, as they do for 528 bytes.
+    """
     if integer("head_dim_v", head_dim_v) != LATENT:
         raise ArgumentError(f"head_dim_v is {head_dim_v}; give {LATENT}, the depth of MLA's values")
-    check_rank(4, "[batch, tokens, heads, 576]", q=q)
-    check_rank(2, "[batch, max_pages]", block_table=block_table)
-    check_rank(1, "[batch]", cache_seqlens=cache_seqlens)
+    check_rank(4, "[batch, tokens, heads, depth]", q=q)
+    check_tensors(k_cache=k_cache)
     if attn_sink is not None and getattr(attn_sink, "shape", None) != (q.shape[2],):
         raise ArgumentError(f"attn_sink has the wrong shape; give a logit for each of {q.shape[2]} heads")
-    plain_format = "f16" if q.dtype == torch.float16 else "bf16"
+    by_type = "f16" if q.dtype == torch.float16 else "bf16"
+    if flag("is_fp8_kvcache", is_fp8_kvcache):
+        by_type = _FP8_FORMATS.get(k_cache.shape[-1], "fp8_flashmla")
     options = {
         "scale": q.shape[-1] ** -0.5 if softmax_scale is None else number("softmax_scale", softmax_scale),
         "mask": masks.causal() if flag("causal", causal) else None,
-        "cache": "fp8_flashmla" if flag("is_fp8_kvcache", is_fp8_kvcache) else plain_format,
+        "cache": by_type if cache is None else cache,
+        "batch_invariant": flag("enable_batch_invariant", enable_batch_invariant),
         "return_lse": True,
     }
+    lists = {
+        "index_lens": topk_length,
+        "extra_kv_cache": extra_k_cache,
+        "extra_indices": extra_indices_in_kvcache,
+        "extra_index_lens": extra_topk_length,
+    }
+    if indices is not None:
+        if causal:
+            raise ArgumentError(
+                "causal is set, and indices has slots, which have no order; list only earlier keys"
+            )
+        sink = {} if attn_sink is None else {"sinks": attn_sink, "program": sink_outside_lse}
+        out, lse = in_terms_of(
+            _NAMES, mla_decode, q, k_cache, None, None, indices=indices, **lists, **sink, **options
+        )
+        return out, lse_with_infinity(lse)
+    for name, value in lists.items():
+        if value is not None:
+            raise ArgumentError(
+                f"{_NAMES[name]} was given, but it goes with indices; give those too, or drop it"
+            )
+    check_rank(2, "[batch, max_pages]", block_table=block_table)
+    check_rank(1, "[batch]", cache_seqlens=cache_seqlens)
     parts = [
         in_terms_of(_NAMES, mla_decode, *part, block_table, cache_seqlens, **options)
         for part in _by_kv_head(q, k_cache)
@@ -87,9 +115,41 @@ def flash_mla_with_kvcache(
     return out, lse_with_infinity(lse)
 
 
+@torch.no_grad()
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, the highest score and the LSE, as `flash_mla.flash_mla_sparse_fwd` computes them."""
+    check_rank(3, "[tokens, heads, depth]", q=q, kv=kv)
+    check_rank(3, "[tokens, 1, n]", indices=indices)
+    if kv.shape[1] != 1 or tuple(indices.shape[:2]) != (q.shape[0], 1):
+        raise ArgumentError(
+            f"kv has shape {list(kv.shape)} and indices {list(indices.shape)}; "
+            f"give [keys, 1, depth] and [{q.shape[0]}, 1, n]"
+        )
+    if topk_length is not None:
+        check_rank(1, "[tokens]", topk_length=topk_length)
+    options = {
+        "scale": number("sm_scale", sm_scale),
+        "v_head_dim": integer("d_v", d_v),
+        "indices": indices.transpose(0, 1),
+        "index_lens": None if topk_length is None else topk_length[None],
+        "sinks": attn_sink,
+        "program": with_row_statistics,
+    }
+    names = {**_NAMES, "kv_cache": "kv", "scale": "sm_scale", "v_head_dim": "d_v"}
+    out, highest, lse = in_terms_of(names, mla_decode, q[None], kv, None, None, **options)
+    return out[0], highest[0, ..., 0], lse[0, ..., 0]
+
+
 def _by_kv_head(q: Tensor, k_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Return views of the queries and their cache, each of which one MLA kernel takes."""
-    check_tensors(k_cache=k_cache)
     heads, kv_heads = q.shape[2], k_cache.shape[2] if k_cache.ndim == 4 else 1
     if kv_heads == 0 or heads % kv_heads:
         raise ArgumentError(

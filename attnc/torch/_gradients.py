@@ -15,7 +15,7 @@ from ._operators import OWN_OPTIONS, PACKED_SCHEMA, QKV_SCHEMA, facts_of, replay
 from ._packing import unpack
 from ._steps import table_name
 
-_OF_THE_FORWARD_CALL = (*OWN_OPTIONS, "return_lse", "num_splits")
+_OF_THE_FORWARD_CALL = (*OWN_OPTIONS, "return_lse", "num_splits", "tile_map")
 
 
 @lru_cache(maxsize=1024)
@@ -119,7 +119,7 @@ def _note_decode(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.wanted = [(x.shape, x.dtype, x.device) if x.requires_grad else None for x in (q, kv_cache, *tensors)]
 
 
-def _backward_of_decode(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
+def _backward_of_decode(ctx: Any, d_out: Tensor, *_: Tensor) -> tuple[Any, ...]:
     refusal = _refuse_gradient(d_out)
     gradients = [like and refusal.to(like[2], like[1]).expand(like[0]) for like in ctx.wanted]
     return _as_the_inputs(ctx, gradients[:2], gradients[2:])
@@ -138,6 +138,7 @@ def _register() -> None:
     register("attnc::attention", lambda ctx, *d_results: _backward(ctx, d_results), setup_context=_save)
     register("attnc::program", _backward, setup_context=_save)
     register("attnc::mla_decode", _backward_of_decode, setup_context=_note_decode)
+    register("attnc::mla_program", lambda ctx, d: _backward_of_decode(ctx, *d), setup_context=_note_decode)
 
 
 _register()

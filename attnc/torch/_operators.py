@@ -12,7 +12,7 @@ from torch.overrides import has_torch_function
 
 from attnc.compiler.lang.sources import tables_given
 from attnc.compiler.lang.tracing import Trace, is_self_contained, trace
-from attnc.kernels.formats import find_kv_format
+from attnc.kernels.formats import KV_FORMATS, find_kv_format
 from attnc.kernels.latent import LATENT
 from attnc.kernels.programs import softmax_attention
 
@@ -76,7 +76,13 @@ def dropout(q: Tensor, name: str, probability: Any, seed: Any = None) -> Options
 
 
 def mla_decode(
-    q: Tensor, kv_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float, **options: Any
+    q: Tensor,
+    kv_cache: Tensor,
+    page_table: Tensor | None,
+    kv_lens: Tensor | None,
+    *,
+    scale: float,
+    **options: Any,
 ) -> Any:
     """`attnc.mla_decode`, as an operator that `torch.compile` and `torch.export` can hold in a graph.
 
@@ -87,8 +93,16 @@ def mla_decode(
     check_tensors(q=q, kv_cache=kv_cache)
     if _can_call_directly((q, kv_cache), options):
         return plain_mla_decode(q, kv_cache, **replayed(options))
-    out, lse = torch.ops.attnc.mla_decode(q, kv_cache, *_packed((q, kv_cache), options))
-    return (out, lse) if options.get("return_lse") else out
+    packed = _packed((q, kv_cache, _like_values(q, options)), options)
+    operator = torch.ops.attnc.mla_decode if options.get("program") is None else torch.ops.attnc.mla_program
+    *outs, lse = operator(q, kv_cache, *packed)
+    results = (*outs, lse) if options.get("return_lse") else tuple(outs)
+    return results if len(results) > 1 else results[0]
+
+
+def _like_values(q: Tensor, options: Options) -> Tensor:
+    """MLA's values are no array of their own."""
+    return q[..., : options.get("v_head_dim") or LATENT]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
@@ -101,6 +115,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     check_tensors(q=q, k=k, v=v)
     if _can_call_directly((q, k, v), options):
         return run_attention(q, k, v, options)
+    if options.get("return_tile_map"):
+        raise ArgumentError(
+            "the operator cannot return a tile map; get one from attnc.attention, and give it as tile_map="
+        )
     out = options.get("out")
     arguments = (q, k, v, *_packed((q, k, v), {name: options[name] for name in options if name != "out"}))
     if out is not None:
@@ -242,7 +260,7 @@ def _depths(q: Tensor, v: Tensor, options: Options) -> tuple[int, int]:
 
 def _value_columns(v: Tensor, options: Options) -> Sequence[int]:
     """The call itself refuses a width that the format does not have."""
-    if options.get("cache") is None or not v.ndim:
+    if options.get("cache") not in tuple(KV_FORMATS) or not v.ndim:
         return v.shape[-1:]
     return [find_kv_format(options["cache"]).depth(int(v.shape[-1])) or v.shape[-1]]
 
@@ -358,7 +376,21 @@ def _mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tens
 
 
 def _fake_mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], LATENT), dtype=_default_out_dtype(q)), _fake_lse(q, unpack(*packed))
+    options = unpack(*packed)
+    return _new_output(q, _like_values(q, options).shape[-1:], options), _fake_lse(q, options)
+
+
+def _mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
+    options = replayed(unpack(*packed))
+    options.pop("keeps_lse", None)
+    results = plain_mla_decode(q, kv_cache, **options)
+    results = list(results) if isinstance(results, tuple) else [results]
+    return results if options.get("return_lse") else [*results, _fake_lse(q, options)]
+
+
+def _fake_mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
+    options = replayed(unpack(*packed))
+    return [*_new_outputs(q, _like_values(q, options), options), _fake_lse(q, options)]
 
 
 def _define(
@@ -373,3 +405,4 @@ _define("attention", QKV_SCHEMA, "(Tensor, Tensor)", _attention, _fake_attention
 _define("program", QKV_SCHEMA, "Tensor[]", _program, _fake_program)
 _define("attention_into", f"Tensor(a!)[] outs, {QKV_SCHEMA}", "Tensor", _attention_into, _fake_attention_into)
 _define("mla_decode", "Tensor q, Tensor kv_cache", "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)
+_define("mla_program", "Tensor q, Tensor kv_cache", "Tensor[]", _mla_program, _fake_mla_program)

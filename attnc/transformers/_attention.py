@@ -16,15 +16,14 @@ from attnc.compiler.lang.tables import Table, broadcasting
 from .. import lang, scores
 from ..errors import ArgumentError
 from ..torch import _conventions, _direct, _materialized, _operators
-from . import _ragged, _visibility
+from . import _chosen, _ragged, _visibility
 
 _USE_EAGER = 'use attn_implementation="eager"'
+BY_QUERY = ("position_bias", "indices", "block_indices")  # keywords that only a dense batch can take
 # Keywords that would change the result, and what attnc lacks for each. Models pass many others that do not.
 _UNSUPPORTED = {
     "output_attentions": "never stores the attention weights",
     "head_mask": "never stores the attention weights",
-    "indices": "has no top-k sparse attention",
-    "block_indices": "has no top-k sparse attention",
     "cache": 'takes a paged cache only as "paged|attnc", to which generate_batch switches',
 }
 
@@ -50,19 +49,21 @@ def attention(
         # Without a mask, eager attention sees every key, and "sdpa" is causal.
         is_causal = getattr(module, "is_causal", not read_by_eager)
     layer = _visibility.Layer(module, query, key, bool(is_causal), keywords)
-    ragged = None if position_bias is not None else _ragged.options_for(attention_mask, layer)
+    has_only_mask = position_bias is None and all(keywords.get(name) is None for name in BY_QUERY)
+    ragged = _ragged.options_for(attention_mask, layer) if has_only_mask else None
     options, stored = (ragged, None) if ragged else _visibility.options_for(attention_mask, layer)
     plain = options.pop(_visibility.REPLAYED, None)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     cap = scores.softcap(softcap) if softcap else None
-    if plain and position_bias is None and not dropout and _direct.is_plain(q, k, v):
+    if plain and has_only_mask and not dropout and _direct.is_plain(q, k, v):
         out = _direct.attend(q, k, v, score=cap, scale=scaling, sinks=s_aux, **plain)
         if out is not None:
             return out, None
 
     given = [("position_bias", position_bias), ("attention_mask", stored)]
     biases = [_broadcast(name, bias, layer.shape) for name, bias in given if bias is not None]
-    options.update(score=_adding(biases, cap) if biases else cap, scale=scaling, sinks=s_aux)
+    options.update(_chosen.options_for(module, keywords, query, key, _adding(biases, cap) if biases else cap))
+    options.update(scale=scaling, sinks=s_aux)
     # Some layers give their rate even in evaluation, where eager attention does not apply it.
     if getattr(module, "training", True):
         options.update(_operators.dropout(query, "dropout", dropout))

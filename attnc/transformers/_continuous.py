@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import masks, scores
 from ..torch import _conventions
 from ..torch._append import append
-from ._attention import refuse_keywords
+from ._attention import BY_QUERY, refuse_keywords
 
 
 def attention(
@@ -32,8 +32,9 @@ def attention(
 ) -> tuple[Tensor, None]:
     """The tensors are `[1, heads, tokens, depth]`, with the sequences end to end."""
     refuse_keywords(module, keywords)
-    if keywords.get("position_bias") is not None:
-        raise _conventions.refuse("position_bias", "takes none in continuous batching", "use generate")
+    for name in BY_QUERY:
+        if keywords.get(name) is not None:
+            raise _conventions.refuse(name, "takes none in continuous batching", "use generate")
     window = cache.sliding_windows[module.layer_idx]  # 1 if there is none
     if isinstance(cu_seq_lens_k, dict):
         cu_seq_lens_k = cu_seq_lens_k["full_attention" if window == 1 else "sliding_attention"]

@@ -10,6 +10,8 @@ import numpy as np
 from attnc.errors import ArgumentError
 from attnc.kernels.formats import KV_FORMATS
 
+from . import block_masks
+
 HOST = "host"
 LATENT_TOKEN_BYTES = {"bf16": 1152, "fp8_native": 576, "fp8_flashmla": 656}
 SOFTCAP = 50.0
@@ -37,6 +39,7 @@ class Case:
     kv_format: str | None = None
     fp8_mma: bool = False  # Q, K and V are e4m3, and are multiplied so
     cache: str | None = None  # the format of an MLA case's cache
+    listed: int = 0  # the keys that `indices` names for each query
 
     @property
     def batch(self) -> int:
@@ -63,6 +66,11 @@ class Case:
         return self.variant not in ("full", "causal")
 
     @property
+    def has_block_mask(self) -> bool:
+        """Both sides are then `flex_attention`, and are timed with their host's work."""
+        return self.variant in block_masks.VARIANTS
+
+    @property
     def counts_bytes(self) -> bool:
         """Whether its rate is GB/s of cache read. With many heads, MLA is bound by its FLOPs."""
         return self.is_decode and not (self.cache and self.q_heads > 64)
@@ -81,6 +89,9 @@ class Case:
     @property
     def flops(self) -> int:
         pairs = sum(int((stops - starts).sum()) for starts, stops in self._visible_keys())
+        if self.has_block_mask:
+            pairs = self.batch * block_masks.visible_pairs(self.variant, self.q_len)
+        pairs = sum(self.q_lens) * self.listed or pairs
         # A backward pass has five products, to the forward one's two.
         return (7 if self.trains else 2) * pairs * self.q_heads * (self.depth + self.v_depth)
 
@@ -88,7 +99,7 @@ class Case:
     def cache_bytes(self) -> int:
         tokens = sum(int(stops[-1] - starts[0]) for starts, stops in self._visible_keys())
         if self.cache:
-            return tokens * LATENT_TOKEN_BYTES[self.cache]
+            return (sum(self.q_lens) * self.listed or tokens) * LATENT_TOKEN_BYTES[self.cache]
         form, depth = KV_FORMATS.get(self.kv_format or ""), self.depth + self.v_depth
         return (
             tokens
@@ -98,6 +109,9 @@ class Case:
 
     def __str__(self) -> str:
         size = f"{self.batch} × {_span(self.kv_lens)}"
+        if self.listed:
+            keys = f"{self.listed:,} of {_span(self.kv_lens)} keys"
+            return f"{self.batch} × {self.q_len:,} tokens, {self.q_heads} heads, {keys}"
         if self.cache:
             return f"{size}, {self.q_heads} heads"
         depth = str(self.depth) if self.depth == self.v_depth else f"{self.depth}/{self.v_depth}"
@@ -224,7 +238,22 @@ def _latent_cases() -> list[Case]:
     ]
 
 
-CASES = {case.name: case for case in (*_prefill_cases(), *_fp8_cases(), *_decode_cases(), *_latent_cases())}
+def _sparse_cases() -> list[Case]:
+    s1 = replace(_latent("S1", "Top-k decode of 2 tokens", [16384] * 128), cache="fp8_flashmla", listed=2048)
+    s2 = replace(s1, name="S2", title="Top-k decode", q_lens=(1,) * 32, kv_lens=(16384,) * 32, q_heads=64)
+    s4 = _prefill("S4", "A tenth of the blocks, at random", [16384], (16, 16))
+    return [
+        replace(s1, q_lens=(2,) * 128),
+        s2,
+        replace(s2, name="S2-16", title="Top-k decode, few heads", q_heads=16),
+        replace(_latent("S3", "Top-k prefill", [32768]), q_lens=(4096,), page_size=1, listed=2048),
+        replace(s4, variant="blocks"),
+        replace(s4, name="S5", title="Neighbourhoods of 13 × 13", variant="neighbourhood"),
+    ]
+
+
+_FAMILIES = _prefill_cases, _fp8_cases, _decode_cases, _latent_cases, _sparse_cases
+CASES = {case.name: case for family in _FAMILIES for case in family()}
 CASES |= {case.name: case for case in _training_cases(CASES)}
 FAMILIES = ", ".join(sorted({name[0] for name in CASES}))
 

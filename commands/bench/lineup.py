@@ -61,7 +61,9 @@ PEERS = {
         packages=("flashinfer-python",),
     ),
     "flashmla": Peer(
-        "FlashMLA", lambda case: case.cache in ("bf16", "fp8_native"), packages=("sgl-flash-mla",)
+        "FlashMLA",
+        lambda case: case.q_heads % 64 == 0 if case.listed else case.cache in ("bf16", "fp8_native"),
+        packages=("sgl-flash-mla",),
     ),
     "flex": Peer(
         "Flex",
@@ -82,8 +84,11 @@ def _training_peers(case: Case, asked: Sequence[str] | None) -> list[str]:
 def peers_for(case: Case, asked: Sequence[str] | None) -> list[str]:
     if case.trains:
         return _training_peers(case, asked)
+    only = "flashmla" if case.listed else "flex" if case.has_block_mask else None
     return [
         name
         for name, peer in PEERS.items()
-        if peer.can_run(case) and (peer.may_lead(case) if asked is None else name in asked)
+        if only in (None, name)
+        and peer.can_run(case)
+        and (peer.may_lead(case) if asked is None else name in asked)
     ]

@@ -10,6 +10,7 @@ import numpy as np
 from attnc import Attention, MLADecode, compile, masks, table
 from attnc.runtime.choice import Situation
 
+from . import block_masks
 from .cases import CASES, DOCUMENT_TOKENS, HOST, SOFTCAP, Case, select
 
 Function = Callable[..., Any]
@@ -23,6 +24,8 @@ def functions_of(
     def causal(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return kv_idx <= q_idx
 
+    if case.has_block_mask:
+        return block_masks.mask_of(case.variant, case.q_len, put), None
     if case.variant == "window":
         window = case.window
         return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (q_idx - kv_idx < window), None
@@ -46,7 +49,12 @@ def spec_of(case: Case, mask: Function | None = None, score: Function | None = N
     if case.cache is not None:
         assert case.page_size is not None
         return MLADecode(
-            heads=case.q_heads, cache=case.cache, page_size=case.page_size, max_q_len=case.q_len, mask=mask
+            heads=case.q_heads,
+            cache=case.cache,
+            page_size=case.page_size,
+            max_q_len=case.q_len,
+            mask=mask,
+            indices="slots" if case.listed else None,
         )
     return Attention(
         q_heads=case.q_heads,
@@ -61,6 +69,8 @@ def spec_of(case: Case, mask: Function | None = None, score: Function | None = N
         max_q_len=case.q_len if case.is_decode else None,
         mask=mask,
         score=score,
+        block_size=(block_masks.BLOCK,) * 2 if case.has_block_mask else None,
+        full_blocks=case.has_block_mask,
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from attnc import compile
 from attnc.compiler.targets import TARGETS
 from attnc.errors import Error
+from attnc.torch import flex_attention
 
 from . import host, timing
 from .cases import Case
@@ -46,6 +47,9 @@ def call_of(work: Workload, name: str, schedule: Any = None) -> Call:
         return work.with_backward(PEER_CALLS[name](work) if name in PEER_CALLS else work.our_forward(target))
     if name in PEER_CALLS:
         return PEER_CALLS[name](work)
+    if work.case.has_block_mask:
+        (q, k, v), block_mask = (array.transpose(1, 2) for array in work.arrays), work.block_mask
+        return lambda: flex_attention(q, k, v, block_mask=block_mask).transpose(1, 2)
     target = name if name in TARGETS else device_target()
     kernel = compile(spec_of(work.case, work.mask, work.score), target=target, schedule=schedule)
     return lambda: kernel(*work.arrays, **work.arguments)
@@ -89,7 +93,8 @@ class Station:
         call = self._first_call(self._work, name, schedule)
         if isinstance(call, str):
             return Outcome(refusal=call)
-        graph = self._graphs[name] = (timing.Eager if self._work.case.trains else timing.Graph)(call)
+        is_eager = self._work.case.trains or self._work.case.has_block_mask
+        graph = self._graphs[name] = (timing.Eager if is_eager else timing.Graph)(call)
         return Outcome(wrong=self._work.problem_with(graph.result(), is_peer=name in PEERS))
 
     def turn(self, name: str) -> tuple[float, int | None]:

@@ -92,7 +92,9 @@ def _all_contenders(results: list[CaseResult]) -> str:
 
 
 def _section(case: Case) -> str:
-    if case.is_prefill:
+    if case.listed:
+        family = "Lists of tokens"
+    elif case.is_prefill:
         family = "Masks and score functions" if case.has_user_function else "Prefill"
     else:
         family = "MLA decode" if case.cache else "Decode and serving steps"

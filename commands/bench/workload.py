@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from attnc._targets import target_for
 
@@ -32,6 +33,7 @@ def scenario_of(case: Case) -> Scenario | LatentScenario:
     common: dict[str, Any] = {"heads": case.q_heads, "page_size": case.page_size, "ragged": case.ragged}
     common |= {"q_lens": case.q_lens, "kv_lens": case.kv_lens, "spread": case.spread, "traps": False}
     if case.cache:
+        common |= {"indices": "slots", "listed": case.listed} if case.listed else {}
         return LatentScenario(**common, cache=case.cache)
     common |= {"dtype": "e4m3" if case.fp8_mma else "bf16", "kv_format": case.kv_format}
     return Scenario(**common, kv_heads=case.kv_heads, depth=case.depth, v_depth=case.v_depth)
@@ -64,6 +66,11 @@ class Workload:
     def dense(self) -> list[Any]:
         """The same as [batch, tokens, heads, depth]. Lengths must be equal."""
         return [array.unflatten(0, (self.case.batch, -1)) for array in self.packed]
+
+    @cached_property
+    def block_mask(self) -> Any:
+        batch = self.case.batch if self.case.variant == "documents" else None
+        return create_block_mask(self.mask, batch, None, self.case.q_len, self.case.q_len, device=self.device)
 
     def offsets(self) -> tuple[Any, Any, int, int]:
         """Where `packed`'s queries and keys start, and the most of each. A document counts as a sequence."""

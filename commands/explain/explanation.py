@@ -13,6 +13,7 @@ from attnc._kernel import compile
 from attnc._mla_spec import MLADecode
 from attnc._spec import Attention
 from attnc.compiler.compiled import Report
+from attnc.compiler.graph import Node
 from attnc.errors import ArgumentError, Error
 from attnc.runtime.choice import Situation
 
@@ -51,6 +52,7 @@ class Explanation:
     q_len: int
     kv_len: int
     head: int
+    mask: Node
     whole_mix: sass.Mix | None = None
     mixes: dict[str, sass.Mix] | None = None
     estimate: cycles.Estimate | None = None
@@ -75,7 +77,7 @@ def explain(name: str, spec: Attention | MLADecode, request: Request) -> Explana
     structure = structure_of(inputs)
     found = Explanation(
         name, _describe(spec), variant.name, list(entries), inputs, compiled.report, structure,
-        q_len, kv_len, request.head,
+        q_len, kv_len, request.head, kernel._trace.mask,
     )  # fmt: skip
     try:
         code = sass.code_of(compiled.cubin)

@@ -50,6 +50,7 @@ _FUNCTIONS: dict[str, Function] = {
     "math.roundeven": np.rint,
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
     tile.Broadcast.op_name: np.asarray,
+    **dict.fromkeys((tile.Bounded.op_name, tile.Classed.op_name), lambda source, *hints: source),
 }  # fmt: skip
 _ORDERS = (np.less, np.less_equal, np.greater, np.greater_equal)
 # By MLIR's numbers for the predicates.
@@ -85,8 +86,9 @@ class Interpreter:
             return self._names[f"{sequence.axis}.{sequence.field}"]
         if argument := tile.Argument.match(op):
             return self.formula(argument.formula)
-        if iota := tile.Iota.match(op):  # as the cluster's first CTA sees it
+        if iota := tile.Iota.match(op):  # of all the cluster's CTAs
             rows, columns = shape_of(op.result.type)
+            rows *= iota.ctas
             return np.arange(rows * columns).reshape(rows, columns) // iota.repeat
         if (reduction := tile.Reduce.match(op)) and reduction.kind != "sum":
             return getattr(operands[0], reduction.kind)((-2, -1), keepdims=True)

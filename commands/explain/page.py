@@ -57,9 +57,8 @@ def _header(found: Explanation) -> Markup:
     links = tag("nav", (tag("a", label, href=f"#{name}") for name, label in _SECTIONS.items()))
     warnings = [f"ptxas: {warning}" for warning in report.warnings]
     warnings += [f"{report.spill_bytes:,} bytes of registers are spilled."] if report.spill_bytes else []
-    return tag(
-        "header", title, links, tag("code.spec", found.spec), (tag("p.absent", text) for text in warnings)
-    )
+    notes = tag("p", " ".join(wording.opening(found))), (tag("p.absent", text) for text in warnings)
+    return tag("header", title, links, tag("code.spec", found.spec), notes)
 
 
 def _cycles(found: Explanation) -> Markup:

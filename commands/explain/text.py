@@ -53,6 +53,7 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
 
 
 def _summary(found: Explanation) -> Iterator[str]:
+    yield from (line for sentence in wording.opening(found) for line in _wrap(sentence, "  "))
     yield from _wrap(found.spec, "  ")
     yield from _wrap(f"Entries: {', '.join(found.entries)}", "  ")
     yield from (f"ptxas: {warning}" for warning in found.report.warnings)

@@ -12,8 +12,10 @@ from mlir import ir
 
 from attnc.dialects import tile
 from attnc.dialects.attributes import get_attribute
+from attnc.dialects.control import ForLoop
 from attnc.dialects.creation import before, step_of
 from attnc.dialects.layout import ceil_div
+from attnc.dialects.tile_map import EMPTY, FULL, IS_USED, MAP, PARTIAL
 from attnc.dialects.traversal import walk
 from attnc.errors import ArgumentError
 from attnc.passes.analysis.intervals import Bounds, point
@@ -21,12 +23,13 @@ from attnc.passes.analysis.steps import streaming_loops
 from attnc.passes.registry import Kernel, find
 
 from .interpreter import Interpreter
+from .skipping import map_names, map_of
 from .stages import Inputs, lowering
 
 CLASSES = ("empty", "partial", "full")
-EMPTY, PARTIAL, FULL = range(len(CLASSES))
 MOST_TILES = 2**22
 _TILES_AT_ONCE = 2**16
+_MOST_RUN, _RUN_AT_ONCE = 2**12, 2**6
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Tiles:
     tokens: int  # in a tile of queries, which a cluster's CTAs share
     keys: int
     trips: int  # of the key loop, over all the work items of one block of heads
+    needed: int  # the trips that hold a visible pair. An estimate from a sample, if too many are partial
+    is_mapped: bool
 
     def count(self, kind: int) -> int:
         return int((self.classes == kind).sum())
@@ -43,6 +48,8 @@ class Tiles:
 def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[[str], Any]) -> Tiles:
     """Class the tiles of a batch's first sequence, with the default offsets. `read` gives its tables."""
     problem, _, schedule = inputs
+    if problem.keys.lists:
+        raise ArgumentError("each call's lists say which tiles it visits")
     with lowering(inputs) as stages:
         function = stages.run_until("bound-loops")
         (work,), (loop,) = find(function, tile.Work), streaming_loops(function)
@@ -51,7 +58,8 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
         shape = (items, schedule.row_tiles, trips, schedule.key_tiles)
         if (total := int(np.prod(shape))) > MOST_TILES:
             raise ArgumentError(f"these lengths make {total} tiles, and at most {MOST_TILES} are drawn")
-        planner = _planner(Kernel(stages.module), function, q_len, kv_len, read)
+        names, kinds = map_names(problem, q_len, kv_len), map_of(problem, q_len, kv_len, head, read)
+        planner = _planner(Kernel(stages.module), function, names, kinds, read)
 
         masks = sorted(find(loop.op, tile.Mask), key=_part)
         with before(loop.op):
@@ -81,9 +89,30 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
             parts = np.where(visited, np.where(must_keep, FULL, PARTIAL), EMPTY)
             chunk[...] = parts.reshape(*shape[1::2], -1, trips).transpose(2, 0, 3, 1)
             visits += int(visited.sum(1).clip(1).sum())  # a key loop runs at least once
+        needed = _needed_trips(planner, work, loop, head_block, classes)
         tokens, keys = work.tokens // schedule.row_tiles, facts["rows"] // schedule.key_tiles
     grid = classes.reshape(items * schedule.row_tiles, -1)
-    return Tiles(grid[: ceil_div(q_len, tokens), : ceil_div(kv_len, keys)], tokens, keys, visits)
+    return Tiles(
+        grid[: ceil_div(q_len, tokens), : ceil_div(kv_len, keys)],
+        tokens,
+        keys,
+        visits,
+        needed,
+        bool(names[IS_USED]),
+    )
+
+
+def _needed_trips(planner: Interpreter, work: tile.Work, loop: ForLoop, head_block: int, classes: Any) -> int:
+    """Run the masks on the trips that are only partial."""
+    highest, keeps = classes.max((1, 3)), [mask.keep for mask in find(loop.op, tile.Mask)]
+    doubtful = np.argwhere(highest == PARTIAL)
+    sample, found = np.random.default_rng(0).permutation(doubtful)[:_MOST_RUN], 0
+    for first in range(0, len(sample), _RUN_AT_ONCE):
+        items, trips = sample[first : first + _RUN_AT_ONCE].T[..., None, None, None]
+        given = {**dict(zip(work.body.arguments, (0, head_block, items))), loop.index: trips}
+        kept = (np.broadcast_to(x.any((1, 2, 3)), len(items)) for x in planner.run(keeps, given))
+        found += int(np.any(list(kept), 0).sum())
+    return int((highest == FULL).sum()) + found * len(doubtful) // max(1, len(sample))
 
 
 def _part(mask: tile.Mask) -> int:
@@ -91,15 +120,18 @@ def _part(mask: tile.Mask) -> int:
 
 
 def _planner(
-    kernel: Kernel, main: ir.Operation, q_len: int, kv_len: int, read: Callable[[str], Any]
+    kernel: Kernel, main: ir.Operation, call: dict[str, int], kinds: Any, read: Callable[[str], Any]
 ) -> Interpreter:
-    names = {f"{axis}.{field}": 0 for axis in ("query", "key") for field in tile.SEQUENCE_FIELDS}
+    q_len, kv_len = call["tokens"], call["max_kv_len"]
+    names = call | {f"{axis}.{field}": 0 for axis in ("query", "key") for field in tile.SEQUENCE_FIELDS}
     names |= {"query.length": q_len, "query.rows": q_len, "query.offset": kv_len - q_len}
-    names |= {"key.length": kv_len, "batch": 1, "max_kv_len": kv_len}
+    names |= {"key.length": kv_len}
     scratch = {array.array: array for array in kernel.find(tile.Scratch)}
 
     @cache
     def contents(name: str) -> Any:
+        if name == MAP:
+            return kinds
         return _summary(planner, kernel, main, scratch[name]) if name in scratch else read(name)
 
     planner = Interpreter(names, contents)

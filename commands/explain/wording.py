@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 
 from .cycles import CYCLES_A_COPY, SCHEDULERS, SMEM_BYTES_A_CYCLE, UNITS, Card, Estimate
 from .explanation import Explanation
 from .loops import COPIES, MMAS
 from .sass import LOCAL, Mix, count
+from .skipping import culprit
 from .structure import Region
 
 GROUPS = {
@@ -81,6 +84,33 @@ def caveat(estimate: Estimate) -> str:
     card = estimate.card
     basis = f"Estimates from the {card.name}'s published rates, for a full tile with no waiting."
     return basis if card.target == "sm_90a" else f"{basis} No {card.name} has run attnc."
+
+
+def opening(found: Explanation) -> Iterator[str]:
+    """Tiles visited and needed, why they differ, and the time."""
+    if (tiles := found.tiles) is None:
+        return
+    structure, lengths = (
+        found.structure,
+        f"{plural(found.q_len, 'query', 'queries')} by {plural(found.kv_len, 'key')}",
+    )
+    yield f"For {lengths}, a head visits {plural(tiles.trips, 'tile')}, and needs {tiles.needed:,}."
+    cause = culprit(found.mask)
+    place = f"`{cause.op}` at {Path(cause.line[0]).name}:{cause.line[1]}"
+    if tiles.is_mapped:
+        yield (
+            f"The {place} hides tiles from interval arithmetic, so each call first computes a map of them. "
+            "To do that once, keep what return_tile_map=True returns."
+        )
+    elif tiles.trips > tiles.needed and cause.args:
+        yield f"The {place} keeps the others from being skipped."
+    if estimate := found.estimate:
+        card, trips = estimate.card, tiles.trips * structure.work.head_blocks * structure.work.ctas
+        microseconds = trips * estimate.cycles[estimate.limit] / card.sms / card.mhz
+        yield (
+            f"Estimated time for all heads of one such sequence, on a busy {card.name}: "
+            f"at least {microseconds:,.1f} µs."
+        )
 
 
 def tiling(found: Explanation) -> str:

@@ -12,7 +12,7 @@ from attnc._mla_spec import MLADecode
 from attnc._spec import stored_dtype
 from attnc.dtypes import LARGEST_QUANTIZED
 from attnc.kernels.formats import KV_FORMATS
-from attnc.kernels.latent import FORMATS, LATENT
+from attnc.kernels.latent import ROTARY, find_format
 
 from ..verify.arithmetic import arithmetic_for
 from ..verify.arrays import Arrays
@@ -30,7 +30,9 @@ def _scenario_of(job: Job, work: Workload) -> Scenario | LatentScenario:
     common: dict[str, Any] = {"q_lens": [work.q_len] * work.batch, "kv_lens": work.lengths.tolist()}
     common |= {"page_size": spec.page_size, "ragged": spec.ragged, "sinks": spec.sinks, "traps": False}
     if isinstance(spec, MLADecode):
-        return LatentScenario(**common, heads=spec.heads, cache=spec.cache)
+        return LatentScenario(
+            **common, heads=spec.heads, cache=spec.cache, depth=spec.head_dim, v_depth=spec.v_head_dim
+        )
     return Scenario(
         **common,
         heads=spec.q_heads,
@@ -63,7 +65,7 @@ class Inputs:
             for name in self.lookups.keys() & SCALES:
                 leading = 2 if name in ("q_scale", "out_scale") else 1
                 self.lookups[name] = self.lookups[name][(None,) * leading]
-        if isinstance(job.spec, MLADecode) and FORMATS[job.spec.cache].has_one_scale:
+        if isinstance(job.spec, MLADecode) and find_format(job.spec.cache).has_one_scale:
             self.lookups["k_scale"] = np.array([float(given["kv_scale"])])
         sources = job.tables()
         for name, source in sources.items():
@@ -103,9 +105,9 @@ class Inputs:
         }
         if isinstance(spec, MLADecode):
             # The graph itself applies a single scale.
-            scales = tokens(given["kv_scale"]) if FORMATS[spec.cache].has_scale_array else None
+            scales = tokens(given["kv_scale"]) if find_format(spec.cache).has_scale_array else None
             found["k"] = dequantized(tokens(given["kv_cache"]), spec.cache, scales)
-            found["k_rope"] = found["k"][:, LATENT:]
+            found["k_rope"] = found["k"][:, -ROTARY:]
         else:
             for name in ("k", "v"):
                 found[name] = arithmetic.wide(tokens(self._values[name][..., kv_head : kv_head + 1, :]))[:, 0]

@@ -211,6 +211,7 @@ MASKS: dict[str, Callable[[Extents], Twins]] = {
     "user-per-head": _as_is(lambda b, h, i, j: (j <= i - 3 * b) & (j > i - 40 - 70 * (h % 3))),
     "user-documents": _user_documents,
     "user-blocks": _user_blocks,
+    "user-stripes": _as_is(lambda b, h, i, j: ((i ^ j) & 256 == 0) & (j % 512 < 450)),
     "user-local-indices": _user_local_indices,
 }
 SCORES: dict[str, Callable[[Extents], Twins]] = {

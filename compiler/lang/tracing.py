@@ -12,6 +12,7 @@ from attnc.errors import ArgumentError, TraceError, shown
 from ..graph import KEYS, QUERIES, Node, fingerprint, in_order
 from . import functions
 from .lines import defining_line, moved, raising_line, trace_error
+from .opacity import marked
 from .operands import quantized_operand, scale_of
 from .protocols import Traced
 from .rows import Indexable, as_columns
@@ -130,7 +131,7 @@ class Position:
                 "return a comparison, True to keep; an additive bias belongs in score=",
                 defining_line(self._mask),
             )
-        return kept
+        return Value(marked(kept.node))
 
     def score(self, scores: Any) -> Value:
         """Apply the spec's score function, if it has one."""

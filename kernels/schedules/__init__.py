@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from attnc.compiler.graph import Problem
+from attnc.compiler.lang.opacity import depends_on, is_marked
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 
@@ -93,6 +94,8 @@ def default_schedule(
     group = needs.group
     packs = split_keys or problem.queries.starts or problem.page_size or needs.reads_arrays
     packed_heads = whole_group(group) if short_queries else min(group & -group, 16) if packs else 1
+    if problem.maps_tiles and any(is_marked(x) and depends_on(x, "head") for x in problem.nodes):
+        packed_heads = 1  # a tile of several heads would be visited if any of them needs it
     shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
     schedule = schedule.replace(
         packed_heads=min(packed_heads, schedule.query_rows)

@@ -17,7 +17,7 @@ BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
 def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
     """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
     gathers = not needs.has_boxes_of(BOX_ROWS)
-    if needs.is_latent and needs.group > 64 and not gathers:
+    if needs.is_latent and needs.group > 64 and not (gathers or needs.joins_keys):
         yield blackwell_latent_pair
     if suits_tensor_memory(needs) and not (needs.is_latent and needs.is_plain_fp8):
         yield swapped_in_tensor_memory

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnc.compiler.graph import KEYS, QUERIES, Node, Problem, fingerprint, in_order, unsliced
+from attnc.compiler.lang.opacity import is_marked
 from attnc.compiler.lang.streaming import is_carried, late_nodes
 from attnc.compiler.schedule import Role
 from attnc.dtypes import ELEMENT_BITS, ELEMENT_BYTES
@@ -59,6 +60,7 @@ class Needs:
     scores_by_position: bool  # as under ALiBi, which makes the last keys' scores the highest
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
     lists: Lists | None = None
+    joins_keys: bool = False  # from parts that are stored in two types
 
     @staticmethod
     def of(problem: Problem, short_queries: bool) -> Needs:
@@ -94,7 +96,8 @@ class Needs:
         has_vectors = any(KEYS in node.shape for node in vectors)
         sums = sum(node.op == "add" and _factors_of_product(node) is not None for node in looped)
         scores, widths = len(_distinct(contracts)) - sums, tuple(node.columns for node in _distinct(mixes))
-        names = [_arrays(node) for node in streamed]
+        parts = [node for whole in streamed for node in (whole.args if _is_stored_key(whole) else [whole])]
+        names = [_arrays(node) for node in parts]
         return Needs(
             depth=max((node.columns for node in wholes + loaded if node.shape[0] != KEYS), default=1),
             widths=widths,
@@ -113,7 +116,11 @@ class Needs:
             ),
             has_vectors=has_vectors,
             row_values=len(_distinct(vectors + [node for node in looped if node.attrs.get("over") == "key"])),
-            joins_operands=any(_joins(node) or node.op == "row" for node in looped if node.op != "slice"),
+            joins_operands=any(
+                _joins(node) or node.op == "row"
+                for node in looped
+                if node.op != "slice" and not _is_stored_key(node)
+            ),
             joins_outputs=any(map(_joins, late)),
             group=problem.q_heads // problem.kv_heads,
             short=short_queries,
@@ -127,8 +134,10 @@ class Needs:
             scaled_columns=max((x.attrs["block"] for x in scales), default=None),
             keys_are_values=bool(keys & values),
             reads_arrays=any(node.op == "lookup" and node.shape[1] == KEYS for node in nodes)
-            or problem.keys.lists is not None,
+            or problem.keys.lists is not None
+            or (problem.maps_tiles and any(map(is_marked, nodes))),
             lists=problem.keys.lists,
+            joins_keys=any(map(_is_stored_key, streamed)),
             sees_old_keys=sees_old_keys(nodes),
             scores_by_function=any(
                 node.op in _SPECIAL_FUNCTIONS and node.shape == (QUERIES, KEYS) for node in nodes
@@ -198,11 +207,11 @@ def _tile(kind: str, node: Node, element_bytes: float) -> Tile:
 
 
 def _scales(node: Node) -> Tile | None:
-    """Only those that fill whole words are copied."""
-    count, size = -(-node.columns // node.attrs["block"]), ELEMENT_BYTES[node.attrs["stored"]]
-    return (
-        None if count * size % 4 else Tile(f"load.{node.attrs['array']}", False, count, size, is_plain=True)
-    )
+    """Only those that fill whole words are copied, and bare exponents are not."""
+    count, size = -(-node.columns // node.attrs["block"]), ELEMENT_BITS[node.attrs["stored"]] // 8
+    if count * size % 4 or node.attrs["stored"] == "e8m0":
+        return None
+    return Tile(f"load.{node.attrs['array']}", False, count, size, is_plain=True)
 
 
 def _factors_of_product(node: Node) -> list[str] | None:
@@ -214,6 +223,11 @@ def _factors_of_product(node: Node) -> list[str] | None:
         first, second = map(_factors_of_product, node.args)
         return first if first == second else None
     return [] if node.op == "contract" else None
+
+
+def _is_stored_key(node: Node) -> bool:
+    """Whether it joins the parts of a latent key that are stored in two types."""
+    return node.op == "concat" and list(map(_arrays, node.args)) == [["k"], ["k_rope"]]
 
 
 def _joins(node: Node) -> bool:

@@ -23,7 +23,7 @@ TMEM_REGISTERS = {
 def _widens_in_place(needs: Needs) -> bool:
     """Columns that are cut or joined in registers would cross warps. ldmatrix transposes no nibbles."""
     moves_columns = needs.joins_operands or needs.computes_queries or needs.has_4_bit_values
-    return needs.is_regular and not moves_columns
+    return needs.is_regular and not (moves_columns or needs.joins_keys)
 
 
 def suits_swapping(needs: Needs) -> bool:

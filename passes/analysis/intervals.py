@@ -12,6 +12,7 @@ from mlir import ir
 from attnc.dialects import tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
+from attnc.dialects.tile_map import EMPTY, FULL
 from attnc.dialects.traversal import definer, is_inside
 from attnc.dialects.types import i32, integer, is_float, is_tile, shape_of
 from attnc.dialects.values import INTEGER_PREDICATES, Val, cannot_wrap, constant, constant_of, select
@@ -203,11 +204,14 @@ def _cost(op: ir.Operation) -> int:
 
 
 class Bounds:
-    """Bounds over the iterations `index` of `loop`, computed at the current place, outside its body."""
+    """Bounds over the iterations `index` of `loop`, computed at the current place, outside its body.
 
-    def __init__(self, loop: ForLoop, index: Interval) -> None:
+    With no loop, they are over the elements of tiles whose scalars are all at hand.
+    """
+
+    def __init__(self, loop: ForLoop | None, index: Interval | None = None) -> None:
         self._loop = loop
-        self._known: dict[ir.Value, Interval | None] = {loop.index: index}
+        self._known: dict[ir.Value, Interval | None] = {loop.index: index} if loop else {}
 
     def of_mask(self, keep: ir.Value) -> Interval:
         """Past the budget, the costliest of the mask's conjuncts are taken to have any value."""
@@ -215,6 +219,10 @@ class Bounds:
         def is_given(value: ir.Value) -> bool:
             return self._is_settled(value) or tile.Bounded.defining(value) is not None
 
+        for classed in filter(None, map(tile.Classed.match, producers([keep], stop=is_given))):
+            own, kinds = self.of_mask(classed.source), self.of(classed.kinds)
+            is_full = kinds.low.eq(FULL) & kinds.high.eq(FULL)
+            self._known[classed.value] = Interval(own.low | is_full, own.high & kinds.high.ne(EMPTY))
         if sum(map(_cost, producers([keep], stop=is_given))) > BUDGET:
             terms, spent = conjuncts(keep), 0
             while terms and (spent := spent + sum(map(_cost, producers(terms[:1], stop=is_given)))) <= BUDGET:
@@ -232,7 +240,8 @@ class Bounds:
         return bounds
 
     def _is_settled(self, value: ir.Value) -> bool:
-        return value in self._known or not (is_tile(value.type) or is_inside(value, self._loop.op))
+        varies = is_tile(value.type) or (self._loop is not None and is_inside(value, self._loop.op))
+        return value in self._known or not varies
 
     def _look_up(self, value: ir.Value) -> Interval | None:
         if value not in self._known and self._is_settled(value):

@@ -24,7 +24,9 @@ Known = dict[tuple[ir.Value, range | None], Val]
 Piece = tuple[
     range, Callable[[range], Val]
 ]  # some columns, and how to get any of them, counted from the first
-_POINTWISE = (tile.Broadcast.op_name, tile.Lookup.op_name, tile.Argument.op_name, tile.Rescale.op_name)
+_POINTWISE = [
+    each.op_name for each in (tile.Broadcast, tile.Lookup, tile.Argument, tile.Rescale, tile.Classed)
+]
 
 
 class Frame:

@@ -159,17 +159,20 @@ class Sequence:
 
         Rows past the end repeat the last token, so they change no tile's class and index no array.
         """
-        queries, keys, own = self.axes["query"], self.axes["key"], self.resident
+        own = self.resident
         position = advance(own.offset, rows.token.min((own.length - 1).max(0)))
+        return {**self.facts(), "head": rows.head, "kv_head": kv_head, self._resident_axis: position}
+
+    def facts(self) -> dict[str, Val]:
+        queries, keys = self.axes["query"], self.axes["key"]
         lengths = {"q_len": queries.length, "kv_len": keys.length}
         offsets = {"q_offset": queries.offset, "kv_offset": keys.offset}
-        heads = {"head": rows.head, "kv_head": kv_head}
         places = {
             f"{axis}_{field}": getattr(self.axes[axis], field)
             for axis in EXTENTS
             for field in ("batch", "start")
         }
-        return {"batch": self.batch, **places, **lengths, **offsets, **heads, self._resident_axis: position}
+        return {"batch": self.batch, **places, **lengths, **offsets}
 
 
 class WorkItem:

@@ -18,8 +18,8 @@ from attnc.dialects.creation import after, before, step_of
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.steps import best_match, covers
 from attnc.dialects.traversal import ancestor_in, ops_in, users
-from attnc.dialects.types import Slot, element_bits, element_of, is_slot, is_tile, shape_of
-from attnc.dialects.values import constant
+from attnc.dialects.types import Slot, element_bits, element_of, i32, is_slot, is_tile, shape_of, with_element
+from attnc.dialects.values import Val, constant
 
 from ..analysis.steps import Steps
 from ..registry import Kernel, channels_of, find, register_pass
@@ -43,6 +43,7 @@ def insert_channels(kernel: Kernel) -> None:
     for function in kernel.functions:
         for dot in (dot for dot in find(function, tile.Dot) if dot.left_transposed):
             _through_own_slots(Steps(kernel.schedule), dot)
+        _widen_conditions(function)
         sends = find(function, pipe.Send)
         _check_transposed_operands(function)
         slots = {send.link: _declare(kernel, function, send) for send in sends}
@@ -67,6 +68,21 @@ def insert_channels(kernel: Kernel) -> None:
             raise error_at(
                 load.op, f"{load.array} is loaded and used in one role", "help: give loads their own"
             )
+
+
+def _widen_conditions(function: ir.Operation) -> None:
+    """Memory has no place for single bits, so a condition on each row crosses as integers."""
+
+    def is_condition(value: ir.Value) -> bool:
+        return is_tile(value.type) and element_bits(value.type) == 1
+
+    for send in (each for each in find(function, pipe.Send) if is_condition(each.values[0])):
+        with before(send.op):
+            send.op.operands[0] = Val(send.values[0]).to(i32(), unsigned=True).ssa
+    for receive in (each for each in find(function, pipe.Receive) if is_condition(each.values[0])):
+        with before(receive.op):
+            integers = pipe.Receive.emit(with_element(receive.values[0].type, i32()), link=receive.link)
+            replace(receive.op, [integers.ne(0).ssa])
 
 
 def _check_transposed_operands(function: ir.Operation) -> None:

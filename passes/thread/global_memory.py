@@ -11,7 +11,7 @@ from mlir.dialects import llvm, nvvm
 from attnc.dialects import tile, warp
 from attnc.dialects.control import if_else, only_if
 from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
-from attnc.dialects.types import element_bytes, element_of, i32, integer, is_tile, scalar
+from attnc.dialects.types import element_bytes, element_of, f32, i32, integer, is_tile, scalar
 from attnc.dialects.values import Val, constant, elementwise, lift, select
 
 from .narrow_floats import widen_e4m3
@@ -59,6 +59,8 @@ def _in_memory(stored: str) -> ir.Type:
 
 
 def _widened(thread: Thread, value: ir.Value, stored: str, wanted: ir.Type) -> ir.Value:
+    if stored == "e8m0":  # it is an f32's exponent
+        value = llvm.bitcast(f32(), (Val(value).to(i32(), unsigned=True) * (1 << 23)).ssa)
     if stored == "e4m3":
         value = thread.scalar(Half(widen_e4m3(thread, join([value, value]).ssa).ssa, 0))
     return Val(value).to(wanted, unsigned=stored == "u8").ssa

@@ -32,8 +32,9 @@ from ..rewrite import ValueMap, clone, erase_dead_code, producers, replace
 def classify_tiles(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
         _rebuild(loop, kernel.schedule.get("last_keys_first", False))
-    for bounded in kernel.find(tile.Bounded):
-        replace(bounded.op, [bounded.source])
+    hints: list[tile.Bounded | tile.Classed] = [*kernel.find(tile.Bounded), *kernel.find(tile.Classed)]
+    for hint in hints:
+        replace(hint.op, [hint.source])
     erase_dead_code(kernel.module.operation)
 
 

@@ -72,8 +72,9 @@ def _is_vector(value: ir.Value) -> bool:
 
 
 def _opaque_vectors(conditions: list[ir.Value]) -> list[ir.Value]:
-    """Return the largest one-axis subexpressions that have an opaque op in them."""
-    spread = (op.operands[0] for op in producers(conditions, stop=_is_vector) if tile.Broadcast.match(op))
+    """Return the largest one-axis subexpressions that have an opaque op in them, and that no map covers."""
+    ops = producers(conditions, stop=lambda value: _is_vector(value) or bool(tile.Classed.defining(value)))
+    spread = (op.operands[0] for op in ops if tile.Broadcast.match(op))
     return [
         vector
         for vector in dict.fromkeys(spread)

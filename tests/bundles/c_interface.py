@@ -121,7 +121,7 @@ class Refused(Exception):
 def c_call(arguments):
     call, others = Call(ctypes.sizeof(Call)), {}
     for name, value in arguments.items():
-        name = {"kv_cache": "k", "kv_scale": "k_scale"}.get(name, name)
+        name = {"kv_cache": "k", "kv_scale": "k_scale", "extra_kv_cache": "extra_k"}.get(name, name)
         if name == "tables":
             call.tables, call.table_count = _list(value)
         elif isinstance(value, tuple):

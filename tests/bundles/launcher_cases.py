@@ -70,11 +70,22 @@ SPECS = {
     "invariant": attnc.Attention(**SMALL, batch_invariant=True, max_q_len=4),
     "dropout": attnc.Attention(**SMALL, dropout=True, batch_invariant=True, max_q_len=4),
     "no_softmax": attnc.Attention(**SMALL, program=keys_as_values),
+    "blocks": attnc.Attention(**SMALL, block_size=(16, 64)),
+    "mla_lists": attnc.MLADecode(heads=16, cache="fp8_flashmla_v4", indices="slots", extra_page_size=2),
     "mla_ragged": attnc.MLADecode(heads=16, ragged=True, max_q_len=None, page_size=1, sinks=True, **TABLES),
     **{f"mla_{name}": attnc.MLADecode(heads=16, cache=name, max_q_len=4) for name in FORMATS},
 }
 # Like others, in their binding.
-ALIKE = ("e5m2", "mla_f16", "mla_bf16", "mla_fp8", "mla_fp8_block32", "mla_fp8_block64")
+ALIKE = (
+    "blocks",
+    "mla_lists",
+    "e5m2",
+    "mla_f16",
+    "mla_bf16",
+    "mla_fp8",
+    "mla_fp8_block32",
+    "mla_fp8_block64",
+)
 
 
 @pytest.fixture(scope="module")

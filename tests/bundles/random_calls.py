@@ -4,7 +4,7 @@ import math
 from types import SimpleNamespace
 
 from attnc.dtypes import ELEMENT_BYTES
-from attnc.kernels.latent import FORMATS
+from attnc.kernels.latent import find_format
 from attnc.runtime.arrays import dense_strides
 from attnc.runtime.formulas import evaluator
 
@@ -56,6 +56,8 @@ def _spec_of(kernel):
         kv_heads=keys.heads,
         ragged=bool(queries.starts),
         page_size=keys.page_size,
+        lists=keys.lists,
+        has_page_table=any(x.name == "page_table" for x in signature.arrays),
         max_q_len=evaluator(longest)({"tokens": 20_000})[0],
         head_dim=depths["q"],
         k_width=depths["k"],
@@ -76,7 +78,7 @@ def _spec_of(kernel):
 def random_call(random, kernel, device=0):
     """The arguments are Python's, but `lse` is an array, as in C."""
     draw, spec = Drawer(random, device), _spec_of(kernel)
-    form = FORMATS.get(kernel._entries.cache_format)
+    form = kernel._entries.cache_format and find_format(kernel._entries.cache_format)
     batch, q_len, kv_len = draw.size(300), draw.size(spec.max_q_len), draw.size(100_000)
     tokens = (draw.size(max(batch * q_len, 1)),) if spec.ragged else (batch, q_len)
     call = {
@@ -112,9 +114,22 @@ def random_call(random, kernel, device=0):
     if spec.page_size:
         keys = (draw.size(10_000), spec.page_size)
         call["page_table"] = draw.integers(batch, -(-kv_len // spec.page_size))
-    return call | (
-        _latent_cache(draw, form, keys, batch) if form else _cache(draw, spec, keys, batch, tokens)
-    )
+    call |= _latent_cache(draw, form, keys, batch) if form else _cache(draw, spec, keys, batch, tokens)
+    return call | (_lists(draw, spec, form, tokens) if spec.lists else {})
+
+
+def _lists(draw, spec, form, tokens):
+    lists, call = spec.lists, {}
+    if not form:
+        rows = tokens[0], draw.random.choice((1, spec.kv_heads)), -(-tokens[1] // lists.other_block)
+        return {"key_blocks": draw.integers(*rows, draw.size(300))}
+    for entries, counts in zip(lists.entries, lists.counts):
+        call[entries] = draw.integers(*tokens, draw.size(3000))
+        call[counts] = draw.integers(*tokens) if draw.maybe() else None
+    if lists.second_pool:
+        shape = draw.size(1000), lists.second_page_size, form.width
+        call["extra_kv_cache"] = draw.array("u8", *shape, tiled=True, dense=True)
+    return call if spec.has_page_table else call | {"page_table": None, "kv_lens": None}
 
 
 def _cache(draw, spec, keys, batch, tokens):
@@ -140,7 +155,9 @@ def _latent_cache(draw, form, keys, batch):
     dtype = form.dtype if form.rotary_at is None else draw.random.choice(("u8", "i8", "e4m3"))
     scales = draw.array("f32", *keys, form.token_scales) if form.has_scale_array else None
     return {
-        "kv_cache": draw.array(dtype, *keys, *[1] * draw.maybe(), form.width, tiled=True),
+        "kv_cache": draw.array(
+            dtype, *keys, *[1] * draw.maybe(), form.width, tiled=True, dense=form.scales_end_page
+        ),
         "kv_lens": draw.integers(batch),
         "kv_scale": draw.scale(1) if form.has_one_scale else scales,
     }

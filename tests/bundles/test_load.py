@@ -105,6 +105,13 @@ def test_saved_mla_decode_gives_the_same_bits(backend, tmp_path):
         assert_same_bits(ours, theirs)
 
 
+@pytest.mark.slow
+def test_a_saved_kernel_walks_lists_of_tokens(backend, tmp_path):
+    lists = {"cache": "fp8_flashmla_v4", "heads": 16, "indices": "slots", "extra_page_size": 2}
+    attnc.compile(attnc.MLADecode(**lists, batch_invariant=True), backend.target).save(tmp_path / "lists")
+    backend.check(latent([70, 5], **lists, mask=None, sinks=False), kernel=attnc.load(tmp_path / "lists"))
+
+
 def test_indices_are_checked_as_by_a_compiled_kernel(bundle):
     arguments, _ = first_format.call()
     kernel = attnc.load(bundle)

@@ -27,6 +27,7 @@ ids = attnc.table(name="<b>ids</b>", dtype="i32", ndim=1)
 prefill = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, mask=attnc.masks.causal())
 documents = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, mask=lambda b, h, i, j: ids[i] == ids[j])
 decode = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, page_size=16, max_q_len=1)
+stripes = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, mask=lambda b, h, i, j: (i - j) % 512 < 9)
 """
 PREFILL = attnc.Attention(q_heads=2, kv_heads=1, head_dim=64, mask=attnc.masks.causal())
 
@@ -103,6 +104,13 @@ def test_lengths_choose_the_entry_and_the_tiles(run):
     text = run("specs.py:decode", "--target", "sm_90a", "--kv-len", "1000")
     assert "entry short+split" in text and "1 query by 1,000 keys" in text and "0 empty, 1 partial" in text
     assert "The limit is memory" in text
+
+
+@pytest.mark.slow
+def test_it_opens_with_the_line_that_hides_tiles(run):
+    text = flowing(run("specs.py:stripes", "--target", "sm_90a", "--q-len", "1024", "--kv-len", "1024"))
+    visited, needed = re.search(r"a head visits (\d+) tiles, and needs (\d+)", text).groups()
+    assert visited == needed and "`mod` at specs.py:8 hides tiles" in text and "Estimated time" in text
 
 
 def test_sm_80_has_all_but_the_cycles(run):

@@ -12,6 +12,7 @@ from .sweep import compare
 SAMPLE = {
     "bart": "prefill decode",  # cross-attention
     "bridgetower": "prefill",  # one mask for layers with different queries
+    "deepseek_v32": "prefill decode packed",  # an indexer chooses tokens
     "deepseek_v4": "prefill decode",  # lengthens its mask, if that is a tensor
     "distilbert": "prefill packed",  # keeps its positions to itself
     "doge": "prefill decode packed",  # makes a bias of its mask
@@ -44,10 +45,9 @@ def test_architecture(device, kind):
     assert_matches(kind, SAMPLE[kind], device)
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("falcon", "code of its own"), ("deepseek_v32", "indices")])
-def test_refused_architecture(kind, cause):
-    verdict, detail = compare.compare(kind)
-    assert verdict == compare.REFUSED and cause in detail
+def test_refused_architecture():
+    verdict, detail = compare.compare("falcon")
+    assert verdict == compare.REFUSED and "code of its own" in detail
 
 
 def test_the_sweep_finds_a_wrong_attention():

@@ -460,10 +460,10 @@ def test_flash_mla_heads(device, heads, kv_heads):
 
 
 @pytest.mark.parametrize(
-    "name", ["indices", "extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length"]
+    "name", ["extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length"]
 )
-def test_sparse_mla_is_refused(name):
-    with pytest.raises(attnc.Error, match=f"^{name} is not supported"):
+def test_sparse_arguments_need_indices(name):
+    with pytest.raises(attnc.Error, match=f"^{name} was given, but it goes with indices"):
         flash_mla_with_kvcache(*mla_inputs("cpu"), **{name: integers([0])})
 
 

@@ -509,7 +509,7 @@ def eager_attention_forward(module, query, key, value, attention_mask, temperatu
     """Stands for the eager attention of a model whose layers are in this file."""
 
 
-@pytest.mark.parametrize("name", ["temperature", "head_mask", "indices", "block_indices"])
+@pytest.mark.parametrize("name", ["temperature", "head_mask"])
 def test_a_keyword_that_changes_the_result_is_refused_by_name(name):
     class Layer(torch.nn.Module):
         pass

@@ -11,7 +11,7 @@ from ..support.inputs import latent
 
 # The cache's format, an argument, what it becomes, and the message.
 CASES = [
-    ("bf16", "q", lambda q: q[..., :512], r"q is bf16\[2, 1, 16, 512\].*576"),
+    ("bf16", "q", lambda q: q[..., :512], r"kv_cache is .*bf16\[pages, 64, 512\]"),
     ("bf16", "q", lambda q: q[0], "q is .*cu_seqlens_q"),
     ("bf16", "q", lambda q: q.astype(np.float32), "q is f32.*bf16"),
     ("bf16", "q", lambda q: q.repeat(9, 2), "heads is 144.*128"),

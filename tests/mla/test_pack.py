@@ -80,7 +80,7 @@ def test_no_tokens(cache):
     ("values", "cache", "kv_scale", "message"),
     [
         ([0.0] * 576, "fp8", None, "values is a list"),
-        (np.zeros(512, BF16), "fp8", None, r"values is bf16\[512\].*576"),
+        (np.zeros(512, BF16), "fp8_token", None, r"values is bf16\[512\].*576"),
         (np.zeros(576, np.int32), "fp8", None, "values is i32"),
         (np.zeros(576, BF16), "int4", None, "cache is 'int4'.*fp8_flashmla"),
         (np.zeros(576, BF16), "fp8_token", 1.0, "kv_scale was given"),

@@ -28,7 +28,17 @@ from attnc.runtime.simulation import simulating
 
 GUARD_ELEMENTS = 4096
 GUARD_VALUE = 72.0  # e4m3 holds it too
-COMPILED_IN = ("mask", "score", "program", "batch_invariant", "out_dtype", "cache", "block_size", "fp8_mma")
+COMPILED_IN = (
+    "mask",
+    "score",
+    "program",
+    "batch_invariant",
+    "out_dtype",
+    "cache",
+    "block_size",
+    "fp8_mma",
+    "v_head_dim",
+)
 
 on_sm_80 = pytest.mark.parametrize(
     "backend", ["sm_80", pytest.param("gpu-sm_80", marks=pytest.mark.gpu)], indirect=True
@@ -82,7 +92,7 @@ class Backend:
         """Like `run`, but into a poisoned output between guards, and compared with float64."""
         __tracebackhide__ = True
         q = arguments["q"]
-        depth = 512 if "kv_cache" in arguments else arguments["v"].shape[-1]
+        depth = arguments.get("v_head_dim", 512) if "kv_cache" in arguments else arguments["v"].shape[-1]
         form = None if "kv_cache" in arguments else KV_FORMATS.get(arguments.get("cache"))
         shape = (*q.shape[:-1], form.depth(depth) if form else depth)
         inside = slice(GUARD_ELEMENTS, GUARD_ELEMENTS + math.prod(shape))

@@ -19,10 +19,11 @@ from ..support.inputs import SERVED
 FIRST = 1000 * int(os.environ.get("ATTNC_TEST_SEED", "0"))
 # Compiling takes most of the time, so the sample keeps to kernels that other tests compile.
 KNOWN = {"score": None, "on_sm_80": False, "ragged": False, "batch_invariant": False, "out_dtype": None}
-KNOWN |= {"kv_format": None, "fp8_mma": False}
+KNOWN |= {"kv_format": None, "fp8_mma": False, "block_size": None, "indices": None}
 KNOWN |= {"positive_scale": True, "queries": "one", "splitting": "always", "compiled": False, "large": False}
 DECODE = KNOWN | SERVED | {"cache": None, "dtype": "bf16", "kv_dtype": "bf16", "v_depth": 128}
 LATENT = KNOWN | {"cache": "bf16", "heads": 16, "page_size": 64, "mask": "causal", "sinks": True}
+LATENT |= {"depth": 576}
 PLAIN = DECODE | {"lengths": ([1, 1], [70, 9]), "spread": "normal", "num_splits": 2, "return_lse": True}
 PLAIN |= dict.fromkeys(("return_partials", "out", "repeated", "other_sinks", "q_offset", "kv_offset"))
 
@@ -80,15 +81,16 @@ def test_every_argument_and_field_is_drawn(monkeypatch):
     monkeypatch.setattr(calls, "attention", record)
     monkeypatch.setattr(calls, "mla_decode", record)
     monkeypatch.setattr(calls, "compile", lambda spec, target: record)
+    rare = {"cache": "fp8_block64", "indices": "slots", "extra_page_size": 2, "index_lens": True}
     for spec in range(80):
-        call = calls.Call(Draw(Seed(spec, 0), large=False), Simulator("sm_90a"), {})
+        call = calls.Call(Draw(Seed(spec, 0), large=False, **({} if spec else rare)), Simulator("sm_90a"), {})
         call.apply_options()
         call.run(call.arguments)
     assert given == {
         name for f in (attnc.attention, attnc.mla_decode) for name in inspect.signature(f).parameters
     }
     for kind, undrawn in (
-        (attnc.Attention, {"backward", "deterministic", "full_blocks"}),
+        (attnc.Attention, {"full_blocks"}),
         (attnc.MLADecode, set()),
     ):
         assert {field.name for field in fields(kind)} - call._fields_of(kind).keys() == undrawn

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..workload import Workload
 from . import Call, import_peer
 
 
+def _sparse_call(flash_mla: Any, work: Workload) -> Call:
+    (q, kv_cache), indices, scale = work.arrays, work.arguments["indices"], work.arguments["scale"]
+    if not work.case.is_decode:
+        lists = indices[0, :, None]
+        return lambda: flash_mla.flash_mla_sparse_fwd(q[0], kv_cache, lists, scale, use_legacy=True)[0]
+    keys, (plan, _) = kv_cache[:, :, None], flash_mla.get_mla_metadata()
+    options = {"softmax_scale": scale, "is_fp8_kvcache": True, "indices": indices, "use_legacy": True}
+    return lambda: flash_mla.flash_mla_with_kvcache(q, keys, None, None, work.case.v_depth, plan, **options)[
+        0
+    ]
+
+
 def flashmla_call(work: Workload) -> Call:
     flash_mla, case = import_peer("flash_mla"), work.case
+    if case.listed:
+        return _sparse_call(flash_mla, work)
     (q, kv_cache), table, lengths = work.arrays, work.arguments["page_table"], work.arguments["kv_lens"]
     options = {"softmax_scale": work.arguments["scale"], "causal": case.variant == "causal"}
     plan, _ = flash_mla.get_mla_metadata()

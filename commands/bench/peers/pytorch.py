@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 
 from ..workload import Workload
 from . import Call
@@ -45,10 +45,7 @@ def flex_call(work: Workload) -> Call:
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     options: dict[str, Any] = {"score_mod": work.score, "enable_gqa": case.q_heads != case.kv_heads}
     if work.mask is not None:
-        batch = case.batch if case.variant == "documents" else None
-        options["block_mask"] = create_block_mask(
-            work.mask, batch, None, case.q_len, case.q_len, device=work.device
-        )
+        options["block_mask"] = work.block_mask
     if case.depth > 256:
         options["kernel_options"] = FLEX_SMALL_TILES
     return lambda: compiled(*arrays, **options).transpose(1, 2)

@@ -13,7 +13,7 @@ from attnc import Attention, MLADecode, attention, compile, mla_decode, table
 from attnc._attention import attention_backward
 from attnc.compiler.targets import find_target
 from attnc.dtypes import dtype_name
-from attnc.kernels.latent import FORMATS
+from attnc.kernels.latent import find_format
 
 from ...verify.accuracy import PROVE_NOTHING, judge, rounding_error
 from ...verify.gradients import learned_tables
@@ -28,13 +28,22 @@ from .sites import Site
 CHECKED_SCORES = 1 << 20
 FEWEST_ROWS = 3
 _OPTION_OF_FIELD = {"q_heads": "heads", "head_dim": "depth", "v_head_dim": "v_depth"}
-_OF_RESULTS = ("out", "workspace", "num_splits", "return_lse", "return_partials")
-_ALSO_OF_CALLS = ("sinks", "max_q_len")  # as well as of specs
+_OF_RESULTS = (
+    "out",
+    "workspace",
+    "num_splits",
+    "return_lse",
+    "return_partials",
+    "return_tile_map",
+    "tile_map",
+)
+_ALSO_OF_CALLS = ("sinks", "max_q_len", "indices")  # as well as of specs
 
 
 class Result(NamedTuple):
     out: Any
     lse: Any
+    tile_map: Any
     partials: Any
 
 
@@ -57,7 +66,7 @@ class Call:
             hook(self, value)
         self.arguments = dict(self.problem)
         self.out_shape = (*self.problem["q"].shape[:-1], draw.v_depth)
-        q_dtype = FORMATS[draw.cache].q_dtype if draw.cache else draw.dtype
+        q_dtype = find_format(draw.cache).q_dtype if draw.cache else draw.dtype
         self.out_dtype = draw.out_dtype or ("bf16" if q_dtype == "e4m3" else q_dtype)
 
     def apply_options(self) -> list[Iterator[None]]:
@@ -73,7 +82,7 @@ class Call:
         """Make the call, and return what is wrong with it."""
         waiting = self.apply_options()
         self.result = self.run(self.arguments)
-        out, lse, _ = self.result
+        out, lse, *_ = self.result
         if (tuple(out.shape), dtype_name(out.dtype)) != (self.out_shape, self.out_dtype):
             return [f"the output is {out.dtype}{list(out.shape)}, not {self.out_dtype}{list(self.out_shape)}"]
         self.judge(out, lse)
@@ -88,7 +97,9 @@ class Call:
         with self.site.running(self.draw.seed):
             results = function(**given)
         out, *rest = results if isinstance(results, tuple) else [results]
-        return Result(out, *(rest.pop(0) if given.get(f"return_{x}") else None for x in ("lse", "partials")))
+        return Result(
+            out, *(rest.pop(0) if given.get(f"return_{x}") else None for x in ("lse", "tile_map", "partials"))
+        )
 
     def run_backward(self, d_out: Any, d_lse: Any, wanted: list[str]) -> Any:
         function, given = self._bind(
@@ -135,7 +146,7 @@ class Call:
         # Large scores blur in Hopper's FP8 MMAs too, so they get the rule of Blackwell's.
         target = self.target if draw.spread == "normal" else "sm_100a"
         # These kernels round their operands, which alone moves a sharp row's LSE past its fixed tolerance.
-        rounds = FORMATS[draw.cache].block is not None if draw.cache else draw.dtype == "f32"
+        rounds = find_format(draw.cache).block is not None if draw.cache else draw.dtype == "f32"
         rounds |= draw.program in ROUND_SCORES
         return expected_for(
             self.problem, target, rows=sorted({0, max(longest - 1, 0), *rows}), lse_of_rounded=rounds

@@ -10,7 +10,7 @@ import numpy as np
 
 from attnc import merge
 from attnc.kernels.formats import KV_FORMATS
-from attnc.kernels.latent import FORMATS
+from attnc.kernels.latent import find_format
 
 from ...verify.arithmetic import arithmetic_for
 from ...verify.arrays import NUMPY
@@ -26,7 +26,16 @@ if TYPE_CHECKING:
 
 Offset = int | list[int] | None
 GUARD_VALUE, GUARD_BYTES = 72.0, 4096
-INDICES = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "cache_lens", "page_table", "key_blocks")
+INDICES = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "q_lens",
+    "kv_lens",
+    "cache_lens",
+    "page_table",
+    "key_blocks",
+    "indices",
+)
 BY_TOKEN = ("q", "k", "v", "k_block_scale", "v_block_scale")
 
 # The scenario.
@@ -51,8 +60,15 @@ def lengths(draw: Draw, random: Random) -> Lengths:
 @call_option
 def listed(draw: Draw, random: Random) -> int | None:
     """Entries in each list."""
-    most = draw.block_size and max(3, (3000 if draw.large else 300) // draw.block_size[1])
-    return most and random.choice((most, random.randint(1, most)))  # type: ignore[no-any-return]
+    if not (draw.block_size or draw.indices):
+        return None
+    most = max(3, (3000 if draw.large else 300) // (draw.block_size[1] if draw.block_size else 1))
+    return random.choice((most, random.randint(1, most)))
+
+
+@call_option
+def index_lens(draw: Draw, random: Random) -> bool:
+    return bool(draw.indices) and random.random() < 0.4
 
 
 @call_option
@@ -218,7 +234,7 @@ def _widen_indices(call: Call, value: bool) -> None:
 @call_option
 def scales_as(draw: Draw, random: Random) -> str | None:
     """How a single scale is given."""
-    has_one = draw.fp8_scales == "tensor" or (draw.cache and FORMATS[draw.cache].has_one_scale)
+    has_one = draw.fp8_scales == "tensor" or (draw.cache and find_format(draw.cache).has_one_scale)
     return sometimes(random, bool(has_one), "number", "array")
 
 
@@ -231,7 +247,10 @@ def _restate_scales(call: Call, way: str) -> None:
 
 @call_option
 def cache_as(draw: Draw, random: Random) -> str | None:
-    return sometimes(random, 0.5 * bool(draw.cache), "unnamed", "one head")
+    is_known_by_size = draw.cache and find_format(draw.cache).width != 528
+    return sometimes(
+        random, 0.5 * bool(draw.cache), "unnamed" if is_known_by_size else "one head", "one head"
+    )
 
 
 @cache_as.applies
@@ -245,7 +264,9 @@ def _restate_cache(call: Call, way: str) -> None:
 @call_option
 def views(draw: Draw, random: Random) -> dict[str, str] | None:
     names = ("q", "kv_cache", "kv_scale") if draw.cache else "" if draw.broadcast else BY_TOKEN
-    names = "q" if _has_opaque_pages(draw) else names
+    names = (
+        "q" if _has_opaque_pages(draw) or (draw.cache and find_format(draw.cache).scales_end_page) else names
+    )
     chosen = {name: random.choice(list(VIEWS)) for name in names if random.random() < 0.6}
     return sometimes(random, 0.4, chosen or None)
 
@@ -377,8 +398,18 @@ def _call_again(call: Call, value: bool) -> Iterator[None]:
 
 
 @call_option
+def kept_map(draw: Draw, random: Random) -> bool:
+    return bool(draw.mask) and not draw.cache and random.random() < 0.3
+
+
+@kept_map.applies
+def _give_an_earlier_calls_map(call: Call, value: bool) -> None:
+    call.arguments["tile_map"] = call.run(call.problem | {"return_tile_map": True}).tile_map
+
+
+@call_option
 def alone(draw: Draw, random: Random) -> bool:
-    return draw.batch_invariant and len(draw.lengths[0]) > 1
+    return draw.batch_invariant and not draw.indices and len(draw.lengths[0]) > 1
 
 
 @alone.applies

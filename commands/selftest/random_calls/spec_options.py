@@ -6,7 +6,7 @@ from random import Random
 
 from attnc.dtypes import OUTPUT_DTYPES
 from attnc.kernels.formats import KV_FORMATS
-from attnc.kernels.latent import FORMATS
+from attnc.kernels.latent import FORMATS, FORMATS_OF_512, find_format
 
 from ...verify.programs import HALVE_DEPTHS, MERGEABLE
 from ...verify.storage import PADDING_TOKENS
@@ -19,7 +19,7 @@ MOST_QUERIES = {"one": 1, "few": 8, "many": 5000}
 @spec_option
 def cache(draw: Draw, random: Random) -> str | None:
     """A format makes it MLA decode."""
-    return sometimes(random, 0.22, *FORMATS)
+    return sometimes(random, 0.22, *FORMATS, *FORMATS_OF_512)
 
 
 @spec_option
@@ -80,12 +80,17 @@ def _any_depth(draw: Draw, random: Random) -> int:
 
 @spec_option
 def depth(draw: Draw, random: Random) -> int:
-    return 576 if draw.cache else _any_depth(draw, random)
+    if not draw.cache:
+        return _any_depth(draw, random)
+    form = find_format(draw.cache)
+    return sometimes(random, 0.2 * (not form.is_bytes), 320, 512) or form.head_dim
 
 
 @spec_option
 def v_depth(draw: Draw, random: Random) -> int:
-    return 512 if draw.cache else sometimes(random, 0.25, _any_depth(draw, random)) or draw.depth
+    if draw.cache:
+        return 256 if draw.depth == 320 else 512
+    return sometimes(random, 0.25, _any_depth(draw, random)) or draw.depth
 
 
 @spec_option
@@ -136,6 +141,18 @@ def list_heads(draw: Draw, random: Random) -> int | None:
 @spec_option
 def shared_blocks(draw: Draw, random: Random) -> bool:
     return draw.list_heads not in (None, draw.heads) and random.random() < 0.7
+
+
+@spec_option
+def indices(draw: Draw, random: Random) -> str | None:
+    """A function's arrays cover a sequence's positions, and not the pool's slots."""
+    kinds = ("positions",) if draw.mask or draw.score else ("positions", "slots", "slots")
+    return sometimes(random, 0.4 * bool(draw.cache), *kinds)
+
+
+@spec_option
+def extra_page_size(draw: Draw, random: Random) -> int | None:
+    return sometimes(random, 0.4 * (draw.indices == "slots"), 2, 61, 64)
 
 
 @spec_option

@@ -45,6 +45,7 @@ SPECIAL = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 64},
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "dbrx": {"attn_config": {"kv_n_heads": HEADS, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v32": {"index_topk": 5, "index_head_dim": DEPTH, "index_n_heads": 32},  # fewer would tie at 0
     "ernie4_5_vl_moe_text": {"rope_parameters": _MROPE["rope_parameters"] | {"mrope_section": [12, 12, 8]}},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": {"mamba_d_ssm": 256, "mamba_d_head": 64},

@@ -1,0 +1,84 @@
+"""FlashMLA's sparse calls."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import attnc
+from attnc.commands.verify.latent import mla_reference
+from attnc.torch import flash_mla_sparse_fwd, flash_mla_with_kvcache
+
+from ..support.backends import assert_right
+from .common import compiled, integers, normal, thorough
+
+HEADS = 16
+
+
+def sinks_on(device):
+    return torch.tensor([-math.inf, math.inf, *range(HEADS - 2)], device=device)
+
+
+def with_minus_infinity(lse):
+    return lse.masked_fill(lse == math.inf, -math.inf)
+
+
+def assert_sunk(expected, out, sinks):
+    """The sink scales the output, and is no part of the LSE."""
+    lse = torch.from_numpy(expected.lse)
+    kept = torch.sigmoid(lse - sinks.cpu()).masked_fill(lse == -math.inf, 0).numpy()[..., None]
+    assert_right(replace(expected, out=expected.out * kept, baseline=expected.baseline * kept), out)
+
+
+@thorough
+@pytest.mark.parametrize("cache", ["fp8_flashmla", "fp8_flashmla_v4"])
+def test_sparse_decode(device, cache):
+    depth = 576 if cache == "fp8_flashmla" else 512
+    q, sinks = normal(3, 2, HEADS, depth, device=device), sinks_on(device)
+    main, extra = (
+        attnc.pack_mla_cache(normal(*pages, depth, device=device), cache)[0][:, :, None]
+        for pages in ((3, 64), (20, 2))
+    )
+    lists = [torch.randint(-1, slots, (3, 2, 64), dtype=torch.int32, device=device) for slots in (192, 40)]
+    lengths = integers([50, 0, 64], device), integers([3, 0, 64], device)
+    second = {"extra_kv_cache": extra, "extra_indices": lists[1], "extra_index_lens": lengths[1]}
+    expected = mla_reference(q, main, cache=cache, indices=lists[0], index_lens=lengths[0], **second)
+    for function in (flash_mla_with_kvcache, compiled(flash_mla_with_kvcache, device)):
+        arguments = (None, None, 512, None, None, None, False, True, lists[0])
+        out, lse = function(q, main, *arguments, None, extra, lists[1], *lengths)
+        assert_right(expected, out, with_minus_infinity(lse))
+        assert (lse[1] == math.inf).all()
+        sunk, same_lse = function(q, main, *arguments, sinks, extra, lists[1], *lengths)
+        assert_sunk(expected, sunk, sinks)
+        torch.testing.assert_close(same_lse, lse)
+
+
+@thorough
+def test_sparse_prefill(device):
+    q, kv, sinks = normal(5, HEADS, 576, device=device), normal(90, 1, 576, device=device), sinks_on(device)
+    indices = torch.randint(-9, 99, (5, 1, 70), dtype=torch.int32, device=device)
+    lengths = integers([70, 0, 3, 69, 64], device)
+    lists = {"indices": indices.transpose(0, 1), "index_lens": lengths[None]}
+    expected = mla_reference(q[None], kv, cache="bf16", scale=0.05, **lists)
+    counts = (indices >= 0) & (indices < 90) & (torch.arange(70, device=device) < lengths[:, None, None])
+    scores = (q.float() @ kv[indices[:, 0].clamp(0, 89), 0].float().mT * 0.05).masked_fill(~counts, -math.inf)
+    for function in (flash_mla_sparse_fwd, compiled(flash_mla_sparse_fwd, device)):
+        out, highest, lse = function(q, kv, indices, 0.05, 512, sinks, lengths)
+        assert_sunk(expected, out[None], sinks)
+        torch.testing.assert_close(highest, scores.amax(-1), rtol=0, atol=1e-3)
+        torch.testing.assert_close(with_minus_infinity(lse), scores.logsumexp(-1), rtol=0, atol=1e-3)
+        assert (lse[1] == math.inf).all()
+
+
+def test_refusals():
+    q, kv, indices = normal(5, HEADS, 576), normal(90, 1, 576), torch.zeros(5, 1, 8, dtype=torch.int32)
+    with pytest.raises(attnc.Error, match=r"give \[keys, 1, depth\] and \[5, 1, n\]"):
+        flash_mla_sparse_fwd(q, kv, indices[:4], 0.05)
+    with pytest.raises(attnc.Error, match="^kv is f32"):
+        flash_mla_sparse_fwd(q, kv.float(), indices, 0.05)
+    with pytest.raises(attnc.Error, match="^causal is set"):
+        flash_mla_with_kvcache(
+            q[None], kv[None], None, None, 512, None, causal=True, indices=indices[None, :, 0]
+        )
