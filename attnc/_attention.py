@@ -17,7 +17,7 @@ from ._backward import Gradients
 from ._entries import Entries
 from ._kernel import Kernel
 from ._recall import Form, Recall
-from ._spec import Attention, checked_block_size, checked_out_dtype, trace_spec
+from ._spec import Attention, checked_block_size, checked_invariance, checked_out_dtype, trace_spec
 from ._targets import target_for
 from ._untraced import untraced
 from .errors import ArgumentError
@@ -63,7 +63,7 @@ def attention(
     dropout_seed: Any = None,
     max_q_len: int | None = None,
     num_splits: int | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | str = False,
     return_lse: bool = False,
     return_partials: bool = False,
     out_dtype: Any = None,
@@ -78,7 +78,12 @@ def attention(
     on their GPU; host arrays run the kernel for `target` in the simulator. docs/api.md describes every
     argument.
     """
-    options = (cu_seqlens_q is not None, page_table is not None, sinks is not None, bool(batch_invariant))
+    options = (
+        cu_seqlens_q is not None,
+        page_table is not None,
+        sinks is not None,
+        checked_invariance(batch_invariant),
+    )
     lists = None if key_blocks is None and block_size is None else _outline_of_lists(key_blocks, block_size)
     form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists))
     if dropout_p is not None:
@@ -134,7 +139,7 @@ def attention_backward(
     mask: Callable[..., Any] | None = None,
     score: Callable[..., Any] | None = None,
     program: Callable[..., Any] | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | str = False,
     deterministic: bool = False,
     cache: str | None = None,
     fp8_mma: bool = False,

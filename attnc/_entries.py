@@ -69,6 +69,11 @@ class Entries(EntrySet):
         self._views = cache_format.views() | cache_format.views(EXTRA) if cache_format else _views(spec)
         if spec.fp8_mma and target.mma == "mma_sync":
             raise ArgumentError(f"fp8_mma is set, but attnc has no FP8 MMAs for {target.name}; drop it")
+        if schedule and spec.batch_invariant == "tokens":
+            raise ArgumentError(
+                "batch_invariant is 'tokens', and another schedule, given or tuned, would change the bits; "
+                "keep the default, or use batch_invariant=True"
+            )
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
         self._batch_invariant = spec.batch_invariant
         self._target, self._schedule = target, schedule
@@ -84,7 +89,7 @@ class Entries(EntrySet):
         self.rules = {flag: rules[flag] for flag in Variant._fields}
         self._choice = Choice(list(self.rules.values()))
         self.has_backward, self._backward = spec.backward, dict[frozenset[str], BackwardEntries]()
-        self._deterministic = spec.deterministic or spec.batch_invariant
+        self._deterministic = spec.deterministic or bool(spec.batch_invariant)
         self._sources = {name: replace(source, array=None) for name, source in trace.sources.items()}
         if spec.backward:
             check_differentiable(self._problem)
@@ -222,7 +227,9 @@ def _why_no_lse(trace: Trace) -> str:
     return "" if trace.softmaxes else "the program has no softmax; drop it"
 
 
-def _why_no_partials(trace: Trace) -> str:
+def _why_no_partials(spec: Attention, trace: Trace) -> str:
+    if spec.batch_invariant == "tokens":
+        return "batch_invariant is 'tokens', which never splits the keys; drop one of them"
     if len(trace.outputs) == len(trace.softmaxes) == 1 and is_mergeable(trace.outputs[0]):
         return ""
     if not trace.softmaxes:
@@ -235,7 +242,7 @@ def _why_no_partials(trace: Trace) -> str:
 
 def _outputs(spec: Attention, trace: Trace) -> tuple[Output, ...]:
     """One with no columns is a statistic, and is kept in FP32 as the LSE is."""
-    partials = () if _why_no_partials(trace) else PARTIALS
+    partials = () if _why_no_partials(spec, trace) else PARTIALS
     outputs = [
         Output(
             output_name(number), node, output_dtype(spec) if node.columns > 1 else "f32", partials=partials
@@ -268,6 +275,6 @@ def _signature(
         mask=None if form else trace.mask,
         tables=trace.sources,
         no_lse=_why_no_lse(trace),
-        no_partials=_why_no_partials(trace),
+        no_partials=_why_no_partials(spec, trace),
         labels=latent.LABELS if form else None,
     )

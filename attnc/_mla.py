@@ -15,6 +15,7 @@ from ._arguments import listed
 from ._kernel import MLAKernel
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._recall import Form, Recall
+from ._spec import checked_invariance
 from ._targets import target_for
 from ._untraced import untraced
 from .errors import ArgumentError
@@ -50,7 +51,7 @@ def mla_decode(
     tables: Mapping[str, Any] | None = None,
     max_q_len: int | None = None,
     num_splits: int | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | str = False,
     return_lse: bool = False,
     return_partials: bool = False,
     out: Any = None,
@@ -67,7 +68,8 @@ def mla_decode(
     scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
     named = None if indices is None else "slots" if page_table is None else "positions"
     extra = None if extra_kv_cache is None else _page_size("extra_kv_cache", extra_kv_cache)
-    options = (cache, cu_seqlens_q is not None, sinks is not None, bool(batch_invariant), target)
+    invariance = checked_invariance(batch_invariant)
+    options = (cache, cu_seqlens_q is not None, sinks is not None, invariance, target)
     form = _form_of(q, kv_cache, scales, (*options, named, extra, v_head_dim))
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(

@@ -36,7 +36,7 @@ class MLADecode:
     mask: Callable[..., Any] | None = None
     score: Callable[..., Any] | None = None
     sinks: bool = False
-    batch_invariant: bool = False
+    batch_invariant: bool | str = False
     program: Callable[..., Any] | None = None
     head_dim: int | None = None
     v_head_dim: int | None = None

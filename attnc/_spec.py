@@ -52,7 +52,7 @@ class Attention:
     mask: Callable[..., Any] | None = None
     score: Callable[..., Any] | None = None
     sinks: bool = False
-    batch_invariant: bool = False
+    batch_invariant: bool | str = False
     program: Callable[..., Any] | None = None
     backward: bool = False
     deterministic: bool = False
@@ -78,6 +78,7 @@ class Attention:
             if not (isinstance(value, int) or type(value).__name__ == "bool") or value not in (0, 1):
                 raise ArgumentError(f"{name} is a {type(value).__name__}; give True or False")
             object.__setattr__(self, name, bool(value))
+        object.__setattr__(self, "batch_invariant", checked_invariance(self.batch_invariant))
         for name in ("mask", "score", "program"):
             check_function(name, getattr(self, name))
         if self.block_size is not None:
@@ -151,6 +152,14 @@ class Attention:
                 raise ArgumentError(
                     f"{name} is {depth}, and must be a multiple of {multiple} up to {largest}; {remedy}"
                 )
+
+
+def checked_invariance(value: Any) -> bool | str:
+    if isinstance(value, str) and value == "tokens":
+        return "tokens"
+    if (isinstance(value, int) or type(value).__name__ == "bool") and value in (0, 1):
+        return bool(value)
+    raise ArgumentError(f"batch_invariant is {shown(value)}; give True, False or 'tokens'")
 
 
 def check_count(spec: object, name: str, optional: bool) -> None:

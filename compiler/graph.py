@@ -185,7 +185,7 @@ class Problem:
     keys: Axis
     resident: str = "query"  # the axis of the outputs' rows. The other is streamed
     positive_scale: bool = True  # lets the row maximum be taken before scaling
-    batch_invariant: bool = False
+    batch_invariant: bool | str = False  # or "tokens"
     most_queries: int | None = None  # of a sequence. Only the choice of a schedule reads it
     maps_tiles: bool = True  # if a node is marked for that, and no axis has lists
     scatters: tuple[Scatter, ...] = ()

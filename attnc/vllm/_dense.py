@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -78,6 +79,10 @@ class DenseBackend(AttentionBackend):
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return runs_on(capability)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:
@@ -184,6 +189,7 @@ class DenseImpl(AttentionImpl):
                 mask=self._mask,
                 score=self._score if self._slopes is None else _ALIBI,
                 sinks=self.sinks is not None,
+                batch_invariant="tokens" if envs.VLLM_BATCH_INVARIANT else False,
             )
             if self._slopes is not None:
                 slopes = torch.as_tensor(self._slopes, dtype=torch.float32, device=device)

@@ -17,6 +17,7 @@ from .footprint import fits, shrunk
 from .fp8 import blackwell_fp8, hopper_fp8
 from .generic import generic, smallest
 from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
+from .invariance import PAGE_SIZES, Arithmetic, row_by_row
 from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
 from .swapped import suits_swapping, swapped_in_registers, swapped_in_tensor_memory
@@ -48,18 +49,46 @@ def _unshared(schedule: Schedule) -> Schedule:
     return schedule.replace(rings=tuple(rings), lagging=tuple(x for x in schedule.lagging if x != "widen.v"))
 
 
-def _first_that_fits(needs: Needs, target: Target) -> Schedule:
+def _candidates(needs: Needs, target: Target, key_rows: int | None = None) -> Iterator[tuple[Schedule, bool]]:
+    """Yield schedules, the quickest first, and whether each fits."""
     with_widener = replace(needs, widens=needs.widens or needs.computes_queries)
     families = [
         (family, each) for family in _families(needs, target) for each in dict.fromkeys([needs, with_widener])
     ]
     for family, each in (*families, (generic, with_widener), (smallest, with_widener)):
         preferred = family(each) if each.is_regular else _unshared(family(each))
-        for smaller in shrunk(each, preferred):
+        for smaller in shrunk(each, preferred.replace(key_rows=key_rows) if key_rows else preferred):
             schedule = walking(needs.lists, smaller) if needs.lists else smaller
-            if schedule and fits(each, schedule, target):
-                return schedule
-    return schedule or smaller  # the passes say what it lacks
+            yield schedule or smaller, bool(schedule and fits(each, schedule, target))
+
+
+def _first_that_fits(needs: Needs, target: Target) -> Schedule:
+    for schedule, does_fit in _candidates(needs, target):
+        if does_fit:
+            return schedule
+    return schedule  # the passes say what it lacks
+
+
+def _token_invariant(needs: Needs, target: Target) -> Schedule:
+    """Take the quickest arithmetic that long queries can have on every layout of the keys."""
+
+    def by_arithmetic(needs: Needs, key_rows: int | None = None) -> dict[Arithmetic, Schedule]:
+        fitting = [schedule for schedule, does_fit in _candidates(needs, target, key_rows) if does_fit]
+        found: dict[Arithmetic, Schedule] = {}
+        for schedule in fitting:
+            found.setdefault(Arithmetic.of(schedule, target), schedule)
+        return found
+
+    long = replace(needs, short=False, most_queries=None)
+    page_sizes = [needs.page_size] if needs.is_latent else PAGE_SIZES
+    first, *others = (by_arithmetic(replace(long, page_size=size)) for size in page_sizes)
+    common = next((each for each in first if all(each in other for other in others)), None)
+    if common is None:
+        return row_by_row(_first_that_fits(long, target))
+    # FP8 sums are added to the output at another point in a short entry's loop.
+    has_own = needs.short and not needs.has_fp8_weights
+    own = by_arithmetic(replace(long, short=True, keeps_order=True), common.key_rows) if has_own else {}
+    return row_by_row(own.get(common) or by_arithmetic(long)[common])
 
 
 def _swapped(needs: Needs, target: Target) -> Schedule:
@@ -80,10 +109,11 @@ def default_schedule(
 ) -> Schedule:
     """With `swapped`, return the schedule that swaps operands, even where that is not the default."""
     needs = Needs.of(problem, short_queries)
-    schedule, lists = _first_that_fits(needs, target), needs.lists
+    by_token, lists = problem.batch_invariant == "tokens", needs.lists
+    schedule = (_token_invariant if by_token else _first_that_fits)(needs, target)
     if swapped:
         schedule = _swapped(needs, target)
-    elif lists and not short_queries:
+    elif lists and not short_queries and not by_token:
         narrow = _first_that_fits(replace(needs, short=True), target).replace(
             evict_first_mib=0, box_rows=None
         )
@@ -103,7 +133,7 @@ def default_schedule(
         else schedule.packed_heads,
         share_gap=(3 if needs.is_latent else 1) if shares and not lists else None,
         split_keys=split_keys,
-        last_keys_first=needs.scores_by_position,
+        last_keys_first=needs.scores_by_position and not by_token,
         polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )
     return schedule.replace(packed_heads=packed_heads_for(lists, schedule, group)) if lists else schedule

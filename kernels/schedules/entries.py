@@ -47,15 +47,17 @@ def whole_group(group: int) -> int:
 
 
 def entry_rules(
-    *, q_heads: int, kv_heads: int, max_q_len: int | None, latent: bool, batch_invariant: bool
+    *, q_heads: int, kv_heads: int, max_q_len: int | None, latent: bool, batch_invariant: bool | str
 ) -> dict[str, str]:
     """Return a formula for each field of `Variant`. The arguments are the spec's."""
     short_tokens = SHORT_ROWS // whole_group(q_heads // kv_heads)
-    if batch_invariant:  # the entry decides a sequence's bits, so no shape may choose it
+    short = "1" if latent else f"min(max_q_len, total_q // batch) <= {short_tokens}"
+    if batch_invariant == "tokens":  # its long and short entries give the same bits
+        split = "0"
+    elif batch_invariant:  # the entry decides a sequence's bits, so no shape may choose it
         short = "1" if latent or (max_q_len is not None and max_q_len <= short_tokens) else "0"
         split = "1"
     else:
-        short = "1" if latent else f"min(max_q_len, total_q // batch) <= {short_tokens}"
         # Few items leave SMs idle, and in a ragged batch one item may have most of the keys.
         may_idle = f"total_q * {q_heads} < {2 * LONG_ROWS} * sm_count or total_q != batch * max_q_len"
         long_pays = f"({may_idle}) and max_kv_len >= max({SPLIT_LONG_FROM}, 2 * max_q_len)"

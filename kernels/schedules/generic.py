@@ -26,8 +26,8 @@ def generic(needs: Needs) -> Schedule:
     else:
         if not needs.short:
             warps = 4 if needs.deepest <= 256 else 1
-        elif row_bytes <= 512 and needs.is_regular and not needs.widens:  # each warp takes its own keys
-            key_tiles = 4
+        elif row_bytes <= 512 and needs.is_regular and not (needs.widens or needs.keeps_order):
+            key_tiles = 4  # each warp takes its own keys
         steps = ("scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
         math = tuple(
             Role(f"math{i}", warps, tuple(f"{step}.{i}" for step in steps)) for i in range(key_tiles)

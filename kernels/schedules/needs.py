@@ -61,6 +61,7 @@ class Needs:
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
     lists: Lists | None = None
     joins_keys: bool = False  # from parts that are stored in two types
+    keeps_order: bool = False  # a row must meet every tile of keys in turn, in one accumulator
 
     @staticmethod
     def of(problem: Problem, short_queries: bool) -> Needs:

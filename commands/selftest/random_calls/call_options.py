@@ -318,7 +318,8 @@ def _ask_for_lse(call: Call, value: bool) -> None:
 @call_option
 def return_partials(draw: Draw, random: Random) -> str | None:
     """How `merge` is given them."""
-    return sometimes(random, 0.45 * (draw.splitting == "always"), "stacked", "listed")
+    splits = draw.splitting == "always" and draw.batch_invariant != "tokens"
+    return sometimes(random, 0.45 * splits, "stacked", "listed")
 
 
 @return_partials.applies
@@ -409,7 +410,7 @@ def _give_an_earlier_calls_map(call: Call, value: bool) -> None:
 
 @call_option
 def alone(draw: Draw, random: Random) -> bool:
-    return draw.batch_invariant and not draw.indices and len(draw.lengths[0]) > 1
+    return bool(draw.batch_invariant) and not draw.indices and len(draw.lengths[0]) > 1
 
 
 @alone.applies

@@ -172,8 +172,9 @@ def dropout(draw: Draw, random: Random) -> bool:
 
 
 @spec_option
-def batch_invariant(draw: Draw, random: Random) -> bool:
-    return random.random() < 0.15
+def batch_invariant(draw: Draw, random: Random) -> bool | str:
+    chance = random.random()
+    return "tokens" if chance < 0.06 else chance < 0.15
 
 
 @spec_option
