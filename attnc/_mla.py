@@ -148,7 +148,7 @@ def read_format(name: str, rows: Layout, scales: Layout | None, depth: int = DEP
         x for x in known if (x.head_dim, x.width) == (depth, rows.shape[-1]) and rows.dtype in x.dtypes
     ]
     if not fitting:
-        sizes = " or ".join(map(str, {576: (640, 656), 512: (528, 584)}.get(depth, ())))
+        sizes = " or ".join(map(str, {576: (640, 656), 512: (288, 528, 584)}.get(depth, ())))
         raise ArgumentError(
             f"{name} is {rows}, which is no format's shape for a depth of {depth}; "
             f"give rows of {depth} bf16, f16 "

@@ -189,9 +189,12 @@ def pack_mla_cache(values: Any, cache: str, *, kv_scale: Any = None) -> tuple[An
     form = replace(form, head_dim=values.shape[-1])
     if kv_scale is not None and not form.has_one_scale:
         raise ArgumentError(f"kv_scale was given, but the {cache!r} format has no single scale; drop it")
-    if form.dtype != "e4m3":
+    if form.dtype not in LARGEST_QUANTIZED:
         return arrays.cast(values, form.dtype), None
     values = arrays.cast(values, "f32")
+    if form.block is not None and form.dtype == "e2m1":
+        parts = [arrays.joined([part]) for part in arrays.e2m1_blocks(values, form.block)]
+        return arrays.in_pages(*parts) if form.scales_end_page else arrays.joined(parts), None
     if form.block is not None:
         return _with_token_scales(arrays, values, form, form.block)
     if kv_scale is not None:

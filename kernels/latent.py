@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from attnc.dtypes import ELEMENT_BITS
 from attnc.errors import ArgumentError, shown
 from attnc.runtime.plan import Formula
 from attnc.runtime.signature import LARGEST_COUNT, Array, Declaration, Extent, Number, Refusal
@@ -15,7 +16,7 @@ from .signatures import IMPLIED, Batch, excluded, extents, head_scale, pages, qu
 LATENT, ROTARY = 512, 64
 DEPTH = LATENT + ROTARY
 BYTE_DTYPES = ("u8", "i8", "e4m3")  # what frameworks keep a row of mixed types in
-SCALE_BYTES = {"f32": 4, "e8m0": 1}
+SCALE_BYTES = {"f32": 4, "e8m0": 1, "e4m3": 1}
 
 LABELS = {
     **{f"{pool}k": f"{pool}kv_cache" for pool in ("", EXTRA)},
@@ -60,7 +61,8 @@ class CacheFormat:
         """The cache's last axis."""
         scales = self.token_scales * SCALE_BYTES[self.scale_dtype]
         scales_end = 0 if self.scales_at is None else self.scales_at + scales + -scales % 8
-        return max(self.depth, scales_end, 0 if self.rotary_at is None else self.rotary_at + 2 * ROTARY)
+        values = self.depth * ELEMENT_BITS[self.dtype] // 8 if self.is_bytes else self.depth
+        return max(values, scales_end, 0 if self.rotary_at is None else self.rotary_at + 2 * ROTARY)
 
     @property
     def token_scales(self) -> int:
@@ -135,7 +137,8 @@ FORMATS = {
 }
 _NO_ROTARY = CacheFormat("fp8_flashmla_nope", "bf16", "e4m3", 128, scales_at=512, head_dim=512)
 _V41 = replace(_NO_ROTARY, name="fp8_flashmla_v41", block=32, scale_dtype="e8m0")
-# Those whose keys are 512 deep. Three have rows of 528 bytes, so they go only by name.
+_FP4 = replace(_V41, name="nvfp4_flashmla_v41", dtype="e2m1", block=16, scale_dtype="e4m3", scales_at=256)
+# Those whose keys are 512 deep. Several have rows of 528 bytes, or of 288, so they go only by name.
 FORMATS_OF_512 = {
     form.name: form
     for form in (
@@ -143,6 +146,8 @@ FORMATS_OF_512 = {
         _V41,
         replace(_V41, name="fp8_flashmla_v41_split", scales_end_page=True),
         _NO_ROTARY,
+        _FP4,
+        replace(_FP4, name="nvfp4_flashmla_v41_split", scales_end_page=True),
     )
 }
 

@@ -28,7 +28,9 @@ _NAMES = {
     "extra_indices": "extra_indices_in_kvcache",
     "extra_index_lens": "extra_topk_length",
 }
-_FP8_FORMATS = {584: "fp8_flashmla_v4", 528: "fp8_flashmla_v41"}  # by a token's bytes
+_FP4_BYTES = 288  # of a token
+_FP8_FORMATS = {584: "fp8_flashmla_v4", 528: "fp8_flashmla_v41", _FP4_BYTES: "nvfp4_flashmla_v41"}
+_FP4_BESIDE = {f"fp8_flashmla_{name}": f"nvfp4_flashmla_{name}" for name in ("v41", "v41_split")}
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -89,6 +91,8 @@ def flash_mla_with_kvcache(
             raise ArgumentError(
                 "causal is set, and indices has slots, which have no order; list only earlier keys"
             )
+        if options["cache"] in _FP4_BESIDE and getattr(extra_k_cache, "shape", ())[-1:] == (_FP4_BYTES,):
+            return _finished(*_in_two_formats(q, k_cache, indices, lists, options), attn_sink)
         sink = {} if attn_sink is None else {"sinks": attn_sink, "program": sink_outside_lse}
         out, lse = in_terms_of(
             _NAMES, mla_decode, q, k_cache, None, None, indices=indices, **lists, **sink, **options
@@ -108,6 +112,36 @@ def flash_mla_with_kvcache(
     out, lse = parts[0]
     if len(parts) > 1:
         out, lse = torch.cat([part[0] for part in parts], 2), torch.cat([part[1] for part in parts], 1)
+    return _finished(out, lse, attn_sink)
+
+
+def _in_two_formats(
+    q: Tensor, k_cache: Tensor, indices: Tensor, lists: dict[str, Any], options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """A kernel reads one format, so each cache gets a call, and the two are merged."""
+    if lists["extra_indices"] is None:
+        raise ArgumentError("extra_k_cache was given without extra_indices_in_kvcache; give both, or neither")
+
+    def part(names: dict[str, str], rows: Tensor, slots: Tensor, lengths: Any, **changes: Any) -> Any:
+        return in_terms_of(
+            names, mla_decode, q, rows, None, None, indices=slots, index_lens=lengths, **options | changes
+        )
+
+    extra = {name: f"extra_{name}" for name in ("kv_cache", "indices", "index_lens")}
+    first = part(_NAMES, k_cache, indices, lists["index_lens"])
+    second = part(
+        _NAMES | {name: _NAMES[own] for name, own in extra.items()},
+        lists["extra_kv_cache"],
+        lists["extra_indices"],
+        lists["extra_index_lens"],
+        cache=_FP4_BESIDE[options["cache"]],
+    )
+    lse = torch.logaddexp(first[1], second[1])
+    share = torch.where(lse == -torch.inf, 0.0, torch.exp(second[1] - lse)).transpose(1, 2)[..., None]
+    return torch.lerp(first[0].float(), second[0].float(), share).to(first[0].dtype), lse
+
+
+def _finished(out: Tensor, lse: Tensor, attn_sink: Tensor | None) -> tuple[Tensor, Tensor]:
     if attn_sink is not None:
         # FlashMLA leaves its sink out of the LSE, which the kernel's own sinks cannot.
         kept = torch.where(lse == -torch.inf, 0.0, torch.sigmoid(lse - attn_sink[:, None]))

@@ -9,10 +9,12 @@ import numpy as np
 from attnc.compiler.targets import TARGETS
 
 from .arithmetic import Arithmetic, arithmetic_for
+from .formats import e2m1_values
 from .reference import Expected, reference
 
 BLOCKS = {"fp8_block32": 32, "fp8_block64": 64, "fp8_block128": 128}
-VALUE_BYTES_FIRST = {"fp8_flashmla_v4": 576, "fp8_flashmla_v41_split": 512}  # of each token, in each page
+# Of each token, in each page.
+VALUE_BYTES_FIRST = {"fp8_flashmla_v4": 576, "fp8_flashmla_v41_split": 512, "nvfp4_flashmla_v41_split": 256}
 
 
 def _scaled(arithmetic: Arithmetic, values: Any, scales: Any, block: int) -> Any:
@@ -41,6 +43,9 @@ def dequantized(kv_cache: Any, cache: str, kv_scale: Any = None) -> Any:
         return arithmetic.module.concatenate([latent, field(448, 576, "bfloat16")], -1)
     if cache in ("fp8_flashmla_v41", "fp8_flashmla_v41_split"):
         return _scaled(arithmetic, field(0, 512, "float8_e4m3fn"), powers(512, 528), 32)
+    if cache in ("nvfp4_flashmla_v41", "nvfp4_flashmla_v41_split"):
+        rows = arithmetic.reinterpreted(kv_cache, "uint8")
+        return e2m1_values(rows[..., :256], rows[..., 256:])
     if cache == "fp8_flashmla_nope":
         return _scaled(arithmetic, field(0, 512, "float8_e4m3fn"), field(512, 528, "float32"), 128)
     if cache == "fp8_flashmla":
@@ -83,6 +88,7 @@ def mla_reference(
     indices: Any = None,
     index_lens: Any = None,
     extra_kv_cache: Any = None,
+    extra_cache: str | None = None,
     extra_kv_scale: Any = None,
     extra_indices: Any = None,
     extra_index_lens: Any = None,
@@ -90,8 +96,8 @@ def mla_reference(
 ) -> Expected:
     """Compute what `attnc.mla_decode` should return. The other arguments are those of `reference`."""
 
-    def tokens(rows: Any, scale: Any) -> Any:
-        return dequantized(rows[:, :, 0] if rows.ndim == 4 else rows, cache, scale)[:, :, None]
+    def tokens(rows: Any, scale: Any, name: str | None = None) -> Any:
+        return dequantized(rows[:, :, 0] if rows.ndim == 4 else rows, name or cache, scale)[:, :, None]
 
     keys, depth = tokens(kv_cache, kv_scale), q.shape[-1]
     if indices is not None:
@@ -101,7 +107,9 @@ def mla_reference(
             keys = arithmetic_for(q).module.broadcast_to(pool, (len(lists[0]), *pool.shape[1:]))
         if extra_kv_cache is not None:
             lists += _as_blocks(extra_indices, extra_index_lens, offsets)
-            extra = tokens(extra_kv_cache, kv_scale if extra_kv_scale is None else extra_kv_scale)
+            extra = tokens(
+                extra_kv_cache, kv_scale if extra_kv_scale is None else extra_kv_scale, extra_cache
+            )
             arguments["extra_keys"] = extra.reshape(len(extra) * extra.shape[1], depth)
         arguments["key_blocks"] = tuple(lists)
     return reference(q, keys, keys[..., :v_head_dim], **arguments)

@@ -105,7 +105,7 @@ def _swapped(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
 
 
 def _dropped(q: Any, k: Any, v: Any, at: Any, t: Any) -> Any:
-    return where((at.query * 7 + at.key * 3) % 5 != 0, _weights(q, k, at) / 0.8, 0.0) @ v
+    return where((at.query % 5 * 2 + at.key % 5 * 3) % 5 != 0, _weights(q, k, at) / 0.8, 0.0) @ v
 
 
 # Each has one softmax and one output, and its results over parts of the keys can be merged.

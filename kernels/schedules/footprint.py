@@ -37,10 +37,11 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
     for tile in needs.tiles:
         if tile.step.startswith("widen") and (schedule.fp8_mma or (own_queries(needs) and not on_tmem)):
             continue
-        if tile.is_plain:  # in a pair, each column tile has its own copy
-            copies = schedule.key_tiles * (schedule.column_tiles if ctas > 1 else 1)
-            copies *= any(tile.step in role.steps for role in schedule.roles)
-            yield from [_Link(tile.step, schedule.key_rows, tile.columns, tile.element_bytes, True)] * copies
+        if tile.is_plain:  # in a pair, each column tile has its own copy, and so has each half of the keys
+            heights = [schedule.key_rows] * (schedule.column_tiles if ctas > 1 else 1)
+            heights += [schedule.key_rows // ctas] * (ctas > 1 and needs.keys_are_values)
+            heights *= schedule.key_tiles * any(tile.step in role.steps for role in schedule.roles)
+            yield from (_Link(tile.step, rows, tile.columns, tile.element_bytes, True) for rows in heights)
             continue
         if tile.step.startswith("widen") and widens_in_place and not tile.is_resident:
             continue

@@ -33,17 +33,21 @@ def assert_sunk(expected, out, sinks):
 
 
 @thorough
-@pytest.mark.parametrize("cache", ["fp8_flashmla", "fp8_flashmla_v4"])
-def test_sparse_decode(device, cache):
+@pytest.mark.parametrize(
+    ("cache", "extra_cache"),
+    [("fp8_flashmla", None), ("fp8_flashmla_v4", None), ("fp8_flashmla_v41", "nvfp4_flashmla_v41")],
+)
+def test_sparse_decode(device, cache, extra_cache):
     depth = 576 if cache == "fp8_flashmla" else 512
     q, sinks = normal(3, 2, HEADS, depth, device=device), sinks_on(device)
     main, extra = (
-        attnc.pack_mla_cache(normal(*pages, depth, device=device), cache)[0][:, :, None]
-        for pages in ((3, 64), (20, 2))
+        attnc.pack_mla_cache(normal(*pages, depth, device=device), name)[0][:, :, None]
+        for pages, name in (((3, 64), cache), ((20, 2), extra_cache or cache))
     )
     lists = [torch.randint(-1, slots, (3, 2, 64), dtype=torch.int32, device=device) for slots in (192, 40)]
     lengths = integers([50, 0, 64], device), integers([3, 0, 64], device)
     second = {"extra_kv_cache": extra, "extra_indices": lists[1], "extra_index_lens": lengths[1]}
+    second["extra_cache"] = extra_cache
     expected = mla_reference(q, main, cache=cache, indices=lists[0], index_lens=lengths[0], **second)
     for function in (flash_mla_with_kvcache, compiled(flash_mla_with_kvcache, device)):
         arguments = (None, None, 512, None, None, None, False, True, lists[0])

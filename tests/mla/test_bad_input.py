@@ -29,7 +29,7 @@ CASES = [
     ("bf16", "kv_lens", lambda lengths: lengths + 1000, r"kv_lens\[0\] is 1070"),
     ("bf16", "kv_scale", lambda _: 2.0, "kv_scale was given.*no scales"),
     ("bf16", "q_scale", lambda _: 2.0, "q_scale is for an e4m3 q"),
-    ("bf16", "target", lambda _: "sm_80", "target is sm_80.*sm_90a"),
+    ("bf16", "target", lambda _: "sm_70", "target is .sm_70.*sm_90a"),
     ("fp8", "kv_scale", lambda _: float("nan"), "kv_scale is nan"),
     ("fp8", "kv_scale", lambda _: np.ones(3, np.float32), r"kv_scale is f32\[3\]"),
     ("fp8_native", "cache", lambda _: "fp8", "q is e4m3.*bf16"),

@@ -67,6 +67,8 @@ def test_on_sm_80(backend):
         {"depth": 512, "v_depth": 448},
         {"cache": "fp8_flashmla_v4", "heads": 128},
         {"cache": "fp8_flashmla_v41_split", "page_size": 7},
+        {"cache": "nvfp4_flashmla_v41_split", "page_size": 7},
+        {"cache": "nvfp4_flashmla_v41", "heads": 128},
     ],
     ids=lambda fields: "-".join(map(str, fields.values())),
 )
@@ -75,7 +77,7 @@ def test_other_shapes(backend, fields, indices):
     backend.check(listed(**fields, indices=indices))
 
 
-@pytest.mark.parametrize("cache", FORMATS_OF_512)
+@pytest.mark.parametrize("cache", [name for name in FORMATS_OF_512 if name.startswith("fp8")])
 def test_formats_of_512_round_trip(cache):
     random = np.random.default_rng(0)
     values = random.standard_normal((3, 5, 512)) * random.uniform(0.1, 9, (3, 5, 16)).repeat(32, -1)
@@ -86,6 +88,19 @@ def test_formats_of_512_round_trip(cache):
     np.testing.assert_allclose(dequantized(rows, cache), values, 2**-4, abs(values).max() / 448 * 2**-9)
     torch = pytest.importorskip("torch")
     np.testing.assert_array_equal(attnc.pack_mla_cache(torch.from_numpy(values), cache)[0].numpy(), rows)
+
+
+@pytest.mark.parametrize("cache", ["nvfp4_flashmla_v41", "nvfp4_flashmla_v41_split"])
+def test_bytes_of_a_page_of_288(cache):
+    token = np.tile([6, -0.5], 256) * np.repeat([1, 3], 256)
+    values = np.float32([token, -2 * token])
+    page, _ = attnc.pack_mla_cache(values, cache)
+    codes, scales = [b"\x97" * 256, b"\x1f" * 256], [b"\x38" * 16 + b"\x44" * 16, b"\x40" * 16 + b"\x4c" * 16]
+    parts = [*codes, *scales] if cache.endswith("split") else [codes[0], scales[0], codes[1], scales[1]]
+    assert page.shape == (2, 288) and page.tobytes() == b"".join(parts)
+    np.testing.assert_array_equal(dequantized(page, cache), values)
+    torch = pytest.importorskip("torch")
+    np.testing.assert_array_equal(attnc.pack_mla_cache(torch.from_numpy(values), cache)[0].numpy(), page)
 
 
 def test_bytes_of_a_page_of_584():

@@ -247,7 +247,7 @@ def _restate_scales(call: Call, way: str) -> None:
 
 @call_option
 def cache_as(draw: Draw, random: Random) -> str | None:
-    is_known_by_size = draw.cache and find_format(draw.cache).width != 528
+    is_known_by_size = draw.cache and find_format(draw.cache).width not in (288, 528)
     return sometimes(
         random, 0.5 * bool(draw.cache), "unnamed" if is_known_by_size else "one head", "one head"
     )
