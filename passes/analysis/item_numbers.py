@@ -151,15 +151,18 @@ class ItemNumbers:
             [self._splits(cursor.batch), cursor.first_partial],
         )
 
-    def locate(self, item: Val, cursor: Cursor) -> Cursor:
-        """Move `cursor` on to the sequence of `item`, or past the last."""
+    def locate(self, item: Val, cursor: Cursor, short: Val | None = None) -> Cursor:
+        """Move `cursor` on to the sequence of `item`, or past the last.
+
+        With `short`, the only items are those of sequences with one resident tile, or if false, with more.
+        """
         if not (self._ragged or self._work.is_split):
             per_sequence = tile.argument(self._per_sequence)
             batch = item // per_sequence
             return Cursor(batch, batch * per_sequence, cursor.first_partial)
 
         def skip(first: Val, first_item: Val, first_partial: Val, _: Val) -> list[Val]:
-            ends = self.span(Cursor(first, first_item, first_partial))[1]
+            ends = self.span(Cursor(first, first_item, first_partial), short)[1]
             passed = warp.ballot(ends.first_item <= item).apply("math.ctpop")
             starts = [
                 select(passed > 0, warp.from_lane(end, passed - 1), old)
@@ -173,10 +176,12 @@ class ItemNumbers:
 
         return Cursor(*while_loop([*cursor, True], lambda *state: state[-1], skip)[:3])
 
-    def span(self, first: Cursor) -> tuple[Cursor, Cursor]:
+    def span(self, first: Cursor, short: Val | None = None) -> tuple[Cursor, Cursor]:
         """Add up a warp's worth of sequences from `first`. Return where each lane's starts, and ends."""
         batch, exists = one_a_lane(first.batch)
         items, partials = (select(exists, count, 0) for count in self._counts(batch))
+        if short is not None:
+            items = select(select(self.resident_tiles(batch) > 1, ~short, short), items, 0)
         item_ends, partial_ends = first.first_item + warp.running_total(items), first.first_partial
         if self._work.is_split:
             partial_ends += warp.running_total(partials)

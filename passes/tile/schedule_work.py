@@ -4,13 +4,17 @@ Items are numbered by sequence. Within one, "heavy_first" takes as many KV heads
 their last query tiles or first key tiles first: under a causal mask those are the longest, so short ones fill
 the last gaps.
 
+With `overlap_decodes`, a ragged batch has two queues. A sequence with one resident tile is bound by memory,
+and a longer one by the tensor cores, so half of the CTAs start on each kind, and then help with the other.
+
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
-         With a dynamic queue, a function before it clears the counter.
+         With a dynamic queue, a function before it clears the counters.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from attnc.dialects import tile, warp
 from attnc.dialects.attributes import set_attribute
@@ -22,6 +26,7 @@ from attnc.dialects.types import i32
 from attnc.dialects.values import Val, constant, select
 
 from ..analysis.item_numbers import Cursor, ItemNumbers
+from ..analysis.work import own_cluster
 from ..registry import Kernel, register_pass
 from ..rewrite import erase_dead_code, new_function
 
@@ -34,16 +39,24 @@ COUNTER = "claimed"
 def schedule_work(kernel: Kernel) -> None:
     for work in kernel.find(tile.Work):
         with before(work.op), in_step(PLAN):
-            scheduler = _Scheduler(kernel, work)
-            item = scheduler.numbers.first_item()
-            start = [item, *scheduler.numbers.locate(item, Cursor(constant(0), constant(0), constant(0)))]
+            is_mixed = kernel.schedule.get("overlap_decodes") and kernel.axis(work.resident).get("starts")
+            scheduler = (_TwoQueues if is_mixed else _Scheduler)(kernel, work)
+            start = scheduler.start()
             with in_step(None):
                 while_loop(start, scheduler.has_item, scheduler.run_item)
         work.op.erase()
     erase_dead_code(kernel.module.operation)
 
 
+def _before_all() -> Cursor:
+    return Cursor(constant(0), constant(0), constant(0))
+
+
 class _Scheduler:
+    """Its state is an item, a cursor, and whatever else finds the next item."""
+
+    counters: tuple[str, ...] = (COUNTER,)
+
     def __init__(self, kernel: Kernel, work: tile.Work) -> None:
         self.kernel, self.work, self.numbers = kernel, work, ItemNumbers(kernel, work)
         self.dynamic = kernel.schedule.get("work_queue") == "dynamic"
@@ -54,7 +67,7 @@ class _Scheduler:
         set_attribute(function, "grid", [f"{clusters} * {work.ctas}"])
         if work.ctas > 1:
             set_attribute(function, "cluster", work.ctas)
-        self._needs_counter = f"(1 if {self.numbers.needs_queue} else 0)"
+        self._needs_counter = "1" if len(self.counters) > 1 else f"(1 if {self.numbers.needs_queue} else 0)"
         if self.dynamic:
             set_attribute(function, "overlaps", True)
             with before(function):
@@ -62,24 +75,33 @@ class _Scheduler:
 
     def _declare_counter(self) -> None:
         """The work would have to wait for a memset. It can start beside a kernel, and wait at a claim."""
-        tile.Scratch.build(array=COUNTER, stored="i32", sizes=["1"], needed_if=self._needs_counter)
+        for name in self.counters:
+            tile.Scratch.build(array=name, stored="i32", sizes=["1"], needed_if=self._needs_counter)
         with new_function(f"clear_{COUNTER}", [self._needs_counter], warps=1):
-            tile.store(COUNTER, constant(0), True, [0])
+            for name in self.counters:
+                tile.store(name, constant(0), True, [0])
 
-    def has_item(self, _item: Val, *cursor: Val) -> Val:
+    def start(self) -> list[Val]:
+        item = self.numbers.first_item()
+        return [item, *self.numbers.locate(item, _before_all())]
+
+    def has_item(self, _item: Val, *fields: Val) -> Val:
         with in_step(PLAN):
-            return self.numbers.is_own(Cursor(*cursor))
+            return self.numbers.is_own(Cursor(*fields[:3]))
 
     def run_item(self, item: Val, *fields: Val) -> Sequence[Val]:
-        cursor = Cursor(*fields)
+        cursor = Cursor(*fields[:3])
         with in_step(PLAN):
             for argument, value in zip(self.work.body.arguments, self._place(item, cursor), strict=True):
                 argument.replace_all_uses_with(value.ssa)
             ctas = warp.special_register("nctaid.x")
             for op in ops_in(self.work.body)[:-1]:
                 op.move_before(ctas.ssa.owner)
-            item = self.numbers.next_item(cursor, self._following(item, ctas // self.work.ctas))
-            return [item, *self.numbers.locate(item, cursor)]
+            return self._next(item, cursor, ctas // self.work.ctas, *fields[3:])
+
+    def _next(self, item: Val, cursor: Cursor, clusters: Val, *_: Val) -> list[Val]:
+        item = self.numbers.next_item(cursor, self._following(item, clusters))
+        return [item, *self.numbers.locate(item, cursor)]
 
     def _place(self, item: Val, cursor: Cursor) -> list[Val]:
         """Return the work's arguments. The copies have a step, so other roles are sent them."""
@@ -122,3 +144,35 @@ class _Scheduler:
         row = number // width
         head_block = select(is_leading, 0, leading) + row // tiles * width + number % width
         return [head_block, row % tiles if work.resident == "key" else tiles - 1 - row % tiles]
+
+
+class _TwoQueues(_Scheduler):
+    """Odd clusters start on queue 1, of the short sequences. The state ends with the queue."""
+
+    counters = (COUNTER, f"{COUNTER}_short")
+
+    def start(self) -> list[Val]:
+        own, clusters = own_cluster(self.work), warp.special_register("nctaid.x") // self.work.ctas
+        return self._or_other(self._found(own // 2, _before_all(), own % 2), clusters)
+
+    def _next(self, item: Val, cursor: Cursor, clusters: Val, *queue: Val) -> list[Val]:
+        return self._or_other(self._claimed(cursor, clusters, *queue), clusters)
+
+    def _found(self, item: Val, cursor: Cursor, queue: Val) -> list[Val]:
+        return [item, *self.numbers.locate(item, cursor, queue.eq(1)), queue]
+
+    def _claimed(self, cursor: Cursor, clusters: Val, queue: Val) -> list[Val]:
+        tile.AwaitLaunch.build()
+        item = (clusters + 1 - queue) // 2  # so many start without a claim
+        for number, name in enumerate(self.counters):
+            item += if_else(queue.eq(number), partial(_claim, name), [0])[0]
+        return self._found(item, cursor, queue)
+
+    def _or_other(self, state: list[Val], clusters: Val) -> list[Val]:
+        queue = state[-1]
+        moves = ~self.has_item(*state) & queue.eq(own_cluster(self.work) % 2)
+        return if_else(moves, lambda: self._claimed(_before_all(), clusters, 1 - queue), state)
+
+
+def _claim(counter: str) -> list[Val]:
+    return [tile.Claim.emit(i32(), array=counter)]

@@ -32,6 +32,7 @@ class Pair(NamedTuple):
     second: Schedule
     depth: int = 64
     dtype: str = "bf16"
+    ragged: bool = False
 
 
 def on_hopper(base=HOPPER, depth=64, **fields):
@@ -99,6 +100,9 @@ PAIRS = {
     ),
     "last_keys_first": on_blackwell(last_keys_first=True),
     "polynomial_share": on_blackwell(polynomial_share=0.25),
+    "overlap_decodes": on_hopper(HOPPER.replace(work_queue="dynamic"), overlap_decodes=True)._replace(
+        ragged=True
+    ),
     "tile_order": on_hopper(tile_order="by_head"),
     "work_queue": on_hopper(work_queue="dynamic"),
     "Role.warps": Pair("sm_90a", HOPPER, ONE_WARPGROUP),
@@ -126,8 +130,8 @@ CASES = [
 
 
 @cache
-def kernel_for(schedule, target, depth=64, dtype="bf16"):
-    return compile_with(schedule, target, depth, dtype=dtype, mask=attnc.masks.causal())
+def kernel_for(schedule, target, depth=64, dtype="bf16", ragged=False):
+    return compile_with(schedule, target, depth, dtype=dtype, ragged=ragged, mask=attnc.masks.causal())
 
 
 def instructions(kernel):
@@ -150,13 +154,14 @@ def test_every_field_has_a_pair_that_differs_in_it():
 
 @pytest.mark.parametrize(("backend", "field"), CASES, indirect=["backend"])
 def test_two_values_give_different_code_and_right_results(backend, field):
-    target, *schedules, depth, dtype = PAIRS[field]
+    target, *schedules, depth, dtype, ragged = PAIRS[field]
     if backend.target != target:
         pytest.skip(f"this pair is for {target}")
-    first, second = (kernel_for(schedule, target, depth, dtype) for schedule in schedules)
+    first, second = (kernel_for(schedule, target, depth, dtype, ragged) for schedule in schedules)
     assert instructions(first) != instructions(second)
     # Combining splits takes a CTA for each row, which is slow to simulate.
-    arguments = dense(20 if schedules[1].split_keys else 150, 270, depth=depth, dtype=dtype, mask="causal")
+    q_len = 20 if schedules[1].split_keys else 150
+    arguments = dense(q_len, 270, depth=depth, dtype=dtype, mask="causal", ragged=ragged)
     for kernel, schedule in zip((first, second), schedules):
         expected = expected_for(arguments, fp8_mmas=schedule.fp8_mma)
         backend.check({**arguments, "num_splits": 2 if schedule.split_keys else None}, expected, kernel)
