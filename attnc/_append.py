@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache as remembered
 from numbers import Real
 from typing import Any
@@ -143,13 +144,12 @@ def _read_spec(layouts: dict[str, Layout], cache: str | None, interleaved: bool)
     else:
         if len(rows.shape) not in (3, 4):
             raise ArgumentError(f"k_cache is {rows}; give [pages, page_size, row], or a v_cache too")
-        form = latent.find_format(cache or read_format("k_cache", rows, layouts.get("k_block_scale")))
-        if form.head_dim != latent.DEPTH:
-            raise ArgumentError(
-                f"cache is {form.name!r}, which append does not write; use attnc.pack_mla_cache"
-            )
+        rotary_columns = latent.ROTARY if "new_v" in layouts else 0
+        depth = (k.shape[-1] if k.shape else 0) + rotary_columns
+        form = latent.find_format(cache or read_format("k_cache", rows, layouts.get("k_block_scale"), depth))
+        form = form if form.is_bytes or depth <= 0 else replace(form, head_dim=depth)
         is_dense = not by_slots or len(layouts["slots"].shape) == 2
-        depths = {"k": latent.LATENT, "v": latent.ROTARY} if "new_v" in layouts else {"k": latent.DEPTH}
+        depths = {"k": form.head_dim - rotary_columns} | ({"v": rotary_columns} if rotary_columns else {})
         new = [Tokens(_dtype(name, layouts[f"new_{name}"], form), 1, depths[name]) for name in depths]
     q = _tokens("q", layouts["q"], is_dense, KVFormat("e4m3", "e4m3")) if "q" in layouts else None
     if q and "v_cache" not in layouts and q.depth < latent.ROTARY:

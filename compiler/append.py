@@ -172,8 +172,11 @@ class _Run:
         for bit in range((blocks.columns // self.run).bit_length() - 1):
             largest = largest.max_or_nan(warp.from_partner(largest, 1 << bit))
         scale = largest / kind.largest
-        if blocks.stored == "f32":
+        if blocks.stored not in SMALL_FLOATS:
             stored = scale = select(largest > NEGLIGIBLE, scale, 1.0)
+            if blocks.stored == "e8m0":  # the least power of two that is no smaller
+                exponent = (scale.bitcast(i32()) + (2**23 - 1) >> 23).clamp(1, 254)
+                stored, scale = exponent.to(integer(8)), (exponent << 23).bitcast(f32())
         else:
             kind = SMALL_FLOATS[blocks.stored]
             stored, scale = kind.code(scale).to(integer(8)), kind.nearest(scale)

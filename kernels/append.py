@@ -9,6 +9,7 @@ from typing import Any
 from attnc.compiler.pieces import AppendProblem, BlockScales, Piece, as_words
 from attnc.dialects.scale_order import INTERLEAVED_TOKENS
 from attnc.dtypes import ELEMENT_BITS
+from attnc.errors import ArgumentError
 from attnc.runtime.plan import Formula
 from attnc.runtime.signature import (
     HAS_WORK,
@@ -22,7 +23,7 @@ from attnc.runtime.signature import (
 )
 
 from .formats import KVFormat
-from .latent import BYTE_DTYPES, LATENT, ROTARY, CacheFormat
+from .latent import ROTARY, CacheFormat, whole_pages
 from .signatures import IMPLIED, excluded, extents
 
 _LABELS = {
@@ -90,16 +91,26 @@ class Append:
 
     def _latent(self, form: CacheFormat) -> Iterator[Piece]:
         scale = "k_scale" if form.has_one_scale and self._is_quantized(self.k) else None
-        blocks = BlockScales(form.block, "kv_scales", "f32") if form.block else None
-        latent = Piece("new_k", self.k.dtype, 1, 0, LATENT, "k", form.dtype, scale=scale, blocks=blocks)
-        rotary = replace(latent, first=LATENT, start=LATENT, columns=ROTARY)
-        rotary = replace(rotary, is_rotated=self.rotary_dtype is not None)
+        blocks = BlockScales(form.block, "kv_scales", form.scale_dtype) if form.block else None
+        whole = Piece("new_k", self.k.dtype, 1, 0, form.head_dim, "k", form.dtype, scale=scale, blocks=blocks)
+        is_uniform = form.rotary_at is None and not form.head_dim % (form.block or 1)
+        if is_uniform and not (self.v or self.rotary_dtype):
+            yield whole
+            return
+        cut = form.head_dim - ROTARY
+        if cut <= 0 or cut % (form.block or 1):
+            raise ArgumentError(
+                f"tokens are {form.head_dim} deep, and the {form.name!r} format cannot store their last "
+                f"{ROTARY} columns apart; give whole blocks in k alone, already rotated"
+            )
+        latent = replace(whole, columns=cut)
+        rotary = replace(whole, first=cut, start=cut, columns=ROTARY, is_rotated=bool(self.rotary_dtype))
         if self.v:
             rotary = replace(rotary, source="new_v", dtype=self.v.dtype, first=0)
         if form.rotary_at is not None:
             rotary = replace(rotary, array="k_rope", stored="bf16", start=0, blocks=None)
         elif blocks:
-            rest = replace(blocks, columns=min(blocks.columns, ROTARY), start=LATENT // blocks.columns)
+            rest = replace(blocks, columns=min(blocks.columns, ROTARY), start=cut // blocks.columns)
             rotary = replace(rotary, blocks=rest)
         yield from [replace(latent, follower=rotary)] if form.rotary_is_scaled else [latent, rotary]
 
@@ -138,15 +149,9 @@ class Append:
         remedy = f", for these tokens in the {form.name!r} format"
         dtypes: tuple[str, ...]
         if isinstance(form, CacheFormat):
-            dtypes = (form.dtype,) if form.rotary_at is None else BYTE_DTYPES
-            yield Array(
-                "k",
-                "k_cache",
-                dtypes,
-                extents(*pages, Extent(1, 0, "optional"), form.width),
-                "write",
-                remedy=remedy,
-            )
+            rows = extents(*pages, Extent(1, 0, "optional"), form.width)
+            yield Array("k", "k_cache", form.dtypes, rows, "write", remedy=remedy)
+            yield from [whole_pages(form, "k", "pages", "k_cache")] * form.scales_end_page
             if form.has_scale_array:
                 yield from _block_scales(
                     "kv_scales", "k_block_scale", ("f32",), (*pages, IMPLIED, form.token_scales)

@@ -159,16 +159,20 @@ def find_format(name: object) -> CacheFormat:
     return known[name]
 
 
+def whole_pages(form: CacheFormat, k: str, count: str, argument: str) -> Refusal:
+    is_whole = f"{k}_stride3 == 1 and ({k}_size1 == 1 or {k}_stride1 == {form.width})"
+    is_aligned = f"({count} == 1 or {k}_stride0 >= 0 and {k}_stride0 % 16 == 0)"
+    message = "each page must be contiguous, and start at a multiple of 16 bytes"
+    return Refusal(f"{count} and not ({is_whole} and {is_aligned})", message, about=argument)
+
+
 def _cache(form: CacheFormat, page_size: int | None, pool: str = "") -> Iterator[Declaration]:
     k, count = f"{pool}k", f"{pool}pages"
     remedy = f", the {form.name!r} format: write it with attnc.pack_mla_cache, or compile for its own"
     rows = extents(count, page_size, Extent(1, given="optional"), form.width)
     yield Array(k, k, form.dtypes, rows, tiled=True, opaque=form.scales_end_page, remedy=remedy)
     if form.scales_end_page:
-        is_whole = f"{k}_stride3 == 1 and ({k}_size1 == 1 or {k}_stride1 == {form.width})"
-        is_aligned = f"({count} == 1 or {k}_stride0 >= 0 and {k}_stride0 % 16 == 0)"
-        message = "each page must be contiguous, and start at a multiple of 16 bytes"
-        yield Refusal(f"{count} and not ({is_whole} and {is_aligned})", message, about=k)
+        yield whole_pages(form, k, count, k)
     if form.has_scale_array:
         wanted = f"the {form.name!r} format takes f32[{{}}, {page_size}, {form.token_scales}]"
         yield Refusal("has_k_scale_value", f"kv_scale is {{}}; {wanted}", ("k_scale_value", count))

@@ -22,7 +22,7 @@ _IN_PYTHON = ("cannot read CuTe", "write the function in Python, for attnc.torch
 _UNSUPPORTED = {
     **dict.fromkeys(("score_mod", "mask_mod"), _IN_PYTHON),
     "block_sparse_tensors": ("takes other lists", "give attnc.torch.attention its key_blocks="),
-    "gather_kv_indices": ("takes lists of keys elsewhere", "see docs/sparse.md"),
+    "gather_kv_indices": ("takes lists of keys elsewhere", "give attnc.mla_decode its indices="),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import attnc
 from attnc.kernels.formats import KV_FORMATS
-from attnc.kernels.latent import FORMATS
+from attnc.kernels.latent import FORMATS, FORMATS_OF_512
 from attnc.runtime.arrays import numpy_dtype
 
 from ..support.backends import assert_same_bits, on_sm_80
@@ -134,6 +134,21 @@ def test_latent_formats_get_the_bytes_of_pack_mla_cache(backend, name, is_split)
     new = (tokens[:, :512], tokens[:, None, 512:]) if is_split else (tokens, None)
     append(backend, *new, caches[0], None, SLOTS, cache=None if is_split else name, **options)
     for got, wanted in zip(caches, expected):
+        assert_same_bits(got, wanted)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("name", "depth"), [*((name, 512) for name in FORMATS_OF_512), ("fp8_block128", 320), ("fp8_block32", 96)]
+)
+def test_other_latent_shapes(backend, name, depth):
+    """Some formats are packed only by whole pages."""
+    tokens, slots = normal(PAGES, PAGE_SIZE, depth), np.random.default_rng(0).permutation(PAGES * PAGE_SIZE)
+    tokens[0, 0, :130], tokens[1, 2, 7] = 0, np.inf
+    rows, scales = attnc.pack_mla_cache(tokens, name)
+    cache, options = np.zeros_like(rows), {} if scales is None else {"k_block_scale": np.zeros_like(scales)}
+    append(backend, tokens.reshape(-1, depth)[slots], None, cache, None, slots, cache=name, **options)
+    for got, wanted in zip((cache, *options.values()), (rows, scales)):
         assert_same_bits(got, wanted)
 
 
