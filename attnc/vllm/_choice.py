@@ -20,10 +20,12 @@ class AnyBackend(DenseBackend):
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
-        # MLA's base classes take seconds to import.
-        _chosen.backend = (
-            import_module("._latent", __package__).LatentBackend if layer["use_mla"] else DenseBackend
-        )
+        if not layer["use_mla"]:
+            _chosen.backend = DenseBackend
+        elif layer["use_sparse"]:  # MLA's base classes take seconds to import
+            _chosen.backend = import_module("._sparse", __package__).SparseBackend
+        else:
+            _chosen.backend = import_module("._latent", __package__).LatentBackend
         reasons: list[str] = _chosen.backend.validate_configuration(**layer)
         return reasons
 

@@ -10,10 +10,11 @@ from ..frameworks.common import assert_as_accurate
 from .engine import DEEPSEEK, Engine, configured
 
 # isort: split
-from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.attention import mla_attention, sparse_mla_attention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
-HEADS, SCALE = 4, 0.09
+HEADS, SCALE, CHOSEN = 4, 0.09, 4
 # Prefills; decodes, one of several tokens, beside a chunk that has a context; decodes padded for a graph.
 STEPS = [
     ([("b", 7), ("a", 130)], (0, 0)),
@@ -101,13 +102,39 @@ def test_prefills_chunks_and_decodes(folder, forbid_compiling, operators_of_the_
                 assert_as_accurate(ours, *wanted)
 
 
+@pytest.mark.parametrize("form", ["auto", "fp8_ds_mla"])
+def test_each_token_attends_to_the_keys_that_the_indexer_chose(folder, forbid_compiling, monkeypatch, form):
+    monkeypatch.setattr(sparse_mla_attention, "get_tensor_model_parallel_world_size", lambda: 1)
+    monkeypatch.setattr(
+        CommonAttentionMetadata, "token_to_req_indices", lambda self, buffer: None
+    )  # Triton's
+    with configured(folder, DEEPSEEK | {"index_topk": CHOSEN}, form, block_size=64) as config:
+        chosen, history = torch.zeros(32, CHOSEN, dtype=torch.int32), {}
+        engine = Engine(config, layer := layer_of(config, use_sparse=True, topk_indices_buffer=chosen))
+        forbid_compiling()
+        for batch, padding in [([("b", 2), ("a", 7)], (0, 0)), ([("a", 1), ("b", 1)], (1, 1))]:
+            counts = [count for _, count in batch]
+            q, tokens = torch.randn(sum(counts), HEADS, 192), held_exactly(sum(counts), form)
+            wanted, lists = {torch.float64: [], torch.bfloat16: []}, iter(chosen.fill_(-1))
+            for (request, _), own, new in zip(batch, q.split(counts), tokens.split(counts)):
+                history[request] = seen = torch.cat([history.get(request, new[:0]), new])
+                visible = torch.zeros(len(new), len(seen), dtype=torch.bool)
+                for position, row in enumerate(visible, len(seen) - len(new)):
+                    keys = torch.randperm(position + 1)[:CHOSEN]
+                    row[keys], next(lists)[: len(keys)] = True, keys
+                for dtype, outs in wanted.items():
+                    outs.append(attend(own, seen, layer.kv_b_proj.weight, dtype, visible))
+            shape = (sum(counts) + padding[1], HEADS * 128)
+            out = engine.step(batch, [q, tokens[:, :512], tokens[:, None, 512:]], padding, output_shape=shape)
+            assert_as_accurate(out, *map(torch.cat, wanted.values()))
+
+
 @pytest.mark.parametrize(
     ("cache", "options", "message"),
     [
         ("auto", {"kv_lora_rank": 256}, "head_size not supported"),
         ("auto", {"kv_lora_rank": 448, "qk_rope_head_dim": 128}, "kv_lora_rank is 448"),
         ("auto", {"sliding_window": 64}, "sliding window not supported"),
-        ("auto", {"use_sparse": True}, "sparse not supported"),
         ("nvfp4_ds_mla", {}, "kv_cache_dtype not supported"),
     ],
 )
