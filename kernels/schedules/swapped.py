@@ -39,6 +39,12 @@ def suits_tensor_memory(needs: Needs) -> bool:
     return suits_swapping(needs) and needs.has_narrow_keys and has_few_scales
 
 
+def suits_wgmma(needs: Needs) -> bool:
+    """Widening through shared memory is a latent cache's limit. Each 16 rows would read the cache again."""
+    has_few_rows = whole_group(needs.group) * (needs.most_queries or 2) <= 16
+    return needs.is_latent and bool(needs.scaled_columns) and has_few_rows and suits_tensor_memory(needs)
+
+
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
     """Enough for all of a sequence's queries. Unless the spec limits those, there may be `tokens`."""
     rows = whole_group(needs.group) * (needs.most_queries or tokens)
@@ -81,6 +87,18 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
             Ring(("plan",), 1 if gathers else 4),
         ),
         rescale_threshold=RESCALE_THRESHOLD,
+    )
+
+
+def swapped_latent(needs: Needs, target: Target) -> Schedule:
+    """A wgmma's widened values are all in registers at once, so two warpgroups each take half of them."""
+    schedule = swapped_in_registers(needs, target)
+    scores, left, *_ = schedule.roles
+    right = Role("right", 4, ("widen.mixed.1", "rescale.1", "accumulate.1", "finish.1"), 144)
+    return schedule.replace(
+        column_tiles=2,
+        load_columns=256,
+        roles=(replace(scores, registers=184), replace(left, registers=144), right, *loaders(needs, 40)),
     )
 
 

@@ -116,6 +116,11 @@ class Tiles(TileFrame):
 
     def _prepare(self, whole: ir.Value, piece: range, rounded: str) -> Val:
         operand, self._step = attn.Operand.defining(whole), f"widen.{array_of(whole)}.{self._part}"
+        tiling = self._tiling
+        if MIXED in self._step and piece.start and tiling.mma != "tcgen05" and tiling.streamed_tiles == 1:
+            self._step += (
+                f".{piece.start // (tiling.load_columns or piece.start)}"  # it may have its own role
+            )
         if rounded == "e4m3" and not (operand and operand.stored == "e4m3"):
             message = f"{array_of(whole)} is not plain e4m3"
             raise error_at(whole.owner.operation, message, "help: use fp8_mma=False")

@@ -45,6 +45,7 @@ def _compute_deferred(thread: Thread, op: ir.Operation) -> None:
         readers = (ancestor_in(op.block, user) for user in users(value))
         if any(not reader.is_before_in_block(op) for reader in readers if reader is not None):
             thread.elements(thread.tile(value))
+            swapped.pin_if_held(thread, value)
     thread.deferred.clear()
 
 

@@ -10,9 +10,10 @@ from itertools import product
 from mlir import ir
 from mlir.dialects import nvvm
 
-from attnc.dialects import pipe
+from attnc.dialects import pipe, tile
 from attnc.dialects.control import only_if
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, Digit
+from attnc.dialects.traversal import users
 from attnc.dialects.types import Slot, element_bytes, element_of, is_tile, layout_of, scalar, shape_of
 from attnc.dialects.values import constant
 
@@ -41,6 +42,20 @@ def _held_words(thread: Thread, mma: Mma, column: int, k: int) -> list[ir.Value]
     fragment = thread.tile(mma.b)
     first = fragment.register_at[(column, k) if mma.transposed else (k, column)]
     return thread.words(fragment, range(first, first + 8))
+
+
+def _is_held(value: ir.Value) -> bool:
+    mmas = filter(None, map(pipe.Wgmma.match, users(value)))
+    slices = filter(None, map(tile.Slice.match, users(value)))
+    return any(x.swapped and x.b == value for x in mmas) or any(_is_held(x.value) for x in slices)
+
+
+def pin_if_held(thread: Thread, value: ir.Value) -> None:
+    """LLVM would put off rounding widened values until the weights arrive, and spill them in FP32."""
+    if _is_held(value):
+        fragment = thread.tile(value)
+        words = [inline_ptx.pin([word])[0] for word in thread.words(fragment, range(len(fragment.places)))]
+        thread.define(value, from_words(words, element_of(fragment.type)))
 
 
 @lowers(pipe.MmaSync, when=_is_swapped)
