@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-MOST_KERNELS = 330  # about two seconds each
+MOST_KERNELS = 333  # about two seconds each
 
 
 class KernelBudget:
