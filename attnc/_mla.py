@@ -7,7 +7,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from attnc.kernels.latent import DEPTH, FORMATS, FORMATS_OF_512
+from attnc.kernels.latent import BYTE_DTYPES, DEPTH, FORMATS, FORMATS_OF_512, QUERY_BYTES
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
@@ -122,6 +122,10 @@ def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Fo
             f"q is {queries}; give [batch, tokens, heads, 576], or [total, heads, 576] with cu_seqlens_q"
         )
     page_size, depth = _page_size("kv_cache", kv_cache), queries.shape[-1]
+    # Rows of 640 e4m3 values are plain ones, unless the cache's are not.
+    is_plain = queries.dtype == rows.dtype == "e4m3" and cache != "fp8_token"
+    quantized_q = depth == QUERY_BYTES and queries.dtype in BYTE_DTYPES and not is_plain
+    depth = DEPTH if quantized_q else depth
     if cache is None:
         cache = read_format("kv_cache", rows, None if scales is None else describe("kv_scale", scales), depth)
         cache = "fp8_native" if (cache, queries.dtype) == ("fp8", "e4m3") else cache
@@ -137,6 +141,7 @@ def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Fo
         "v_head_dim": v_head_dim,
         "indices": indices,
         "extra_page_size": extra_page_size,
+        "quantized_q": quantized_q,
     }
     MLADecode(**fields)  # refuses a field before it is hashed
     return _recall.new_form(key, fields, target_for(queries.device, target_name))

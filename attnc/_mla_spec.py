@@ -8,14 +8,14 @@ from typing import Any
 
 from attnc.compiler.graph import KEYS, QUERIES
 from attnc.compiler.lang import concat
-from attnc.compiler.lang.operands import dequantized, operand
+from attnc.compiler.lang.operands import dequantized, operand, scale_of_each_query
 from attnc.compiler.lang.tracing import Position, Trace, trace_operands
 from attnc.compiler.lang.value import Value
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels.latent import ROTARY, CacheFormat, find_format
 from attnc.kernels.lists import token_lists
-from attnc.kernels.programs import latent_attention
+from attnc.kernels.programs import latent_attention, weighted_latent
 
 from ._entries import Entries, batch_of
 from ._spec import Attention, check_count
@@ -42,6 +42,7 @@ class MLADecode:
     v_head_dim: int | None = None
     indices: str | None = None
     extra_page_size: int | None = None
+    quantized_q: bool = False
 
     def __post_init__(self) -> None:
         check_count(self, "heads", optional=False)
@@ -63,6 +64,7 @@ class MLADecode:
                 f"heads is {self.heads}, and MLA decode takes at most {MOST_HEADS}; make a call for each "
                 "part of them (q is [batch, tokens, heads, 576])"
             )
+        object.__setattr__(self, "quantized_q", bool(self.quantized_q))
         checked = _as_attention(self)
         for name in ("ragged", "max_q_len", "sinks", "batch_invariant"):
             object.__setattr__(self, name, getattr(checked, name))
@@ -89,11 +91,15 @@ def _as_attention(spec: MLADecode) -> Attention:
 
 
 def format_of(spec: MLADecode) -> CacheFormat:
-    return find_format(spec.cache).sized(spec.head_dim, spec.v_head_dim)
+    form = find_format(spec.cache).sized(spec.head_dim, spec.v_head_dim)
+    return form.with_quantized_q() if spec.quantized_q else form
 
 
 def trace_mla(spec: MLADecode) -> Trace:
     form = format_of(spec)
+
+    def query_parts() -> list[Value]:
+        return [operand("q", QUERIES, form.depth, "e4m3"), operand("q_rope", QUERIES, ROTARY, "bf16")]
 
     def operands() -> tuple[Value | None, ...]:
         def scaled(value: Value, block: int | None) -> Any:
@@ -107,8 +113,14 @@ def trace_mla(spec: MLADecode) -> Trace:
 
     def attend(q: Value, k: Value, k_rope: Value | None, at: Position) -> Any:
         width = form.v_head_dim
+        if form.quantized_q and spec.program is None:
+            assert k_rope is not None
+            q, q_rope = query_parts()  # scaled after the product, they are not rounded again
+            product = (q_rope @ k_rope.T + q @ k.T) * scale_of_each_query()
+            return weighted_latent(product, k if width == form.depth else k[:, :width], at)
         if k_rope is not None and width == form.depth and spec.program is None:
             return latent_attention(q, k, k_rope, at)
+        q = concat(query_parts()) * scale_of_each_query() if form.quantized_q else q
         key = k if k_rope is None else concat([k, k_rope])
         value, rest = (key, None) if width == form.head_dim else (key[:, :width], key[:, width:])
         return spec.program(q, key, value, at) if spec.program else latent_attention(q, value, rest, at)

@@ -113,6 +113,11 @@ def quantize(
             continue
         if name == "kv_cache":
             results |= zip((name, "kv_scale"), pack_mla_cache(values, cache, kv_scale=scale))
+        elif name == "q" and isinstance(form, CacheFormat) and form.rotary_is_scaled:
+            if scale is not None:
+                raise ArgumentError(f"q_scale was given, but the {cache!r} format finds each row's; drop it")
+            results["q"], scales = pack_mla_cache(values, cache)
+            results["q_scale"] = scales[..., 0]
         elif name == "q" and isinstance(form, CacheFormat) and form.q_dtype != "e4m3":
             raise ArgumentError(f"q was given, but the {cache!r} format takes it in {form.q_dtype}; drop it")
         else:

@@ -15,6 +15,7 @@ from .signatures import IMPLIED, Batch, excluded, extents, head_scale, pages, qu
 
 LATENT, ROTARY = 512, 64
 DEPTH = LATENT + ROTARY
+QUERY_BYTES = LATENT + 2 * ROTARY
 BYTE_DTYPES = ("u8", "i8", "e4m3")  # what frameworks keep a row of mixed types in
 SCALE_BYTES = {"f32": 4, "e8m0": 1, "e4m3": 1}
 
@@ -41,6 +42,7 @@ class CacheFormat:
     scale_dtype: str = "f32"
     # A page has each token's bytes before `scales_at`, and then each token's other bytes.
     scales_end_page: bool = False
+    quantized_q: bool = False  # a query's row is like a token's, and has a scale too
 
     @property
     def is_bytes(self) -> bool:
@@ -96,6 +98,14 @@ class CacheFormat:
             )
         return replace(self, head_dim=head_dim, v_head_dim=v_head_dim)
 
+    def with_quantized_q(self) -> CacheFormat:
+        if not self.rotary_is_scaled:
+            raise ArgumentError(
+                f"queries of {QUERY_BYTES} bytes go with the 'fp8_token' format, and this is {self.name!r}; "
+                f"give q in {self.q_dtype}"
+            )
+        return replace(self, quantized_q=True)
+
     def views(self, pool: str = "") -> dict[str, Formula]:
         """Parts of a row that have another type are arrays over the cache's bytes. Return their names."""
         k, names = f"{pool}k", {}
@@ -120,6 +130,10 @@ class CacheFormat:
                     f"{name}_stride{axis}": f"{k}_size0 and {strides[axis]} // {width}" for axis in range(3)
                 }
                 names |= {f"{name}_size3": str(columns), f"{name}_stride3": "1"}
+        if self.quantized_q:
+            names |= {"q_rope": f"q + {LATENT}", "q_rope_size3": str(ROTARY), "q_rope_stride3": "1"}
+            names |= {f"q_rope_size{axis}": f"q_size{axis}" for axis in range(3)}
+            names |= {f"q_rope_stride{axis}": f"q_stride{axis} // 2" for axis in range(3)}
         return names
 
 
@@ -183,6 +197,26 @@ def _cache(form: CacheFormat, page_size: int | None, pool: str = "") -> Iterator
         yield Array(f"{pool}kv_scales", f"{k}_scale", ("f32",), scales, remedy=remedy)
 
 
+def _queries(batch: Batch, form: CacheFormat) -> Iterator[Declaration]:
+    for each in queries(batch, form.q_dtype, QUERY_BYTES if form.quantized_q else form.head_dim):
+        if form.quantized_q and isinstance(each, Array) and each.name == "q":
+            each = replace(each, dtypes=BYTE_DTYPES, remedy=", as attnc.quantize writes it")
+        yield each
+
+
+def _query_scale(batch: Batch, form: CacheFormat) -> Iterator[Declaration]:
+    if not form.quantized_q:
+        yield from head_scale("q_scale", form.q_dtype, batch.q_heads, "q")
+        return
+    yield Refusal(
+        "not has_q_scale", "q is quantized by token; give q_scale, an array with each token's scale"
+    )
+    scales = extents(*batch.query_rows, Extent(batch.q_heads, given="broadcast"))
+    yield Array(
+        "q_scale", "q_scale", ("f32",), scales, converts=True, remedy=", or one for all of a token's heads"
+    )
+
+
 def _slots(count: str, page_size: int, cache: str) -> Refusal:
     return Refusal(
         f"{count} * {page_size} > {LARGEST_COUNT}", f"give at most {LARGEST_COUNT} slots", about=cache
@@ -201,20 +235,20 @@ def declarations(batch: Batch, form: CacheFormat) -> Iterator[Declaration]:
         for name, shape in (("page_table", "batch, max_pages"), ("kv_lens", "batch")):
             yield Refusal(f"not has_{name}", f"{name} is None; give int32 or int64 of shape [{shape}]")
         yield from (
-            *queries(batch, form.q_dtype, form.head_dim),
+            *_queries(batch, form),
             *pages(batch),
             *_cache(form, batch.page_size),
         )
     else:
         yield excluded("page_table", 'indices names slots; drop it, or compile with indices="positions"')
-        yield from (*queries(batch, form.q_dtype, form.head_dim), *_cache(form, batch.page_size))
+        yield from (*_queries(batch, form), *_cache(form, batch.page_size))
         yield from (
             _slots("pages", batch.page_size or 1, "k"),
             Number("max_kv_len", f"pages * {batch.page_size}"),
         )
     if batch.lists and (size := batch.lists.second_page_size):
         yield from (*_cache(form, size, EXTRA), _slots(f"{EXTRA}pages", size, f"{EXTRA}k"))
-    yield from head_scale("q_scale", form.q_dtype, batch.q_heads, "q")
+    yield from _query_scale(batch, form)
     yield Refusal("has_v_scale_value", "v_scale was given, but the cache has one scale; drop it")
     if form.has_one_scale:
         yield from head_scale("k_scale", form.dtype, 1, "cache")

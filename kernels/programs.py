@@ -20,6 +20,10 @@ def latent_attention(q: Value, latent: Value, rotary: Value | None, at: Position
     """
     width = latent.shape[1]
     product = q @ latent.T if rotary is None else q[:, width:] @ rotary.T + q[:, :width] @ latent.T
+    return weighted_latent(product, latent, at)
+
+
+def weighted_latent(product: Value, latent: Value, at: Position) -> Value:
     scores = at.score(product * at.scale)
     return softmax(where(at.visible, scores, -inf), sink=at.sink) @ latent
 

@@ -13,7 +13,7 @@ from torch.overrides import has_torch_function
 from attnc.compiler.lang.sources import tables_given
 from attnc.compiler.lang.tracing import Trace, is_self_contained, trace
 from attnc.kernels.formats import KV_FORMATS, find_kv_format
-from attnc.kernels.latent import LATENT
+from attnc.kernels.latent import DEPTH, LATENT
 from attnc.kernels.programs import softmax_attention
 
 from .._attention import attention as plain_attention
@@ -320,7 +320,7 @@ def _new_output(q: Tensor, columns: Sequence[int], options: Options) -> Tensor:
 
 
 def _default_out_dtype(q: Tensor) -> torch.dtype:
-    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    return torch.bfloat16 if q.element_size() == 1 else q.dtype
 
 
 def _fake_lse(q: Tensor, options: Options) -> Tensor:
@@ -390,6 +390,8 @@ def _mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
 
 def _fake_mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
     options = replayed(unpack(*packed))
+    if not q.is_floating_point() or (options.get("cache") == "fp8_token" and q.element_size() == 1):
+        q = q[..., :DEPTH]  # quantized rows have more bytes than values
     return [*_new_outputs(q, _like_values(q, options), options), _fake_lse(q, options)]
 
 

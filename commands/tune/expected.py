@@ -136,6 +136,7 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
                 "kv_len": kv_len,
                 "q_offset": kv_len - work.q_len,
                 "kv_offset": 0,
+                "query_start": 0,
                 "scale": inputs.scale,
                 "dropout_p": inputs.arguments.get("dropout_p", 0.0),
             }

@@ -17,7 +17,7 @@ from attnc.kernels.latent import ROTARY, find_format
 from ..verify.arithmetic import arithmetic_for
 from ..verify.arrays import Arrays
 from ..verify.formats import block_scaled
-from ..verify.latent import dequantized
+from ..verify.latent import dequantized, unscaled_queries
 from ..verify.latent_scenario import LatentScenario
 from ..verify.reference import tokens_of
 from ..verify.scenario import SCALES, Scenario
@@ -31,7 +31,12 @@ def _scenario_of(job: Job, work: Workload) -> Scenario | LatentScenario:
     common |= {"page_size": spec.page_size, "ragged": spec.ragged, "sinks": spec.sinks, "traps": False}
     if isinstance(spec, MLADecode):
         return LatentScenario(
-            **common, heads=spec.heads, cache=spec.cache, depth=spec.head_dim, v_depth=spec.v_head_dim
+            **common,
+            heads=spec.heads,
+            cache=spec.cache,
+            depth=spec.head_dim,
+            v_depth=spec.v_head_dim,
+            quantized_q=spec.quantized_q,
         )
     return Scenario(
         **common,
@@ -67,6 +72,10 @@ class Inputs:
                 self.lookups[name] = self.lookups[name][(None,) * leading]
         if isinstance(job.spec, MLADecode) and find_format(job.spec.cache).has_one_scale:
             self.lookups["k_scale"] = np.array([float(given["kv_scale"])])
+        self._queries = given["q"]
+        if isinstance(job.spec, MLADecode) and job.spec.quantized_q:
+            self._queries = unscaled_queries(given["q"])
+            self.lookups["q_scale"] = self.lookups["q_scale"].reshape(work.batch, work.q_len, -1)
         sources = job.tables()
         for name, source in sources.items():
             axis = source.size_of_axis
@@ -91,7 +100,7 @@ class Inputs:
 
     def operands(self, sequence: int, rows: np.ndarray, kv_head: int, heads: slice) -> dict[str, np.ndarray]:
         """Return in float64 some rows of `heads` as [heads, rows, depth], and their keys as [keys, depth]."""
-        spec, given, q = self._job.spec, self.arguments, self.arguments["q"]
+        spec, given, q = self._job.spec, self.arguments, self._queries
         arithmetic, lengths = arithmetic_for(q), self.work.lengths
         queries = q[sequence * self.work.q_len :] if spec.ragged else q[sequence]
         pages = given["page_table"][sequence] if spec.page_size else None
@@ -108,6 +117,7 @@ class Inputs:
             scales = tokens(given["kv_scale"]) if find_format(spec.cache).has_scale_array else None
             found["k"] = dequantized(tokens(given["kv_cache"]), spec.cache, scales)
             found["k_rope"] = found["k"][:, -ROTARY:]
+            found["q_rope"] = found["q"][..., -ROTARY:]
         else:
             for name in ("k", "v"):
                 found[name] = arithmetic.wide(tokens(self._values[name][..., kv_head : kv_head + 1, :]))[:, 0]

@@ -60,6 +60,14 @@ def dequantized(kv_cache: Any, cache: str, kv_scale: Any = None) -> Any:
     return values if kv_scale is None else values * arithmetic.wide(kv_scale)
 
 
+def unscaled_queries(q: Any) -> Any:
+    """Return rows of 640 bytes as BF16, which holds each of their values."""
+    arithmetic = arithmetic_for(q)
+    parts = (q[..., :512], "float8_e4m3fn"), (q[..., 512:], "bfloat16")
+    values = [arithmetic.wide(arithmetic.reinterpreted(*part)) for part in parts]
+    return arithmetic.stored(arithmetic.module.concatenate(values, -1), "bfloat16")
+
+
 def has_fp8_mmas(cache: str, target: str) -> bool:
     return cache == "fp8_native" and target in TARGETS and TARGETS[target].mma == "tcgen05"
 
@@ -99,6 +107,10 @@ def mla_reference(
     def tokens(rows: Any, scale: Any, name: str | None = None) -> Any:
         return dequantized(rows[:, :, 0] if rows.ndim == 4 else rows, name or cache, scale)[:, :, None]
 
+    if cache == "fp8_token" and q.shape[-1] == kv_cache.shape[-1]:
+        scales = arguments.pop("q_scale")
+        arguments["q_row_scale"] = scales[(..., *[None] * (q.ndim - scales.ndim))]
+        q = unscaled_queries(q)
     keys, depth = tokens(kv_cache, kv_scale), q.shape[-1]
     if indices is not None:
         lists = _as_blocks(indices, index_lens, offsets := arguments.get("cu_seqlens_q"))

@@ -19,7 +19,7 @@ from .scenario import Arguments, Scenario
 
 SCALE = 192**-0.5  # DeepSeek's, before its correction for long contexts
 NAN_BYTE = 0xFF  # in every float type
-_OWN_FIELDS = ("cache", "indices", "index_lens", "extra_page_size")
+_OWN_FIELDS = ("cache", "indices", "index_lens", "extra_page_size", "quantized_q")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class LatentScenario:
     listed: int = 70  # entries in each list
     index_lens: bool = False
     extra_page_size: int | None = None
+    quantized_q: bool = False
     spread: str = "normal"
     traps: bool = True
     seed: int = 0
@@ -110,7 +111,7 @@ class LatentScenario:
         return {name: arrays.put(array) for name, array in found.items()}
 
     def arguments(self, arrays: Arrays = NUMPY) -> Arguments:
-        return packed(self.unpacked(arrays))
+        return packed(self.unpacked(arrays), self.quantized_q)
 
 
 def _written(tokens: Any, cache: str, one_scale: Any = None) -> tuple[Any, Any]:
@@ -129,11 +130,14 @@ def _written(tokens: Any, cache: str, one_scale: Any = None) -> tuple[Any, Any]:
     return rows, scale
 
 
-def packed(arguments: Arguments) -> Arguments:
+def packed(arguments: Arguments, quantized_q: bool = False) -> Arguments:
     """Write `q` and the caches in their format."""
     cache = arguments["cache"]
     q, q_scale = pack_mla_cache(arguments["q"], cache if cache in ("f16", "fp8_native") else "bf16")
     written = {"q": q, "q_scale": None if q_scale is None else float(q_scale)}
+    if quantized_q:
+        q, scales = pack_mla_cache(arguments["q"], cache)
+        written = {"q": q, "q_scale": scales[..., 0]}
     written["kv_cache"], written["kv_scale"] = _written(arguments["kv_cache"], cache)
     if "extra_kv_cache" in arguments:
         shared = written["kv_scale"] if find_format(cache).has_one_scale else None

@@ -150,6 +150,7 @@ class _Sequence:
     first_key: int
     dtype: str
     lse_of_rounded: bool
+    row_scales: Any  # None, or for the queries: [tokens, heads or 1, 1]
 
     def solve(self, chunk: np.ndarray, tokens: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the output, its baseline and the LSE. `tokens` has each key's place, if they are in none."""
@@ -164,6 +165,10 @@ class _Sequence:
         some = _dequantized(
             arithmetic, arithmetic.take(self.queries, arithmetic.indices(chunk)), self.q_scale, self.number
         )
+        own = 1.0
+        if self.row_scales is not None:
+            own = arithmetic.wide(arithmetic.take(self.row_scales, arithmetic.indices(chunk))).swapaxes(0, 1)
+        unscaled, some = some, some * own
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             out, lse = attend(some, self.keys, self.values, where, None)
             baseline, _ = attend(some, self.keys, self.values, where, self.dtype)
@@ -171,8 +176,10 @@ class _Sequence:
                 sparing = replace(self.mathematics, spares_inputs=self.dtype != TF32)
                 _, lse = sparing.attend(some, self.keys, self.values, where, self.dtype)
             elif self.lse_of_rounded:
-                rounded_q, rounded_k = (arithmetic.rounded(each, self.dtype) for each in (some, self.keys))
-                _, lse = attend(rounded_q, rounded_k, self.values, where, None)
+                rounded_q, rounded_k = (
+                    arithmetic.rounded(each, self.dtype) for each in (unscaled, self.keys)
+                )
+                _, lse = attend(rounded_q * own, rounded_k, self.values, where, None)
         return [arithmetic.to_numpy(x.swapaxes(0, 1)) for x in (out, baseline, lse)]
 
     def _solve_meeting(self, meeting: Meeting, extra_keys: Any) -> list[np.ndarray]:
@@ -221,6 +228,7 @@ def reference(
     block_size: tuple[int, int] = (1, 1),
     extra_keys: Any = None,
     q_scale: Any = None,
+    q_row_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     cache: str | None = None,
@@ -274,8 +282,9 @@ def reference(
         queries = tokens_of(arithmetic, q, b, q_start, q_len, None)
         first_query = kv_len - q_len if q_offsets is None else q_offsets[b]
         first_key = 0 if kv_offsets is None else kv_offsets[b]
+        own = None if q_row_scale is None else tokens_of(arithmetic, q_row_scale, b, q_start, q_len, None)
         sequence = _Sequence(
-            mathematics, b, queries, q_scale, keys, values, first_query, first_key, dtype, lse_of_rounded
+            mathematics, b, queries, q_scale, keys, values, first_query, first_key, dtype, lse_of_rounded, own
         )
         for chunk in _chunks(rows, q_len, arithmetic.scores_at_once // (heads * max(kv_len, 1))):
             chunk = np.sort(chunk) if listed else chunk

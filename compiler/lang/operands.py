@@ -25,6 +25,13 @@ def dequantized(value: Value) -> Value:
     return apply("mul", value, lookup(f"{attrs['array']}_scale", "f32", (head,)))
 
 
+def scale_of_each_query() -> Value:
+    """One for each of q's rows, at the same place in an array of its own."""
+    batch, start, offset = (make(name, (), "i32") for name in ("batch", "query_start", "q_offset"))
+    query, head = (make(name, (), "i32", (QUERIES, 1)) for name in ("query", "head"))
+    return lookup("q_scale", "f32", (batch, apply("add", apply("sub", query, offset), start), head))
+
+
 def scale_of(array: str, rows: int) -> Value:
     """One for each sequence and head. That of queries may be given by either kind of head."""
     heads = [

@@ -41,4 +41,5 @@ tf32 = attnc.Attention(**_SMALL, dtype="f32", mask=attnc.masks.sliding_window(40
 latent = attnc.MLADecode(heads=16)
 latent_blocks = attnc.MLADecode(heads=16, cache="fp8_block64", ragged=True, max_q_len=2)
 latent_fp8 = attnc.MLADecode(heads=16, cache="fp8_native")
+latent_640 = attnc.MLADecode(heads=16, cache="fp8_token", quantized_q=True, ragged=True, max_q_len=2)
 latent_656 = attnc.MLADecode(heads=16, cache="fp8_flashmla")

@@ -25,6 +25,7 @@ PLAIN = {
     "latent": {"cache": "bf16"},
     "latent_blocks": {"cache": "fp8_block64"},
     "latent_fp8": {"cache": "fp8_native", "fp8_mmas": True},
+    "latent_640": {"cache": "fp8_token"},
     "latent_656": {"cache": "fp8_flashmla"},
 }
 

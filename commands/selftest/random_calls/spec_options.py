@@ -23,6 +23,11 @@ def cache(draw: Draw, random: Random) -> str | None:
 
 
 @spec_option
+def quantized_q(draw: Draw, random: Random) -> bool:
+    return draw.cache == "fp8_token" and random.random() < 0.5
+
+
+@spec_option
 def on_sm_80(draw: Draw, random: Random) -> bool:
     return random.random() < 0.1
 
