@@ -137,6 +137,8 @@ def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
     has_memory = used["smem"] <= target.sure_smem_bytes and used["tmem"] <= target.tmem_columns
     if schedule.swap_operands:  # its few rows take few registers
         return has_memory
+    if on_tmem and schedule.query_rows * schedule.ctas < 128 and schedule.key_rows % 64:
+        return False  # weight-stationary MMAs have no such shape
     return has_memory and _has_registers(needs, schedule, on_tmem) and _widener_has_registers(needs, schedule)
 
 
@@ -147,6 +149,9 @@ def shrunk(needs: Needs, schedule: Schedule) -> Iterator[Schedule]:
         return replace(ring, depth=min(ring.depth, 1 if ring.steps == ("load.q",) else most))
 
     yield schedule
+    if schedule.swap_operands:  # the softmax of few rows is short, and can wait for its slot
+        rings = (capped(ring, 1) if ring.steps == ("narrow",) else ring for ring in schedule.rings)
+        yield schedule.replace(rings=tuple(rings))
     if any(role.name == SCALES for role in schedule.roles):  # their readers can look them up
         yield schedule.replace(roles=tuple(role for role in schedule.roles if role.name != SCALES))
     # A role that widens keys needs their rows to divide among its warps.

@@ -56,7 +56,9 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
 
     Each widens its own keys or values, which then need no second trip through shared memory.
     """
-    is_wgmma, is_deep = target.mma == "wgmma", needs.deepest > 256
+    is_deep = needs.deepest > 256
+    # wgmma holds all of its left operand in registers at once, and mma.sync only 16 columns.
+    is_wgmma = target.mma == "wgmma" and not (is_deep and needs.widens)
     row_bytes = max(
         tile.columns * tile.element_bytes for tile in needs.tiles if tile.step.startswith("load.k")
     )
