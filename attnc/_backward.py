@@ -14,6 +14,7 @@ from attnc.compiler.gradients.sweep import gradient_name
 from attnc.compiler.gradients.tables import Table
 from attnc.compiler.graph import Problem
 from attnc.compiler.lang.sources import Source
+from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels.backward import Flags, Wanted, backward_chain, backward_rules, backward_signature
 from attnc.kernels.signatures import output_name
@@ -22,6 +23,7 @@ from attnc.runtime.choice import Choice
 from attnc.runtime.entry import Entry
 from attnc.runtime.formulas import Names
 from attnc.runtime.signature import Signature
+from attnc.tunings.store import tuned_chain
 
 from ._entry_set import AnyInputs, EntrySet
 from .errors import ArgumentError, shown
@@ -111,40 +113,55 @@ class BackwardEntries(EntrySet):
         deterministic: bool,
     ) -> None:
         check_differentiable(forward)
-        self._forward, self._target, self._deterministic = forward, target, deterministic
-        self._wanted, self._chains = _wanted(forward, signature, sources, names), dict[Flags, Chain]()
+        self.forward, self._target, self._deterministic = forward, target, deterministic
+        self._wanted = _wanted(forward, signature, sources, names)
+        self._defaults, self._chains = dict[Flags, Chain](), dict[Flags, Chain]()
         self._compiled: dict[Flags, Compiled] = {}
         self._runnable: dict[Flags, Entry] = {}
         self.rules = backward_rules(forward, target, deterministic)
         self._choice = Choice(list(self.rules.values()))
         fused, by_head = (self.rules[flag] != "0" for flag in ("fused", "by_head"))
         self.main = Flags(fused, by_head, forward.queries.starts is not None)
-        nodes = (node for stage in self.chain(self.main).stages for node in stage.problem.nodes)
+        nodes = (node for stage in self.default_chain(self.main).stages for node in stage.problem.nodes)
         read = {node.attrs["array"] for node in nodes if "array" in node.attrs}
         super().__init__(backward_signature(signature, forward.outputs, self._wanted, read), None, target)
 
+    def default_chain(self, flags: Flags) -> Chain:
+        if flags not in self._defaults:
+            options = self._target, self._deterministic, flags
+            self._defaults[flags] = backward_chain(self.forward, self._wanted, *options)
+        return self._defaults[flags]
+
     def chain(self, flags: Flags) -> Chain:
         if flags not in self._chains:
-            options = self._target, self._deterministic, flags
-            self._chains[flags] = backward_chain(self._forward, self._wanted, *options)
+            with cache.compiling:
+                self._chains[flags] = tuned_chain(
+                    self.forward, self._target, flags.name, self.default_chain(flags)
+                )
         return self._chains[flags]
+
+    def insist_on(self, flags: Flags, schedules: Mapping[str, Schedule]) -> None:
+        """For the tuner: every call gets this entry, with these schedules for the launches of their names."""
+        self._choice = Choice([str(int(flag)) for flag in flags])
+        self._chains[flags] = self.default_chain(flags).scheduled(schedules)
 
     def compiled(self, flags: Flags) -> Compiled:
         if flags not in self._compiled:
+            chain = self.chain(flags)
             with cache.compiling:
-                self._compiled[flags] = cache.load_or_compile_chain(self.chain(flags), self._target)
+                self._compiled[flags] = cache.load_or_compile_chain(chain, self._target)
         return self._compiled[flags]
 
     def main_entry(self) -> Compiled:
         return self.compiled(self.main)
 
     def pipeline_inputs(self) -> list[AnyInputs]:
-        return [(self.chain(flags), self._target) for flags in self._variants.values()]
+        return [(self.chain(flags), self._target) for flags in self.variants.values()]
 
     def builds(self, compiled: Callable[[AnyInputs], Compiled]) -> dict[str, Build]:
         entries = (
             StoredEntry(name, tuple(flags), compiled((self.chain(flags), self._target)))
-            for name, flags in self._variants.items()
+            for name, flags in self.variants.items()
         )
         return {self._target.name: Build(self.rules, tuple(entries))}
 
@@ -161,7 +178,7 @@ class BackwardEntries(EntrySet):
         return self._runnable[flags]
 
     @property
-    def _variants(self) -> dict[str, Flags]:
+    def variants(self) -> dict[str, Flags]:
         """The main one first."""
         values = (
             dict.fromkeys([flag, self.rules[name] == "1"]) for name, flag in self.main._asdict().items()
@@ -170,16 +187,16 @@ class BackwardEntries(EntrySet):
         return {flags.name: flags for flags in every if flags.by_head == self.main.by_head or not flags.fused}
 
     def __getitem__(self, name: str) -> Compiled:
-        return self.compiled(self._variants[name])
+        return self.compiled(self.variants[name])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._variants
+        return name in self.variants
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variants)
+        return iter(self.variants)
 
     def __len__(self) -> int:
-        return len(self._variants)
+        return len(self.variants)
 
 
 def given_arrays(d_out: Any, out: Any, lse: Any, d_lse: Any) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Entries(EntrySet):
             )
         # Shared between calls, so it must keep none of the user's functions or arrays alive.
         self._batch_invariant = spec.batch_invariant
-        self._target, self._schedule = target, schedule
+        self.target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
         rules = entry_rules(
@@ -104,7 +104,7 @@ class Entries(EntrySet):
         names = names or frozenset(gradient_arrays(self.signature, self._sources))
         if names not in self._backward:
             self._backward[names] = BackwardEntries(
-                self._problem, self.signature, self._sources, names, self._target, self._deterministic
+                self._problem, self.signature, self._sources, names, self.target, self._deterministic
             )
         return self._backward[names]
 
@@ -154,10 +154,10 @@ class Entries(EntrySet):
         )
         schedule = (
             self._schedule
-            or tuned.find(problem, self._target, variant.name)
-            or tuned.default_for(problem, self._target, variant.name)
+            or tuned.find(problem, self.target, variant.name)
+            or tuned.default_for(problem, self.target, variant.name)
         )
-        return problem, self._target, schedule
+        return problem, self.target, schedule
 
     def _with_views(self, compiled: Compiled) -> Compiled:
         return replace(compiled, plan=compiled.plan.substituted(self._views)) if self._views else compiled
@@ -174,7 +174,7 @@ class Entries(EntrySet):
         if variant not in self._runnable:
             compiled = self.compiled(variant)
             self._runnable[variant] = Entry(
-                compiled.ptx, compiled.cubin, compiled.plan, self.signature, self._target
+                compiled.ptx, compiled.cubin, compiled.plan, self.signature, self.target
             )
         return self._runnable[variant]
 
@@ -194,7 +194,7 @@ class Entries(EntrySet):
             StoredEntry(each.name, tuple(each), self._with_views(compiled(self.inputs(each))))
             for each in variants
         )
-        return {self._target.name: Build(self.rules, tuple(entries))}
+        return {self.target.name: Build(self.rules, tuple(entries))}
 
     def __getitem__(self, name: str) -> Compiled:
         return self.compiled(self._variants[name])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from attnc.runtime.plan import Formula
 from attnc.runtime.signature import Axis
 
-from .graph import Node, Problem, in_order
+from .graph import KEYS, QUERIES, Node, Problem, in_order
 from .schedule import Schedule
 
 
@@ -57,6 +58,18 @@ class Chain:
     def nodes(self) -> list[Node]:
         factors = [fill.factor for fill in (*self.before, *self.after) if fill.factor]
         return list(in_order(*(root for stage in self.stages for root in stage.problem.roots), *factors))
+
+    @property
+    def passes(self) -> dict[str, Stage]:
+        """The stages that visit pairs of a query and a key, by name. Nearly all the time is theirs."""
+        return {
+            x.name: x for x in self.stages if any(node.shape == (QUERIES, KEYS) for node in x.problem.nodes)
+        }
+
+    def scheduled(self, schedules: Mapping[str, Schedule]) -> Chain:
+        """Return the chain with other schedules for the stages of these names."""
+        stages = (replace(x, schedule=schedules.get(x.name, x.schedule)) for x in self.stages)
+        return replace(self, stages=tuple(stages))
 
     @property
     def main(self) -> Stage:

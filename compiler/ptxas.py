@@ -22,8 +22,12 @@ from .compiled import without_lines
 class Assembled:
     cubin: bytes
     registers: dict[str, int]  # by function
-    spill_bytes: int
+    spills: dict[str, int]  # bytes, by function
     warnings: tuple[str, ...]
+
+    @property
+    def spill_bytes(self) -> int:
+        return sum(self.spills.values())
 
 
 def find_tool(name: str, package: str) -> str:
@@ -58,11 +62,12 @@ def assemble(ptx: str, target: str) -> Assembled:
     text, _, cubin = output.partition(b"\0")
     log = text.decode()
     used = re.findall(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", log, re.DOTALL)
-    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    spills = re.findall(r"Function properties for (\S+)\s.*?(\d+) bytes spill stores", log, re.DOTALL)
     warnings = tuple(
         line.split(":", 1)[-1].strip() for line in log.splitlines() if re.search("warning|Performance", line)
     )
-    return Assembled(cubin, {name: int(count) for name, count in used}, spills, warnings)
+    registers, spilled = ({name: int(count) for name, count in each} for each in (used, spills))
+    return Assembled(cubin, registers, spilled, warnings)
 
 
 def _explain(log: str) -> CompileError:

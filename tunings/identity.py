@@ -39,14 +39,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, x, y: x if condition else y,
     "softmax": lambda score, sink=0.0: score + sink + 1,
     "mix": operator.mul,
-    **dict.fromkeys(("slice", "lse"), lambda x: x),
+    **dict.fromkeys(("slice", "lse", "detach"), lambda x: x),
     "concat": lambda *parts: sum(part / count for count, part in enumerate(parts, 1)),
 }
 _TYPES: dict[str, Callable[[Any], Any]] = {"bool": bool, "i32": int, "i64": int, "f32": float}
 
 
-def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
-    """Return everything but the mathematics, as it is after a trip through JSON."""
+def key_of(problem: Problem, target: Target, entry_name: str, stage: Problem | None = None) -> dict[str, Any]:
+    """Return everything but the mathematics, as it is after a trip through JSON.
+
+    `stage` is one launch of a backward entry. It is known by what it writes, whatever else is wanted.
+    """
     nodes, (out, *others) = problem.nodes, _outputs(problem)
     operands = {
         node.attrs["array"]: node for node in nodes if node.op == "operand" and not node.attrs["block"]
@@ -73,7 +76,14 @@ def key_of(problem: Problem, target: Target, entry_name: str) -> dict[str, Any]:
         "batch_invariant": problem.batch_invariant,
         **({"lists": [lists.other_block, lists.block, lists.by_head, *lists.entries]} if lists else {}),
         **({"fp8_mma": True} if any(node.attrs.get("rounded") == "e4m3" for node in nodes) else {}),
+        **({"launch": [stage.resident, *sorted(_written(stage))]} if stage else {}),
     }
+
+
+def _written(stage: Problem) -> Iterator[str]:
+    for each in stage.outputs:
+        yield "added" if each.adds else f"{each.array}[{each.start}:{each.start + each.value.columns}]"
+    yield from (f"{each.array} {each.value.dtype}" for each in stage.scatters)
 
 
 def _outputs(problem: Problem) -> list[Output]:

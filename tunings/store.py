@@ -10,13 +10,14 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnc.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
+    from attnc.compiler.chain import Chain
     from attnc.compiler.graph import Problem
     from attnc.compiler.schedule import Schedule
     from attnc.compiler.targets import Target
@@ -45,18 +46,49 @@ def find(problem: Problem, target: Target, entry_name: str) -> Schedule | None:
         return None
     from attnc.compiler import cache
 
-    path, record = found
-    try:
-        cache.load_or_compile(problem, target, schedule)  # the caller then finds it in the cache
-    except Error as error:
-        _warn(f"the schedule in {path} cannot be compiled, so the default is used; tune again.\n{error}")
+    if not _compiles([found[0]], lambda: cache.load_or_compile(problem, target, schedule)):
         return None
-    if default_for(problem, target, entry_name) not in (record.default, schedule):
+    _warn_if_stale(*found, default_for(problem, target, entry_name))
+    return schedule
+
+
+def tuned_chain(problem: Problem, target: Target, entry_name: str, default: Chain) -> Chain:
+    """Like `find`, for each launch of one of `problem`'s backward entries."""
+    records = read_all(store_folder())
+    found = {
+        x: latest(records, problem, target, entry_name, default.passes[x].problem) for x in default.passes
+    }
+    winners = {name: each for name, each in found.items() if each and each[1].schedule}
+    if not winners:
+        return default
+    from attnc.compiler import cache
+
+    chain = default.scheduled({name: x.schedule for name, (_, x) in winners.items() if x.schedule})
+    if not _compiles(
+        [path for path, _ in winners.values()], lambda: cache.load_or_compile_chain(chain, target)
+    ):
+        return default
+    for name, each in winners.items():
+        _warn_if_stale(*each, default.passes[name].schedule)
+    return chain
+
+
+def _compiles(paths: list[Path], compile: Callable[[], object]) -> bool:
+    try:
+        compile()  # the caller then finds it in the cache
+    except Error as error:
+        files = " or ".join(map(str, paths))
+        _warn(f"the schedule in {files} cannot be compiled, so the default is used; tune again.\n{error}")
+        return False
+    return True
+
+
+def _warn_if_stale(path: Path, record: Record, default: Schedule) -> None:
+    if default not in (record.default, record.schedule):
         _warn(
             f"the schedule in {path} is used, but the default has changed since it won, and may now be "
             "faster; tune again, or delete the file"
         )
-    return schedule
 
 
 def default_for(problem: Problem, target: Target, entry_name: str) -> Schedule:
@@ -68,13 +100,17 @@ def default_for(problem: Problem, target: Target, entry_name: str) -> Schedule:
 
 
 def latest(
-    records: dict[Path, Record], problem: Problem, target: Target, entry_name: str
+    records: dict[Path, Record],
+    problem: Problem,
+    target: Target,
+    entry_name: str,
+    stage: Problem | None = None,
 ) -> tuple[Path, Record] | None:
     if not records:
         return None
     from .identity import agree, key_of, samples_of
 
-    key = key_of(problem, target, entry_name)
+    key = key_of(problem, target, entry_name, stage)
     alike = [(path, record) for path, record in records.items() if record.key == key]
     samples = samples_of(problem) if alike else ()
     same = [(path, record) for path, record in alike if agree(record.samples, samples)]

@@ -19,7 +19,7 @@ from attnc.errors import ArgumentError
 
 from .loops import EXPONENTIAL
 from .mixes import mixes_of
-from .sass import Mix, code_of, count, is_one_of
+from .sass import Code, Mix, code_of, count, is_one_of
 from .stages import Inputs
 from .structure import Product, Structure, structure_of
 
@@ -92,20 +92,29 @@ def card_for(target: Target) -> Card:
 
 
 def estimate(
-    problem: Problem, target: Target, schedule: Schedule, *, q_len: int, card: Card | None = None
+    problem: Problem,
+    target: Target,
+    schedule: Schedule,
+    *,
+    q_len: int,
+    card: Card | None = None,
+    code: Code | None = None,
 ) -> Estimate:
-    """Estimate a schedule on sequences of `q_len` queries. It compiles the entry, unless that is cached.
+    """Estimate a schedule on sequences of `q_len` queries. Without `code`, it compiles the entry.
 
     `q_len` decides how many rows of a tile are padding, and how many work items share each read of memory.
+    Where keys are resident, it counts those.
     """
     card, inputs = card or card_for(target), Inputs(problem, target, schedule)
-    code, structure = code_of(cache.load_or_compile(*inputs).cubin), structure_of(inputs)
+    code, structure = code or code_of(cache.load_or_compile(*inputs).cubin), structure_of(inputs)
     return estimate_from(problem, structure, mixes_of(code, structure.roles), q_len, card)
 
 
 def estimate_from(
-    problem: Problem, structure: Structure, mixes: dict[str, Mix], q_len: int, card: Card
+    problem: Problem, structure: Structure, mixes: dict[str, Mix], length: int, card: Card
 ) -> Estimate:
+    """`length` is a sequence's along the resident axis."""
+
     def on_each_scheduler(cost: Callable[[Mix], float]) -> list[float]:
         totals = [0.0] * SCHEDULERS
         for role in (role for role in structure.roles if role.name in mixes):
@@ -114,8 +123,11 @@ def estimate_from(
         return totals
 
     trip, work = structure.trip, structure.work
-    # The SMs that work on one KV head's keys. L2 is taken to serve all but the first to read them.
-    readers = ceil_div(q_len, work.tokens) * work.head_blocks * work.ctas / problem.kv_heads
+    group, blocks = problem.q_heads // problem.kv_heads, work.head_blocks / problem.kv_heads
+    if problem.resident == "key":  # a streamed head meets one resident head
+        group, blocks = 1, 1
+    # The SMs that work on one head's streamed tokens. L2 is taken to serve all but the first to read them.
+    readers = ceil_div(length, work.tokens) * blocks * work.ctas
     memory_bytes_a_cycle = card.bytes_a_second / (card.mhz * 1e6) / card.sms
     asynchronous_bytes = trip.loaded_bytes + sum(product.smem_bytes for product in trip.products)
     cycles = {
@@ -126,7 +138,7 @@ def estimate_from(
         "copies": trip.copies * CYCLES_A_COPY,
         "memory": trip.keys * work.key_bytes / readers / memory_bytes_a_cycle,
     }
-    pairs = trip.keys * q_len * (problem.q_heads // problem.kv_heads) / readers
+    pairs = trip.keys * length * group / readers
     return Estimate(card, cycles, pairs, cycles["tensor"] * pairs / (trip.rows * trip.keys))
 
 

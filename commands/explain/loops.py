@@ -13,7 +13,7 @@ BARRIER_WAIT = "SYNCS.PHASECHK"
 WAITS = (BARRIER_WAIT, "LDS")  # before Hopper, a wait polls shared memory
 SIGNALS = ("SYNCS.ARRIVE", "UTCBAR", "ARRIVES", "ATOMS.ARRIVE")
 MMAS = ("UTCHMMA", "UTCQMMA", "HGMMA", "QGMMA", "HMMA")
-COPIES = ("UTMALDG", "LDGSTS")
+COPIES = ("UTMALDG", "UTMAREDG", "LDGSTS")
 EXPONENTIAL = "MUFU.EX2"
 MOST_CORRECTIONS = 8  # rescaling takes an exponential for each of a thread's rows
 

@@ -53,7 +53,8 @@ def _absent(found: Explanation, part: str) -> Markup:
 
 def _header(found: Explanation) -> Markup:
     report = found.report
-    title = tag("h1", found.name, tag("span.chip", found.inputs.target.name), tag("span.chip", found.entry))
+    chips = filter(None, (found.inputs.target.name, found.entry, found.launch))
+    title = tag("h1", found.name, (tag("span.chip", chip) for chip in chips))
     links = tag("nav", (tag("a", label, href=f"#{name}") for name, label in _SECTIONS.items()))
     warnings = [f"ptxas: {warning}" for warning in report.warnings]
     warnings += [f"{report.spill_bytes:,} bytes of registers are spilled."] if report.spill_bytes else []
@@ -62,7 +63,7 @@ def _header(found: Explanation) -> Markup:
 
 
 def _cycles(found: Explanation) -> Markup:
-    lead, estimate = f"For one trip of the key loop: {wording.trip(found)}.", found.estimate
+    lead, estimate = f"For one trip of {wording.loop(found)}: {wording.trip(found)}.", found.estimate
     if estimate is None:
         return _section("cycles", "Estimated cycles", lead, _absent(found, "estimate"), wide=False)
     notes = tag("p", wording.verdict(found, estimate)), tag("p.note", wording.caveat(estimate))
@@ -99,7 +100,8 @@ def _memory(found: Explanation) -> Markup:
 
 
 def _mix(found: Explanation) -> Markup:
-    lead = "What one warp executes in one trip of the key loop, on a full tile. Open a role for its opcodes."
+    lead = f"What one warp executes in one trip of {wording.loop(found)}, on a full tile."
+    lead += " Open a role for its opcodes."
     figure = drawings.instruction_mixes(found.mixes) if found.mixes else _absent(found, "mixes")
     whole = found.whole_mix and tag("p.note", wording.whole_function(found.whole_mix))
     return _section("mix", "Instruction mix", lead, figure, whole)

@@ -53,11 +53,11 @@ def disassemble(cubin: bytes) -> str:
     return done.stdout
 
 
-def main_function(listing: str) -> Code:
+def main_function(listing: str, name: str = MAIN_FUNCTION) -> Code:
     """Leave out the cubin's other functions, which summarize masks and combine splits."""
     _, *pieces = _SECTION.split(listing)
     labels, rows = dict[str, int](), list[list[str]]()
-    for label, *row in _LINE.findall(dict(zip(pieces[::2], pieces[1::2]))[f".text.{MAIN_FUNCTION}"]):
+    for label, *row in _LINE.findall(dict(zip(pieces[::2], pieces[1::2]))[f".text.{name}"]):
         if label:
             labels[label] = len(rows)
         else:
@@ -72,8 +72,8 @@ def main_function(listing: str) -> Code:
     return code
 
 
-def code_of(cubin: bytes) -> Code:
-    return main_function(disassemble(cubin))
+def code_of(cubin: bytes, function: str = MAIN_FUNCTION) -> Code:
+    return main_function(disassemble(cubin), function)
 
 
 def is_one_of(opcode: str, *prefixes: str) -> bool:

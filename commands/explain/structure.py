@@ -70,12 +70,12 @@ class Product:
 
 @dataclass(frozen=True)
 class Trip:
-    """What one SM does in one trip of the key loop."""
+    """What one SM does in one trip of the loop."""
 
     rows: int
-    keys: int
+    keys: int  # or queries, if the rows are keys
     products: tuple[Product, ...]
-    loaded_bytes: int  # that arrive in shared memory
+    loaded_bytes: int  # that copies write to shared memory, or read there
     copies: int  # that TMA starts
 
 
@@ -86,7 +86,8 @@ class Work:
     tokens: int
     head_blocks: int
     ctas: int
-    key_bytes: int  # of one key, with its value, in one KV head
+    key_bytes: int  # of one streamed token in one head: a key with its value, say
+    repeats: int  # streamed heads that take turns in an item's loop
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,15 @@ class Structure:
 def structure_of(inputs: Inputs) -> Structure:
     with lowering(inputs) as stages:
         (item,) = find(function := stages.run_until("schedule-work"), tile.Work)
-        work = Work(item.tokens, item.head_blocks, item.ctas, item.streamed_bytes)
-        keys = get_attribute(streaming_loops(function)[0].op, tile.STREAM)["rows"]
+        facts = get_attribute(streaming_loops(function)[0].op, tile.STREAM)
+        repeats = facts.get("repeats", 1)
+        work = Work(item.tokens, item.head_blocks, item.ctas, item.streamed_bytes // repeats, repeats)
         function = stages.run_until("lower-channels")
         ops = [op for loop in streaming_loops(function) for op in _executed(loop.body)]
-        fills = (pipe.ExpectBytes.match(op) or pipe.Gather.match(op) for op in ops)
+        fills = (pipe.ExpectBytes.match(op) or pipe.Gather.match(op) or pipe.TmaAdd.match(op) for op in ops)
         loaded = sum(pipe.slot_size(fill.slot.type) for fill in fills if fill)
-        rows = inputs.schedule.query_rows * inputs.schedule.row_tiles
-        trip = Trip(rows, keys, _products(ops), loaded, _copies(ops, work.ctas))
+        rows = getattr(inputs.schedule, f"{inputs.problem.resident}_rows") * inputs.schedule.row_tiles
+        trip = Trip(rows, facts["rows"], _products(ops), loaded, _copies(ops, work.ctas))
         roles = tuple(
             _role(role, channels_of(function), inputs.schedule) for role in find(function, pipe.Role)
         )
@@ -127,9 +129,11 @@ def _executed(block: ir.Block) -> list[ir.Operation]:
 def _copies(ops: list[ir.Operation], ctas: int) -> int:
     """Several lanes may issue one op, so count the boxes that fill each slot."""
     total = 0
-    for load in {load.slot: load for load in map(pipe.TmaLoad.match, ops) if load}.values():
-        box_bytes = math.prod(load.tensor_map["box"]) * load.tensor_map["element_bytes"]
-        total += pipe.slot_size(load.slot.type) // box_bytes // (ctas if load.to == "all" else 1)
+    copies = (pipe.TmaLoad.match(op) or pipe.TmaAdd.match(op) for op in ops)
+    for copy in {copy.slot: copy for copy in copies if copy}.values():
+        box_bytes = math.prod(copy.tensor_map["box"]) * copy.tensor_map["element_bytes"]
+        sharers = ctas if get_attribute(copy.op, "to") == "all" else 1
+        total += pipe.slot_size(copy.slot.type) // box_bytes // sharers
     return total
 
 

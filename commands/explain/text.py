@@ -16,20 +16,23 @@ from .tiles import CLASSES
 WIDTH, BAR = 100, 30
 
 
-def text_of(found: Explanation) -> str:
+def text_of(found: Explanation, is_first: bool = True) -> str:
+    """The first of an entry's launches also says what they share."""
     target, report = found.inputs.target, found.report
     memories = {
         f"Shared memory (SMEM): {report.smem_bytes:,} of {target.smem_bytes:,} bytes": found.structure.smem,
         f"Tensor memory (TMEM): {report.tmem_columns} of {target.tmem_columns} columns": found.structure.tmem,
     }
     sections = {
-        f"{found.name}, for {target.name}, entry {found.entry}": _summary(found),
+        **({f"{found.name}, for {target.name}, entry {found.entry}": _summary(found)} if is_first else {}),
+        **({"Launches, in order": _launches(found)} if is_first and found.launches else {}),
+        **({f"Launch {found.launch}\n{'=' * WIDTH}": _opening(found)} if found.launch else {}),
         f"Roles: {report.registers} registers a thread at launch, {report.spill_bytes} bytes spilled": _roles(
             found
         ),
         "Channels": _channels(found),
         **{title: _map(regions) for title, regions in memories.items() if regions},
-        "Instruction mix, of one warp in one trip of the key loop": _mixes(found),
+        f"Instruction mix, of one warp in one trip of {wording.loop(found)}": _mixes(found),
         f"Estimated cycles for one trip: {wording.trip(found)}": _cycles(found),
         "Mask": _tiles(found),
     }
@@ -53,10 +56,18 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
 
 
 def _summary(found: Explanation) -> Iterator[str]:
-    yield from (line for sentence in wording.opening(found) for line in _wrap(sentence, "  "))
+    yield from () if found.launch else _opening(found)
     yield from _wrap(found.spec, "  ")
     yield from _wrap(f"Entries: {', '.join(found.entries)}", "  ")
     yield from (f"ptxas: {warning}" for warning in found.report.warnings)
+
+
+def _opening(found: Explanation) -> list[str]:
+    return [line for sentence in wording.opening(found) for line in _wrap(sentence, "  ")]
+
+
+def _launches(found: Explanation) -> list[str]:
+    return _table(wording.LAUNCH_HEADS, found.launches)
 
 
 def _roles(found: Explanation) -> list[str]:

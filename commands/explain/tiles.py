@@ -54,7 +54,8 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
         function = stages.run_until("bound-loops")
         (work,), (loop,) = find(function, tile.Work), streaming_loops(function)
         facts = get_attribute(loop.op, tile.STREAM)
-        items, trips = ceil_div(q_len, work.tokens), ceil_div(kv_len, facts["rows"])
+        held, streamed = (q_len, kv_len) if problem.resident == "query" else (kv_len, q_len)
+        items, trips = ceil_div(held, work.tokens), ceil_div(streamed, facts["rows"])
         shape = (items, schedule.row_tiles, trips, schedule.key_tiles)
         if (total := int(np.prod(shape))) > MOST_TILES:
             raise ArgumentError(f"these lengths make {total} tiles, and at most {MOST_TILES} are drawn")
@@ -68,13 +69,17 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
             roots = [side.ssa for mask in masks for side in bounds.of_mask(mask.keep)]
         kv_head, in_group = divmod(head, problem.q_heads // problem.kv_heads)
         head_block = kv_head * work.head_blocks // problem.kv_heads + in_group // schedule.packed_heads
+        indices = np.arange(trips)
+        if problem.resident == "key":  # a work item's heads take turns in its loop
+            head_block, turn = divmod(head, facts.get("repeats", 1))
+            indices = indices * facts.get("repeats", 1) + turn
 
         classes, visits = np.empty(shape, np.uint8), 0
         step = max(1, _TILES_AT_ONCE // trips)
         for first in range(0, items, step):
             chunk = classes[first : first + step]
             place = (0, head_block, np.arange(first, first + len(chunk))[:, None, None, None])
-            given = {**dict(zip(work.body.arguments, place)), index.ssa: np.arange(trips)[:, None, None]}
+            given = {**dict(zip(work.body.arguments, place)), index.ssa: indices[:, None, None]}
             sides = [np.broadcast_to(x[..., 0, 0], (len(chunk), trips)) for x in planner.run(roots, given)]
             by_mask = [
                 np.stack(side).reshape(-1, len(masks) // (shape[1] * shape[3]), len(chunk), trips)
@@ -89,27 +94,25 @@ def classify(inputs: Inputs, q_len: int, kv_len: int, head: int, read: Callable[
             parts = np.where(visited, np.where(must_keep, FULL, PARTIAL), EMPTY)
             chunk[...] = parts.reshape(*shape[1::2], -1, trips).transpose(2, 0, 3, 1)
             visits += int(visited.sum(1).clip(1).sum())  # a key loop runs at least once
-        needed = _needed_trips(planner, work, loop, head_block, classes)
-        tokens, keys = work.tokens // schedule.row_tiles, facts["rows"] // schedule.key_tiles
+        needed = _needed_trips(planner, work, loop, head_block, indices, classes)
+        rows, columns = work.tokens // schedule.row_tiles, facts["rows"] // schedule.key_tiles
     grid = classes.reshape(items * schedule.row_tiles, -1)
-    return Tiles(
-        grid[: ceil_div(q_len, tokens), : ceil_div(kv_len, keys)],
-        tokens,
-        keys,
-        visits,
-        needed,
-        bool(names[IS_USED]),
-    )
+    grid = grid[: ceil_div(held, rows), : ceil_div(streamed, columns)]
+    if problem.resident == "key":
+        grid, rows, columns = np.ascontiguousarray(grid.T), columns, rows
+    return Tiles(grid, rows, columns, visits, needed, bool(names[IS_USED]))
 
 
-def _needed_trips(planner: Interpreter, work: tile.Work, loop: ForLoop, head_block: int, classes: Any) -> int:
+def _needed_trips(
+    planner: Interpreter, work: tile.Work, loop: ForLoop, head_block: int, indices: Any, classes: Any
+) -> int:
     """Run the masks on the trips that are only partial."""
     highest, keeps = classes.max((1, 3)), [mask.keep for mask in find(loop.op, tile.Mask)]
     doubtful = np.argwhere(highest == PARTIAL)
     sample, found = np.random.default_rng(0).permutation(doubtful)[:_MOST_RUN], 0
     for first in range(0, len(sample), _RUN_AT_ONCE):
         items, trips = sample[first : first + _RUN_AT_ONCE].T[..., None, None, None]
-        given = {**dict(zip(work.body.arguments, (0, head_block, items))), loop.index: trips}
+        given = {**dict(zip(work.body.arguments, (0, head_block, items))), loop.index: indices[trips]}
         kept = (np.broadcast_to(x.any((1, 2, 3)), len(items)) for x in planner.run(keeps, given))
         found += int(np.any(list(kept), 0).sum())
     return int((highest == FULL).sum()) + found * len(doubtful) // max(1, len(sample))
@@ -125,7 +128,7 @@ def _planner(
     q_len, kv_len = call["tokens"], call["max_kv_len"]
     names = call | {f"{axis}.{field}": 0 for axis in ("query", "key") for field in tile.SEQUENCE_FIELDS}
     names |= {"query.length": q_len, "query.rows": q_len, "query.offset": kv_len - q_len}
-    names |= {"key.length": kv_len}
+    names |= {"key.length": kv_len, "key.rows": kv_len}
     scratch = {array.array: array for array in kernel.find(tile.Scratch)}
 
     @cache

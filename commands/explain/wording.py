@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from attnc.dialects.axes import other_axis
+
 from .cycles import CYCLES_A_COPY, SCHEDULERS, SMEM_BYTES_A_CYCLE, UNITS, Card, Estimate
 from .explanation import Explanation
 from .loops import COPIES, MMAS
@@ -24,6 +26,8 @@ GROUPS = {
     ),
 }
 OTHER = "integer, other"
+
+LAUNCH_HEADS = ("launch", "its tile, and what it writes", "threads", "registers", "spilled", "SMEM")
 
 
 def group_of(kind: str) -> str:
@@ -59,7 +63,12 @@ def whole_function(mix: Mix) -> str:
 
 
 def trip(found: Explanation) -> str:
-    return f"{found.structure.trip.rows} rows by {found.structure.trip.keys} keys on one SM"
+    held, streamed = ("rows", "keys") if found.inputs.problem.resident == "query" else ("keys", "queries")
+    return f"{found.structure.trip.rows} {held} by {found.structure.trip.keys} {streamed} on one SM"
+
+
+def loop(found: Explanation) -> str:
+    return f"the {other_axis(found.inputs.problem.resident)} loop"
 
 
 def rate(unit: str, card: Card) -> str:
@@ -74,9 +83,10 @@ def rate(unit: str, card: Card) -> str:
 
 
 def verdict(found: Explanation, estimate: Estimate) -> str:
+    nouns = ("query", "queries") if found.inputs.problem.resident == "query" else ("key",)
     return (
         f"The limit is {UNITS[estimate.limit]}: at least {estimate.per_pair:.3g} cycles for each "
-        f"query-key pair, with {plural(found.q_len, 'query', 'queries')} a sequence."
+        f"query-key pair, with {plural(found.held_length, *nouns)} a sequence."
     )
 
 
@@ -105,7 +115,8 @@ def opening(found: Explanation) -> Iterator[str]:
     elif tiles.trips > tiles.needed and cause.args:
         yield f"The {place} keeps the others from being skipped."
     if estimate := found.estimate:
-        card, trips = estimate.card, tiles.trips * structure.work.head_blocks * structure.work.ctas
+        card, work = estimate.card, structure.work
+        trips = tiles.trips * work.head_blocks * work.repeats * work.ctas
         microseconds = trips * estimate.cycles[estimate.limit] / card.sms / card.mhz
         yield (
             f"Estimated time for all heads of one such sequence, on a busy {card.name}: "

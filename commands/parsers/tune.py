@@ -24,6 +24,8 @@ def add(commands: argparse._SubParsersAction) -> None:
     work.add_argument(
         "--table", type=_table, action="append", default=[], metavar="NAME=FILE.npy", help="a named table"
     )
+    work.add_argument("--backward", action="store_true", help="tune each loop of the backward pass instead")
+    work.add_argument("--launch", metavar="NAME", help="only this launch of the backward pass")
     search = tune.add_argument_group("the search")
     search.add_argument(
         "--candidates", type=_count, default=64, metavar="N", help="the most kernels to try (default: 64)"
@@ -89,17 +91,22 @@ def _tune(arguments: argparse.Namespace) -> int:
             "give a spec and a workload, as in `attnc tune specs.py:prefill --batch 4 --kv-len 8192`"
         )
 
-    def job_on(target: str, sm_count: int) -> Job:
+    def jobs_on(target: str, sm_count: int) -> list[Job]:
+        backward = arguments.backward or arguments.launch is not None, arguments.launch
         shapes = (arguments.batch, arguments.q_len, arguments.kv_len)
-        return Job(Request(arguments.spec, *shapes, target, sm_count, dict(arguments.table)))
+        return Job(
+            Request(arguments.spec, *shapes, target, sm_count, dict(arguments.table), *backward)
+        ).each()
 
+    effort = arguments.candidates, arguments.jobs
     if arguments.prepare or arguments.estimate:
         if arguments.target is None:
             raise ArgumentError(f"name the other GPU's --target, one of {', '.join(TARGETS)}")
-        job = job_on(arguments.target, arguments.sm_count or find_target(arguments.target).sm_count)
+        jobs = jobs_on(arguments.target, arguments.sm_count or find_target(arguments.target).sm_count)
         if arguments.estimate:
-            return 0 if run.estimate(job, arguments.store, arguments.candidates, arguments.jobs) else 1
-        run.prepare(job, arguments.prepare, arguments.candidates, arguments.jobs)
+            return int(False in [run.estimate(job, arguments.store, *effort) for job in jobs])
+        for job in jobs:
+            run.prepare(job, arguments.prepare, *effort)
         return 0
 
     if folder is None:
@@ -113,13 +120,9 @@ def _tune(arguments: argparse.Namespace) -> int:
     target = target_for(gpu.number, arguments.target)
     if not target.runs_on(gpu.capability):
         raise DeviceError(f"{target.name} does not run on {gpu}; drop --target, or use --prepare")
-    job = job_on(target.name, gpu.sm_count)
+    jobs = jobs_on(target.name, gpu.sm_count)
     try:
-        return (
-            0
-            if run.tune(job, folder, arguments.prepared, arguments.candidates, arguments.jobs, gpu.name)
-            else 1
-        )
+        return int(False in [run.tune(job, folder, arguments.prepared, *effort, gpu.name) for job in jobs])
     except WrongDefault as error:
         print(f"attnc: {error}", file=sys.stderr)
         return 1

@@ -11,40 +11,38 @@ from typing import Any
 
 from attnc.compiler import cache
 from attnc.compiler.compiled import Compiled
-from attnc.compiler.graph import Node, Problem
+from attnc.compiler.graph import Node
 from attnc.compiler.schedule import Schedule
-from attnc.compiler.targets import Target
 from attnc.errors import ArgumentError, Error
 
 from ..worker import CallFailed, Worker
 from .job import Job
+from .subject import Subject, reporting
 
 SECONDS_TO_COMPILE = 300.0
 
 
 class _Compiler:
-    def __init__(self, nodes: list[Node], problem: Problem, target: Target) -> None:
+    def __init__(self, nodes: list[Node], subject: Subject) -> None:
         """With `nodes` first, each after its arguments, pickling does not recurse as deep as the graph is."""
-        self._problem, self._target = problem, target
+        self._subject = subject
 
     def first_legal(self, schedules: Sequence[Schedule]) -> Compiled | str:
         for schedule in schedules:
             try:
-                return cache.load_or_compile(self._problem, self._target, schedule)
+                return self._subject.compile(schedule)
             except Error as error:
                 refusal = str(error)
         return refusal
 
-    def cycles(self, schedule: Schedule, q_len: int) -> float:
-        from ..explain.cycles import estimate
-
-        return estimate(self._problem, self._target, schedule, q_len=q_len).per_pair
+    def cycles(self, schedule: Schedule, length: int) -> float:
+        return self._subject.cycles(schedule, length)
 
 
 class Compilers:
     def __init__(self, job: Job, count: int) -> None:
-        nodes = job.problem.nodes
-        self._workers = [Worker(_Compiler, nodes, job.problem, job.target) for _ in range(count)]
+        nodes = job.subject.nodes
+        self._workers = [Worker(_Compiler, nodes, job.subject) for _ in range(count)]
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -54,9 +52,9 @@ class Compilers:
         """For each choice, yield the first of its schedules that compiles, or why the last does not."""
         return self._threads.map(partial(self._call, "first_legal"), choices)
 
-    def estimate(self, schedules: Sequence[Schedule], q_len: int) -> Iterator[float | str]:
+    def estimate(self, schedules: Sequence[Schedule], length: int) -> Iterator[float | str]:
         """Yield each schedule's estimated cycles for a query-key pair, or why there are none."""
-        return self._threads.map(lambda schedule: self._call("cycles", schedule, q_len), schedules)
+        return self._threads.map(lambda schedule: self._call("cycles", schedule, length), schedules)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         worker = self._idle.get()
@@ -76,8 +74,8 @@ class Compilers:
 def keep(job: Job, kernel: Compiled, folder: Path | None = None) -> bool:
     """Put a kernel in `folder`, or in the cache. Return whether it is there."""
     assert kernel.report.schedule is not None
-    key = cache.cache_key(job.problem, job.target, kernel.report.schedule)
-    cache.store(key, kernel, folder)
+    key = job.subject.key(kernel.report.schedule)
+    cache.store(key, kernel if folder else job.subject.as_cached(kernel), folder)
     return cache.load(key, folder) is not None
 
 
@@ -88,12 +86,14 @@ def prepared_kernels(job: Job, folder: Path) -> list[Compiled]:
         for path in sorted(folder.glob("*.kernel"))
         if (kernel := cache.load(path.stem, folder))
         and kernel.report.schedule
-        and path.stem == cache.cache_key(job.problem, job.target, kernel.report.schedule)
+        and path.stem == job.subject.key(kernel.report.schedule)
     }
-    if job.default not in kernels:
+    # The launches of a backward entry share their default kernel, whose file has only one's schedule.
+    if (default := cache.load(job.subject.key(job.default), folder)) is None:
         raise ArgumentError(
             f"{folder} holds no kernel for {job.name}'s entry {job.entry!r} on {job.target.name} from this "
             f"version of attnc; fill it with the same version, spec and workload, and "
             f"`--target {job.target.name} --sm-count {job.request.sm_count} --prepare {folder}`"
         )
-    return [kernels.pop(job.default), *kernels.values()]
+    kernels.pop(job.default, None)
+    return [reporting(default, job.default), *kernels.values()]

@@ -1,4 +1,4 @@
-"""What is tuned: one entry of a spec, on one workload."""
+"""What is tuned: one entry of a spec, or one launch of a backward entry, on one workload."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from attnc._backward import BackwardEntries
 from attnc._entries import Entries
 from attnc._kernel import Kernel, MLAKernel
 from attnc._mla_spec import LatentEntries, MLADecode, trace_mla
 from attnc._spec import trace_spec
+from attnc.compiler.graph import Problem
 from attnc.compiler.lang.sources import Source
 from attnc.compiler.lang.tracing import Trace
 from attnc.compiler.schedule import Role, Schedule
-from attnc.compiler.targets import find_target
+from attnc.compiler.targets import Target, find_target
 from attnc.errors import ArgumentError
 from attnc.runtime.arrays import numpy_dtype
 from attnc.runtime.choice import Situation
 from attnc.runtime.signature import LARGEST_COUNT
 from attnc.tunings.store import default_for
 
+from ..backward import chosen_stages, with_backward
 from ..spec_files import load_spec
+from .subject import LaunchSubject, Subject
 
 LARGEST_BATCH = 2**16
 _ANY_SCHEDULE = Schedule(16, 16, (Role("any", 1, ()),))  # entries that have one do not consult the store
@@ -66,13 +70,15 @@ class Request:
     target: str
     sm_count: int
     tables: Mapping[str, str] = field(default_factory=dict)  # .npy files, by the tables' names
+    backward: bool = False
+    launch: str | None = None  # of the backward entry. By default, the first
 
 
 class Job:
     def __init__(self, request: Request) -> None:
         self.request, self.target = request, find_target(request.target)
         self.name, spec = load_spec(request.spec)
-        self.spec = spec
+        self.spec = spec = with_backward(self.name, spec) if request.backward else spec
         self.trace = trace_mla(spec) if isinstance(spec, MLADecode) else trace_spec(spec)
         q_len = request.q_len
         if q_len is None:
@@ -98,7 +104,34 @@ class Job:
         variant = entries.choose(situation)
         self.entry = variant.name
         self.problem = entries.inputs(variant)[0]
-        self.default = default_for(self.problem, self.target, self.entry)
+        self.default = self.forward_default = default_for(self.problem, self.target, self.entry)
+        self.subject = self.forward = Subject(self.problem, self.target)
+        self.launches: list[str] = []  # that the request stands for
+        if request.backward:
+            self._turn_backward(entries.backward(), situation)
+
+    def _turn_backward(self, entries: BackwardEntries, situation: Situation) -> None:
+        self.flags = entries.choose(situation._asdict())
+        stages = chosen_stages(chain := entries.default_chain(self.flags), self.request.launch)
+        if not stages:
+            raise ArgumentError(f"{self.name}'s backward pass has no loop to tune; drop --backward")
+        self.entry, self.problem, self.default = self.flags.name, entries.forward, stages[0].schedule
+        self.subject = LaunchSubject(stages[0].problem, self.target, chain, stages[0].name)
+        self.launches = [stage.name for stage in stages]
+
+    @property
+    def identity(self) -> tuple[Problem, Target, str, Problem | None]:
+        """What the store knows it by."""
+        return self.problem, self.target, self.entry, self.subject.problem if self.launches else None
+
+    @property
+    def held_length(self) -> int:
+        """A sequence's tokens along the resident axis."""
+        return self.workload.q_len if self.subject.problem.resident == "query" else max(self.workload.kv_lens)
+
+    def each(self) -> list[Job]:
+        """Return a job for each launch. They run one after another, so each can be tuned alone."""
+        return [Job(replace(self.request, launch=name)) for name in self.launches] or [self]
 
     def _entries(self, schedule: Schedule) -> Any:
         if isinstance(self.spec, MLADecode):
@@ -107,7 +140,10 @@ class Job:
 
     def kernel(self, schedule: Schedule, trace: Trace) -> Any:
         """`trace` is this job's, with its tables moved to where the kernel will run."""
-        return (MLAKernel if isinstance(self.spec, MLADecode) else Kernel)(self._entries(schedule), trace)
+        entries = self._entries(self.forward_default if self.launches else schedule)
+        if self.launches:
+            entries.backward().insist_on(self.flags, {self.launches[0]: schedule})
+        return (MLAKernel if isinstance(self.spec, MLADecode) else Kernel)(entries, trace)
 
     def tables(self) -> dict[str, Source]:
         """Return the trace's sources, each with a NumPy array."""

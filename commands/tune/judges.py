@@ -82,15 +82,15 @@ class Stopwatch:
 
 
 class Estimator:
-    def __init__(self, compilers: Compilers, search: Search, q_len: int) -> None:
-        self._compilers, self._search, self._q_len = compilers, search, q_len
-        (cycles,) = compilers.estimate([search.default.schedule], q_len)
+    def __init__(self, compilers: Compilers, search: Search, length: int) -> None:
+        self._compilers, self._search, self._length = compilers, search, length
+        (cycles,) = compilers.estimate([search.default.schedule], length)
         if isinstance(cycles, str):
             raise Error(f"the default schedule's cycles cannot be estimated: {cycles}")
         self._default_cycles = cycles
 
     def rate(self, candidates: Sequence[Candidate]) -> None:
-        estimates = self._compilers.estimate([each.schedule for each in candidates], self._q_len)
+        estimates = self._compilers.estimate([each.schedule for each in candidates], self._length)
         for each, cycles in zip(candidates, estimates, strict=True):
             # The model has no cost for spilled registers, so a kernel that spills more is left unranked.
             spills = each.kernel.report.spill_bytes > self._search.default.kernel.report.spill_bytes

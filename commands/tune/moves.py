@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from attnc.compiler.schedule import MAX_RING_DEPTH, MAX_WARPS, Ring, Role, Schedule
+from attnc.dialects.axes import other_axis
 from attnc.errors import ArgumentError
 from attnc.kernels.schedules import default_schedule
 from attnc.kernels.schedules.entries import Variant, whole_group
@@ -32,6 +33,8 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "box_rows": (None, 16),
     "evict_first_mib": (0, 1024),
 }
+# The others mean nothing without a running maximum, or splits.
+_OF_A_LAUNCH = ("take_turns", "last_keys_first", "tile_order", "work_queue")
 _IN_ORDER = ("scores", "weights", "narrow", "rescale", "accumulate", "sum", "totals", "finish")
 _LAGGED = ("scores", "rescale", "accumulate", "weights", "sum", "narrow", "totals", "finish")
 _LAGGING = ("load.v", "widen.v", "rescale", "accumulate")
@@ -49,6 +52,8 @@ def moves_from(schedule: Schedule, job: Job) -> list[Move]:
     """Take one of each kind in turn, so that a short search still tries every kind."""
     kinds = [_key_rows, _query_rows, _single_fields, _rings, _packed_heads, _ctas, _lagging, _registers]
     kinds += [_row_tiles, _pieces, _other_defaults]
+    if job.launches:
+        kinds = [_streamed_rows, _fields_of_a_launch, _rings, _registers, _nothing_late]
     changes = [change for turn in zip_longest(*(kind(schedule, job) for kind in kinds)) for change in turn]
     moves, seen = [], {schedule}
     for name, forms in filter(None, changes):
@@ -218,7 +223,10 @@ def _row_tiles(schedule: Schedule, job: Job) -> Iterator[Change]:
 
 def _rings(schedule: Schedule, job: Job) -> Iterator[Change]:
     used = {ring: steps for ring in schedule.rings if (steps := steps_in_use(ring, schedule))}
-    of_keys = [ring for ring, steps in used.items() if _holds_keys(replace(ring, steps=steps))]
+    streams_keys = job.subject.problem.resident == "query"
+    of_keys = [
+        ring for ring, steps in used.items() if streams_keys and _holds_keys(replace(ring, steps=steps))
+    ]
     changes: list[tuple[Ring, Fields]] = [
         *((ring, {"depth": ring.depth + step}) for step in (1, -1) for ring in used),
         *((ring, {"depth": ring.depth + 2}) for ring in of_keys),
@@ -308,3 +316,21 @@ def _other_defaults(schedule: Schedule, job: Job) -> Iterator[Change]:
             "packed_heads": min(schedule.packed_heads, other.query_rows),
         }
         yield name, [{field.name: getattr(other, field.name) for field in dataclasses.fields(other)} | own]
+
+
+def _streamed_rows(schedule: Schedule, job: Job) -> Iterator[Change]:
+    """Of a backward launch, which may stream either axis."""
+    field = f"{other_axis(job.subject.problem.resident)}_rows"
+    now, step = getattr(schedule, field), 32 if _mma(schedule, job) == "tcgen05" else 16
+    shallower = tuple(replace(ring, depth=max(ring.depth - 1, 1)) for ring in schedule.rings)
+    for rows in dict.fromkeys((now - 32, now + 32, now - step, now + step, 2 * now, now // 2)):
+        yield f"{field}={rows}", [{field: rows}, *([{field: rows, "rings": shallower}] * (rows > now))]
+
+
+def _fields_of_a_launch(schedule: Schedule, job: Job) -> Iterator[Change]:
+    return (change for change in _single_fields(schedule, job) if change[0].startswith(_OF_A_LAUNCH))
+
+
+def _nothing_late(schedule: Schedule, job: Job) -> Iterator[Change]:
+    if schedule.lagging and not any(output.adds for output in job.subject.problem.outputs):
+        yield "no lagging", [{"lagging": (), "roles": _reordered(schedule.roles, _IN_ORDER)}]

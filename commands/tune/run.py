@@ -17,6 +17,7 @@ from attnc.tunings.record import Record
 from ..needs_compiler import require_compiler
 from ..worker import Worker
 from .compiling import Compilers, keep, prepared_kernels
+from .gradient_trials import GradientTrials
 from .job import Job
 from .judges import Estimator, Stopwatch, check_default
 from .moves import Move, moves_from
@@ -30,21 +31,26 @@ def _say(progress: str) -> None:
 
 
 def _title(job: Job) -> str:
-    return f"{job.name}, entry {job.entry} on {job.target.name}, {job.workload}"
+    launch = f", launch {job.launches[0]}," if job.launches else ""
+    return f"{job.name}, entry {job.entry}{launch} on {job.target.name}, {job.workload}"
+
+
+def _trials(job: Job) -> type[Trials | GradientTrials]:
+    return GradientTrials if job.launches else Trials
 
 
 def _new_search(job: Job) -> Search:
     # Otherwise a cached default would win, with every other schedule counted as refused.
     require_compiler("attnc tune, without --prepared,")
     _say(f"compiling for {_title(job)}")
-    return Search(cache.load_or_compile(job.problem, job.target, job.default))
+    return Search(job.subject.compile(job.default))
 
 
 def _moves(job: Job, folder: Path | None, schedule: Schedule) -> list[Move]:
     """An earlier winner defends its place, so that tuning again cannot lose it by chance."""
     moves = moves_from(schedule, job)
     if schedule == job.default:
-        found = store.latest(store.read_all(folder), job.problem, job.target, job.entry)
+        found = store.latest(store.read_all(folder), *job.identity)
         if found and found[1].schedule:
             return [Move("the stored schedule", (found[1].schedule,)), *moves]
     return moves
@@ -54,6 +60,8 @@ def prepare(job: Job, folder: Path, most: int, processes: int) -> None:
     search = _new_search(job)
     if not keep(job, search.default.kernel, folder):
         raise ArgumentError(f"--prepare: cannot write to {folder}; choose another folder")
+    if job.launches:  # the trials make the backward call's inputs with it
+        cache.store(job.forward.key(job.forward_default), job.forward.compile(job.forward_default), folder)
     with closing(Compilers(job, processes)) as compilers:
         search.spread(partial(_moves, job, store.store_folder()), compilers.compile, most)
     if not all(keep(job, each.kernel, folder) for each in search.candidates):
@@ -69,7 +77,7 @@ def tune(job: Job, folder: Path, prepared: Path | None, most: int, processes: in
     kernels = prepared_kernels(job, prepared) if prepared else []
     search = Search(kernels[0]) if prepared else _new_search(job)
     environment = {"ATTNC_CACHE_DIR": str(prepared)} if prepared else {}
-    with closing(Worker(Trials, job.request, "cuda", environment=environment)) as trials:
+    with closing(Worker(_trials(job), job.request, "cuda", environment=environment)) as trials:
         check_default(trials, search.default)
         stopwatch = Stopwatch(trials, search, _say)
         if prepared:
@@ -94,9 +102,9 @@ def estimate(job: Job, folder: Path | None, most: int, processes: int) -> bool:
         store.check_writable(folder)
     search = _new_search(job)
     with closing(Compilers(job, processes)) as compilers:
-        estimator = Estimator(compilers, search, job.workload.q_len)
+        estimator = Estimator(compilers, search, job.held_length)
         search.climb(partial(_moves, job, folder), compilers.compile, estimator, most)
-    with closing(Worker(Trials, job.request, None)) as simulator:
+    with closing(Worker(_trials(job), job.request, None)) as simulator:
         winner, verdict = estimator.winner(simulator)
     print(f"{_title(job)}, estimated from the {card.name}'s published rates; nothing was timed\n")
     print(f"{ranking(search, 'Estimated cycles / default')}\n")
@@ -114,7 +122,7 @@ def _conclude(job: Job, folder: Path | None, winner: Candidate | None, verdict: 
         print("Nothing is stored on an estimate, unless --store names a folder.")
         return
     record = Record(
-        identity.key_of(job.problem, job.target, job.entry),
+        identity.key_of(*job.identity),
         identity.samples_of(job.problem),
         winner.schedule if winner else None,
         job.default,

@@ -32,7 +32,7 @@ class Trials:
         """`device` is PyTorch's. With none, a small workload runs in the simulator."""
         self._job = job = Job(request)
         arrays: Arrays = NUMPY if device is None else TorchArrays(device)
-        self._inputs = Inputs(job, _small(job) if device is None else job.workload, arrays)
+        self._inputs = Inputs(job, small_workload(job) if device is None else job.workload, arrays)
         self._expected = [expected_of(job, self._inputs, number) for number in range(len(job.trace.outputs))]
         self._default_outs = self._run(job.default)[0]
 
@@ -53,7 +53,7 @@ class Trials:
             for rows in (early, ~early):
                 if rows.any() and not (verdict := judge(expected.only(rows), out, lse)).passed:
                     return str(verdict)
-            if _differs_grossly(out, default, _least_size(expected)):
+            if differs(out, default, _least_size(expected), GROSS_DIFFERENCE):
                 return "a row is not finite, or is far from the default schedule's"
             lse = None  # it is judged with the first output
         if self._job.spec.batch_invariant and work.batch > 1:
@@ -78,7 +78,7 @@ def _least_size(expected: Expected) -> float:
     return float(finite.mean()) if expected.out.shape[-1] == 1 and finite.size else 0.0
 
 
-def _differs_grossly(out: Any, other: Any, least_size: float) -> bool:
+def differs(out: Any, other: Any, least_size: float, share: float) -> bool:
     arithmetic = arithmetic_for(out)
     first, second = (array.reshape(-1, array.shape[-1]) for array in (out, other))
     step, xp = _ELEMENTS_AT_ONCE // first.shape[1], arithmetic.module
@@ -86,12 +86,12 @@ def _differs_grossly(out: Any, other: Any, least_size: float) -> bool:
         a, b = (arithmetic.wide(array[start : start + step]) for array in (first, second))
         a, b = (xp.where((a == b) & xp.isinf(b), 0.0, each) for each in (a, b))  # as the maximum of no scores
         difference, size = (xp.amax(abs(values), -1) for values in (a - b, b))
-        if not bool((difference <= GROSS_DIFFERENCE * (size + least_size)).all()):
+        if not bool((difference <= share * (size + least_size)).all()):
             return True
     return False
 
 
-def _small(job: Job) -> Workload:
+def small_workload(job: Job) -> Workload:
     work = job.workload
     batch, rows = min(work.batch, _SIMULATED_BATCH), max(_SIMULATED_ROWS // job.problem.q_heads, 1)
     return Workload(

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -64,6 +65,42 @@ class Page(HTMLParser):
 
 def flowing(text):
     return " ".join(text.split())
+
+
+@pytest.mark.parametrize("target", ["sm_100a", pytest.param("sm_90a", marks=pytest.mark.slow)])
+def test_each_launch_of_a_backward_pass(run, target):
+    text = run("specs.py:prefill", "--target", target, "--entry", "backward+by_head", "--q-len", "4096")
+    entry = attnc.compile(replace(PREFILL, backward=True), target).backward_entries["backward+by_head"]
+    for each in entry.plan.launches:
+        assert re.search(
+            rf"^  {each.function} .* {each.threads} +\d+ +0 +{each.shared_bytes:,}$", text, re.MULTILINE
+        )
+    _, by_queries, by_keys = text.split("\nLaunch ")
+    assert f"{entry.report.registers} registers a thread" in by_keys and "of the query loop" in by_keys
+    assert (f"(TMEM): {entry.report.tmem_columns} of" in by_keys) == (target == "sm_100a")
+    rate = {"sm_100a": 8192, "sm_90a": 4096}[target]
+    for part, products in ((by_queries, 3), (by_keys, 4)):
+        rows, columns = map(int, re.search(r"one trip: (\d+) \w+ by (\d+)", part).groups())
+        assert re.search(rf"tensor cores +{products * 2 * rows * columns * 64 // rate:,} ", part)
+        queries, keys = map(int, re.search(r"in tiles of (\d+) by (\d+)", part).groups())
+        first_query, first_key = np.ogrid[4096:8192:queries, 0:8192:keys]
+        empty, full = (first_key >= first_query + queries).sum(), (first_key + keys - 1 <= first_query).sum()
+        assert re.search(rf"^  {empty:,} empty, \d+ partial, {full:,} full", part, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_a_backward_pass_with_whole_groups_and_a_table_is_drawn(run, tmp_path):
+    np.savez("tables.npz", **{"<b>ids</b>": np.arange(1024, dtype=np.int32) // 256})
+    options = ["--target", "sm_90a", "--kv-len", "1024", "--tables", "tables.npz", "--head", "1", "--html"]
+    text = run("specs.py:documents", "--backward", *options)
+    assert "entry backward\n" in text and "Not shown" not in text
+    for empty, full in re.findall(r"(\d+) empty, 0 partial, (\d+) full", text):
+        assert int(empty) == 3 * int(full)
+    assert "key_sums2" in Page((tmp_path / "documents.html").read_text()).texts
+    assert "loops are in query_sums1, key_sums2" in run(
+        "specs.py:prefill", "--launch", "x", "--kv-len=9", status=2
+    )
+    assert "a paged cache has no gradients" in run("specs.py:decode", "--backward", status=2)
 
 
 @pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])

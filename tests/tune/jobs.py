@@ -8,8 +8,8 @@ SPECS = Path(__file__).with_name("specs.py")
 IDS = np.arange(400, dtype=np.int32) // 70
 
 
-def request(name, batch=2, q_len=None, kv_lens=(150,), target="sm_90a", **tables):
-    return Request(f"{SPECS}:{name}", batch, q_len, kv_lens, target, 132, tables)
+def request(name, batch=2, q_len=None, kv_lens=(150,), target="sm_90a", backward=False, **tables):
+    return Request(f"{SPECS}:{name}", batch, q_len, kv_lens, target, 132, tables, backward)
 
 
 def job(name, **options):

@@ -14,6 +14,8 @@ from attnc.compiler import cache
 from attnc.runtime import driver
 from attnc.tunings import store
 
+from ..support.backends import Simulator
+from ..support.inputs import dense
 from .jobs import SPECS, job, saved_ids
 
 CAUSAL = [f"{SPECS}:causal", "--batch", "2", "--kv-len", "150"]
@@ -27,12 +29,12 @@ class SimulatedTrials:
         self._patch = pytest.MonkeyPatch()
         for name, value in environment.items():
             self._patch.setenv(name, value)
-        self._trials = Trials(request, None)
+        self._trials = make(request, None)
 
     def call(self, method, schedules, rounds=None, *, seconds):
         if method == "fault_of":
             return self._trials.fault_of(schedules)
-        return [[1e-6 * schedule.key_rows] * rounds for schedule in schedules]
+        return [[1e-6 * schedule.key_rows * schedule.query_rows**0.5] * rounds for schedule in schedules]
 
     def close(self):
         self._patch.undo()
@@ -73,6 +75,38 @@ def test_kernels_are_prepared_here_timed_with_no_compiler_and_then_found(
         main(["tune", f"{SPECS}:latent", "--kv-len", "99", "--target", "sm_90a", "--prepared", carried]) == 2
     )
     assert "holds no kernel for latent's entry 'short'" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_each_launch_of_a_backward_pass_is_prepared_timed_with_no_compiler_and_found(
+    folder, tmp_path, pretend_gpu, monkeypatch, capsys
+):
+    work, carried = [*CAUSAL, "--target", "sm_90a", "--backward"], str(tmp_path / "carried")
+    assert main(["tune", *work, "--candidates", "1", "--prepare", carried]) == 0
+    with monkeypatch.context() as host:
+        host.setenv("ATTNC_CACHE_DIR", str(tmp_path / "empty cache"))
+        host.setattr(cache, "import_pipeline", lambda: pytest.fail("this host has no compiler"))
+        assert main(["tune", *work, "--prepared", carried]) == 0
+    assert capsys.readouterr().out.count("2 ranked, 0 failed") == 2
+
+    kernel = attnc.compile(job("causal", backward=True).spec, "sm_90a")
+    entries, records = kernel._entries.backward(), store.read_all(folder).values()
+    chain = entries.chain(entries.variants["backward+by_head"])
+    assert {x.schedule for x in chain.passes.values()} == {x.schedule for x in records}
+    assert all(record.schedule for record in records)
+    assert kernel.backward_entries["backward+by_head"].report.schedule == chain.main.schedule
+    Simulator("sm_90a").check_gradients(dense(150, 150, heads=4, kv_heads=2, mask="causal"), kernel)
+
+
+@pytest.mark.slow
+def test_a_backward_launch_is_estimated(folder, capsys):
+    assert (
+        main(["tune", *CAUSAL, "--candidates=1", "--target", "sm_90a", "--estimate", "--launch", "key_sums2"])
+        == 0
+    )
+    text = capsys.readouterr().out
+    assert "launch key_sums2, on sm_90a" in text and "0 failed" in text
+    assert any(float(ratio) != 1 for ratio in re.findall(r"^\| ([\d.]+) \|", text, re.MULTILINE))
 
 
 def test_tuning_again_tries_the_stored_winner_first(folder, pretend_gpu, capsys):
@@ -117,6 +151,9 @@ def test_an_estimate_says_that_it_is_one_and_stores_nothing(folder, capsys):
         ("causal --kv-len 9 --store {ids}", "cannot write"),
         ("causal --kv-len 9 --prepared {folder}/none", "holds no kernel"),
         ("causal --kv-len 9 --target sm_80 --estimate", "no cycle model"),
+        ("latent --kv-len 9 --backward", "has no gradients; drop --backward"),
+        ("decode --kv-len 9 --backward", "a paged cache has no gradients"),
+        ("causal --kv-len 9 --launch scores", "loops are in query_sums1, key_sums2"),
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(
@@ -161,3 +198,11 @@ def test_a_program_with_two_outputs_is_searched(folder, capsys):
     options = ["--kv-len", "300", "--candidates", "3", "--target", "sm_90a", "--estimate"]
     assert main(["tune", f"{SPECS}:two_outputs", *options]) == 0
     assert "cycles" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_backward_search_on_the_gpu_stores_a_record_for_each_launch(gpu, folder, capsys):
+    work = [f"{SPECS}:causal", "--batch", "32", "--kv-len", "1024", "--backward"]
+    status = main(["tune", *work, "--candidates", "3", "--jobs", "3"])
+    text = capsys.readouterr()
+    assert status == 0 and text.out.count("4 ranked, 0 failed") == len(store.read_all(folder)) == 2, text

@@ -42,7 +42,7 @@ def causal():
 def stored(folder, tuned, day=1, **fields):
     schedule = tuned.default.replace(**fields) if fields else None
     key, samples = (
-        identity.key_of(tuned.problem, tuned.target, tuned.entry),
+        identity.key_of(*tuned.identity),
         identity.samples_of(tuned.problem),
     )
     date = datetime(2030, 1, day, tzinfo=UTC)
@@ -83,6 +83,25 @@ def test_the_latest_record_counts_and_none_is_lost(folder, causal):
     assert find(causal) is None
     last.unlink()
     assert find(causal).key_rows == 64
+
+
+def test_a_backward_launch_is_found_by_what_it_writes(folder, causal, monkeypatch):
+    def schedules(*wanted):
+        entries = Entries(second.spec, second.trace, HOPPER, None).backward(frozenset(wanted))
+        return [stage.schedule for stage in entries.chain(second.flags).passes.values()]
+
+    def refuse(chain, target):
+        raise attnc.Error("it does not fit")
+
+    first, second = job("causal", backward=True).each()
+    stored(folder, second, tile_order="by_head")
+    monkeypatch.setattr(cache, "load_or_compile_chain", lambda chain, target: None)
+    winner = second.default.replace(tile_order="by_head")
+    assert schedules("q", "k", "v") == [first.default, winner] and schedules("k", "v") == [winner]
+    assert [each.tile_order for each in schedules("v")] == ["heavy_first"] and find(causal) is None
+    monkeypatch.setattr(cache, "load_or_compile_chain", refuse)
+    with pytest.warns(store.TuningWarning, match="cannot be compiled, so the default is used"):
+        assert schedules("k", "v") == [second.default]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from attnc.commands.tune.expected import expected_of
+from attnc.commands.tune.gradient_trials import GradientTrials
 from attnc.commands.tune.inputs import Inputs
 from attnc.commands.tune.trials import Trials
 from attnc.commands.verify.arrays import NUMPY
@@ -126,3 +127,11 @@ def test_a_large_workload_is_sampled_from_its_first_longest_and_last_sequences()
     assert set(expected.sequences) == {0, 2, 4}
     assert {0, 1999} <= set(expected.tokens) and len(expected.tokens) < 2000
     assert expected.out.shape == (len(expected.tokens), 4, 64)
+
+
+@pytest.mark.slow
+def test_gradients_that_lack_a_tile_fail():
+    trials = GradientTrials(request("causal", backward=True), None)
+    assert trials.fault_of(trials._job.default) is None
+    trials._leading[0][0][:, 64:80] = 0  # as if those queries were skipped
+    assert "far from the default" in trials.fault_of(trials._job.default)
