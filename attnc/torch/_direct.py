@@ -17,7 +17,7 @@ from .._append import executor_for, run_append
 from .._arguments import sort_arguments
 from .._attention import attention, latest
 from ..errors import ArgumentError
-from ._operators import is_unwatched
+from ._operators import Options, can_call_directly, is_unwatched
 
 Function = Callable[..., Any] | None
 _REMEMBERED = 256
@@ -62,6 +62,21 @@ def sdpa(query: Any, key: Any, value: Any, is_causal: Any, scale: Any, enable_gq
     out, mask = torch.empty_like(query), masks.causal() if is_causal else None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return None if attend(q, k, v, mask, None, scale=scale, out=out.transpose(1, 2)) is None else out
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+    """The operands are in the kernel's types, and have been checked."""
+    if not can_call_directly((query, key, value), options) or value.shape[3] != query.shape[3]:
+        return None
+    if 0 in (strides := query.stride()) or not strides[3] == key.stride(3) == value.stride(3) == 1:
+        return None
+    out = torch.empty_like(query)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    try:
+        attention(q, k, v, out=out.transpose(1, 2), **options)
+    except ArgumentError:
+        return None
+    return out
 
 
 def flash_step(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from ..errors import ArgumentError
+from . import _direct
 from ._conventions import attend_heads_first, autocast, check_rank, memory_order, refuse
 from ._operators import Options
 from ._scalars import flag, optional_number
@@ -46,17 +47,20 @@ def flex_attention(
         raise ArgumentError(
             f"query has {query.shape[1]} heads and key has {key.shape[1]}; set enable_gqa=True"
         )
-    order = memory_order(query, expanded_inside=True)
+    given = query
     query, key, value = autocast(query, key, value)
     out_dtype = query.dtype
     query, key, value = _in_kernel_types(query, key, value)
 
     options = {} if block_mask is None else _options_for(block_mask, query, value.shape[2])
-    if key.shape[0] == 1 and value.shape[0] == 1:
+    if key.shape[0] == 1 and value.shape[0] == 1 and query.shape[0] != 1:
         key, value = key.expand(query.shape[0], -1, -1, -1), value.expand(query.shape[0], -1, -1, -1)
     wants_lse = return_lse or (return_aux is not None and flag("return_aux.lse", return_aux.lse))
     options = {**options, "score": score_mod, "scale": scale, "q_offset": 0, "return_lse": wants_lse}
-    result = attend_heads_first(query, key, value, options, order)
+    is_plain = query is given and not wants_lse and return_aux is None and out_dtype != torch.float8_e4m3fn
+    if is_plain and (out := _direct.flex(query, key, value, options)) is not None:
+        return out
+    result = attend_heads_first(query, key, value, options, memory_order(given, expanded_inside=True))
     out, lse = result if wants_lse else (result, None)
     out = out.to(out_dtype)
     if return_aux is not None:
@@ -67,6 +71,8 @@ def flex_attention(
 def _in_kernel_types(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """PyTorch converts keys and values to the query's type. The kernels do that themselves only for e4m3."""
     e4m3 = torch.float8_e4m3fn
+    if query.dtype == key.dtype == value.dtype != torch.float8_e5m2:
+        return query, key, value
     if key.dtype == e4m3 and value.dtype == e4m3 and query.dtype in (torch.float16, torch.bfloat16, e4m3):
         return query, key, value
     dtype = torch.float16 if query.dtype in (e4m3, torch.float8_e5m2) else query.dtype

@@ -91,7 +91,7 @@ def mla_decode(
     _refuse_side_effects("mla_decode", options, ("out", *_NOT_FUNCTIONAL))
     options = {"page_table": page_table, "kv_lens": kv_lens, "scale": scale, **options}
     check_tensors(q=q, kv_cache=kv_cache)
-    if _can_call_directly((q, kv_cache), options):
+    if can_call_directly((q, kv_cache), options):
         return plain_mla_decode(q, kv_cache, **replayed(options))
     packed = _packed((q, kv_cache, _like_values(q, options)), options)
     operator = torch.ops.attnc.mla_decode if options.get("program") is None else torch.ops.attnc.mla_program
@@ -113,7 +113,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     backward pass, and so is `keeps_lse`, which has an operator return any LSE that there is.
     """
     check_tensors(q=q, k=k, v=v)
-    if _can_call_directly((q, k, v), options):
+    if can_call_directly((q, k, v), options):
         return run_attention(q, k, v, options)
     if options.get("return_tile_map"):
         raise ArgumentError(
@@ -168,7 +168,7 @@ def is_unwatched(operands: tuple[Tensor, ...]) -> bool:
     return type(operands[0]) is Tensor and not (operands[0].is_meta or has_torch_function(operands))
 
 
-def _can_call_directly(operands: tuple[Tensor, ...], options: Options) -> bool:
+def can_call_directly(operands: tuple[Tensor, ...], options: Options) -> bool:
     if not is_unwatched(operands):
         return False
     if not torch.is_grad_enabled():
