@@ -51,7 +51,8 @@ class Function:
             if self.name == "arith.extf" and element_bits(self.source) <= 8:
                 return widen(self.thread, operands[0], self.source, self.element).ssa
             if self.name == "arith.truncf" and self.element == integer(8):
-                return narrow_to_e4m3(*(self.thread.scalar(Half(operands[0], lane)) for lane in (0, 1)))
+                lanes = (self.thread.scalar(Half(operands[0], lane)) for lane in (0, 1))
+                return narrow_to_e4m3(self.thread, *lanes)
             return elementwise(self.name, operands, self.element, self.attributes).ssa
 
     def on_elements(self, elements: Sequence[Element]) -> Element:

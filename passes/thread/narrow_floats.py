@@ -6,7 +6,7 @@ from mlir import ir
 from mlir.dialects import nvvm
 
 from attnc.dialects.types import i32, integer, scalar
-from attnc.dialects.values import Val, constant, lift
+from attnc.dialects.values import Val, constant, lift, select
 
 from .thread import Nibbles, Thread, join, reinterpret
 
@@ -30,7 +30,22 @@ def permute(low: Val, high: Val, selector: Val | int) -> Val:
     return Val(nvvm.prmt(i32(), low.ssa, lift(selector).ssa, nvvm.PermuteMode.DEFAULT, hi=high.ssa))
 
 
-def narrow_to_e4m3(low: ir.Value, high: ir.Value) -> ir.Value:
+def _e4m3_bits(value: Val) -> Val:
+    """Ties go to even. Beside 2^14, an FP32's last place is that of e4m3's subnormal numbers."""
+
+    def bits_of(number: Val) -> Val:
+        return Val(reinterpret(number.ssa, i32()))
+
+    size = value.apply("math.absf").min(448.0)
+    normal = (bits_of(size) + 0x7FFFF + (bits_of(size) >> 20 & 1) >> 20) - (127 - 7 << 3)
+    magnitude = select(size < 2.0**-6, bits_of(size + 2.0**14) & 0xF, normal)
+    return select(value.eq(value), magnitude | bits_of(value) >> 24 & 0x80, 0x7F)
+
+
+def narrow_to_e4m3(thread: Thread, low: ir.Value, high: ir.Value) -> ir.Value:
+    if not thread.cta.has("cvt.e4m3x2"):
+        both = _e4m3_bits(Val(low)) | _e4m3_bits(Val(high)) << 8
+        return reinterpret(both.to(integer(16)).ssa, _pair_of(integer(8)))
     rounding = {"rnd": nvvm.FPRoundingMode.RN, "sat": nvvm.SaturationMode.SATFINITE}
     return nvvm.convert_f32x2_to_f8x2(_pair_of(integer(8)), high, low, scalar("e4m3"), **rounding)
 

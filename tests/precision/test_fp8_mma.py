@@ -8,7 +8,7 @@ import pytest
 import attnc
 from attnc.commands.verify.scenario import expected_for
 
-from ..support.backends import assert_right
+from ..support.backends import assert_right, on_sm_80
 from ..support.inputs import sequences
 
 FP8 = {"dtype": "e4m3", "fp8_mma": True, "fp8_scales": "sequence"}
@@ -133,6 +133,22 @@ def test_e4m3_output_saturates(backend, num_splits):
     out, lse = backend.run(arguments)
     assert abs(out[:, :, 1].astype(float)).max() == 448
     assert_right(expected_for(arguments), out, lse)
+
+
+@pytest.mark.slow
+@on_sm_80
+@pytest.mark.parametrize("num_splits", [1, 2])
+def test_e4m3_output_needs_no_instruction_for_it(backend, num_splits):
+    """With one key, the output is its value: here every 16th FP16, which has all of e4m3's ties."""
+    arguments = sequences([1] * 8, [1] * 8, depth=256, heads=2, kv_heads=2, dtype="f16", out_dtype="e4m3")
+    bits = np.arange(arguments["v"].size, dtype=np.uint16) * 16
+    values = bits.view(np.float16).reshape(arguments["v"].shape)
+    arguments |= {"q": 0 * arguments["q"], "v": values, "out_scale": 1.0, "num_splits": num_splits}
+    out = backend.run(arguments)[0]
+    expected = values.astype(np.float32).clip(-448, 448).astype(out.dtype).astype(np.float32)
+    finite = np.isfinite(values)
+    np.testing.assert_array_equal(out.astype(np.float32)[finite], expected[finite])
+    assert np.isnan(out.astype(np.float32)[np.isnan(values)]).all()
 
 
 @pytest.mark.parametrize(
