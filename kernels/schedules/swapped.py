@@ -13,9 +13,9 @@ from .needs import Needs, loaders, widener
 RESCALE_THRESHOLD = 8.0
 TILE_BYTES = 16 << 10
 # Registers of the softmax, the correction, the roles that widen keys and values, and the rest.
-TMEM_REGISTERS = {
+TMEM_REGISTERS: dict[str, tuple[int | None, ...]] = {
     "few rows": (112, 80, 96, 136, 56),
-    "64 rows": (152, 96, 88, 88, 56),
+    "64 rows": (248, 96, None, 104, 64),  # one role widens both, which leaves more for the softmax
     "cp.async": (120, 80, 88, 88, 104),
 }
 
@@ -116,6 +116,12 @@ def swapped_in_tensor_memory(needs: Needs) -> Schedule:
     mmas = [Role("scores", 1, ("scores",), others), Role("mma", 1, ("accumulate",), others)]
     if sum(role.warps for role in small) > 2:
         mmas = [Role("mma", 1, ("scores", "accumulate"), others)]
+    wideners = [Role("widen", 4, ("widen", "widen.mixed"), values)]
+    if keys:
+        wideners = [
+            Role("widen_keys", 4, ("widen",), keys),
+            Role("widen_values", 4, ("widen.mixed",), values),
+        ]
     widened = ("widen.k", "widen.k_rope"), ("widen.k.mixed", "widen.v")
     return Schedule(
         query_rows=rows,
@@ -127,8 +133,7 @@ def swapped_in_tensor_memory(needs: Needs) -> Schedule:
         roles=(
             Role("softmax", 4, ("weights", "narrow", "sum", "totals"), softmax),
             Role("correction", 4, ("rescale", "finish"), correction),
-            Role("widen_keys", 4, ("widen",), keys),
-            Role("widen_values", 4, ("widen.mixed",), values),
+            *wideners,
             *mmas,
             *small,
         ),
