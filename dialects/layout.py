@@ -155,6 +155,7 @@ def columns_on_rows(warp_columns: int, run: int) -> Callable[[Shape, int], Layou
 
     A lane has two of an instruction's 16 rows. They are 8 columns apart, or adjacent with a `run` of 2, which
     is how ldmatrix transposes bytes. A warp has 16 columns, or the 32 of its lanes of tensor memory.
+    With 32, a `run` of 4 spans two instructions, which is how ldmatrix transposes nibbles.
     """
 
     def arrange(shape: Shape, warps: int) -> Layout:
@@ -164,7 +165,7 @@ def columns_on_rows(warp_columns: int, run: int) -> Callable[[Shape, int], Layou
             return Layout((pair, groups), (Digit(4, 2, 0), Digit(8, 0, 1)), (Digit(warps, 0, 8),)).fitted(
                 shape
             )
-        further = Digit(warp_columns // 16, 0, 16), Digit(ceil_div(columns, span), 0, span)
+        further = Digit(warp_columns // 16, 0, 2 if run == 4 else 16), Digit(ceil_div(columns, span), 0, span)
         registers = (pair, Digit(2, 0, 8 if run == 1 else 1), groups, *further)
         lanes = (Digit(4, 2, 0), Digit(8, 0, run))
         return Layout(registers, lanes, (Digit(warps, 0, warp_columns),)).fitted(shape)

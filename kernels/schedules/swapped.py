@@ -20,29 +20,35 @@ TMEM_REGISTERS: dict[str, tuple[int | None, ...]] = {
 }
 
 
-def _widens_in_place(needs: Needs) -> bool:
-    """Columns that are cut or joined in registers would cross warps. ldmatrix transposes no nibbles."""
-    moves_columns = needs.joins_operands or needs.computes_queries or needs.has_4_bit_values
+def _widens_in_place(needs: Needs, on_tmem: bool = False) -> bool:
+    """Columns that are cut or joined in registers would cross warps. Nibbles need a warp of 32 columns."""
+    moves_columns = needs.joins_operands or needs.computes_queries or (needs.has_4_bit_values and not on_tmem)
     return needs.is_regular and not (moves_columns or needs.joins_keys)
 
 
-def suits_swapping(needs: Needs) -> bool:
+def suits_swapping(needs: Needs, on_tmem: bool = False) -> bool:
     has_other_mmas = needs.is_f32 or needs.has_fp8_weights
     return (
-        needs.short and _widens_in_place(needs) and not (has_other_mmas or needs.joins_outputs or needs.lists)
+        needs.short
+        and _widens_in_place(needs, on_tmem)
+        and not (has_other_mmas or needs.joins_outputs or needs.lists)
     )
 
 
 def suits_tensor_memory(needs: Needs) -> bool:
     """A thread widens values of 32 keys. It has registers for one scale of each, if they are copied ahead."""
-    has_few_scales = not needs.scaled_columns or (needs.scaled_columns >= 128 and needs.has_boxes_of(8))
-    return suits_swapping(needs) and needs.has_narrow_keys and has_few_scales
+    # With nibbles its four columns are adjacent, and so share a block. A latent cache has too many of those.
+    copies_scales = any(tile.is_plain for tile in needs.tiles)
+    shared = 16 if needs.has_4_bit_values and copies_scales and needs.deepest <= 256 else 128
+    has_few_scales = not needs.scaled_columns or (needs.scaled_columns >= shared and needs.has_boxes_of(8))
+    return suits_swapping(needs, on_tmem=True) and needs.has_narrow_keys and has_few_scales
 
 
 def suits_wgmma(needs: Needs) -> bool:
     """Widening through shared memory is a latent cache's limit. Each 16 rows would read the cache again."""
     has_few_rows = whole_group(needs.group) * (needs.most_queries or 2) <= 16
-    return needs.is_latent and bool(needs.scaled_columns) and has_few_rows and suits_tensor_memory(needs)
+    has_few_scales = (needs.scaled_columns or 0) >= 128 and needs.has_boxes_of(8)
+    return needs.is_latent and has_few_rows and has_few_scales and suits_swapping(needs)
 
 
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
@@ -140,7 +146,11 @@ def swapped_in_tensor_memory(needs: Needs) -> Schedule:
         lagging=("load.v", "accumulate") if len(mmas) == 1 and needs.is_regular else (),
         rings=(
             Ring(("load.k", "load.k_rope", "load.v"), 2 if needs.deepest > 128 else 4),
-            *(Ring(steps, 2, shared=True, space="tmem") for steps in widened if _widens_in_place(needs)),
+            *(
+                Ring(steps, 2, shared=True, space="tmem")
+                for steps in widened
+                if _widens_in_place(needs, on_tmem=True)
+            ),
             Ring(("scores",), 2, space="tmem"),
             Ring(("narrow",), 2),
             Ring(("plan",), 1 if gathers else 4),

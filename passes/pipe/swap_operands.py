@@ -29,9 +29,10 @@ Product = tile.Dot | pipe.DotInto
 @register_pass("swap-operands")
 def swap_operands(kernel: Kernel) -> None:
     for function in kernel.functions if kernel.schedule.get("swap_operands") else ():
+        values_run = 4 if find(function, tile.Unpack) else 2  # the quantized values in 16 bits
         for role in find(function, pipe.Role):
             for product in find(role.op, pipe.DotInto):
-                _in_tensor_memory(role, product, channels_of(function))
+                _in_tensor_memory(role, product, channels_of(function), values_run)
             for dot in find(role.op, tile.Dot) if kernel.mma != "tcgen05" else ():
                 if element_of(dot.a.type) == element_of(dot.b.type):
                     _in_registers(role, dot, kernel.mma)
@@ -80,18 +81,20 @@ def _in_registers(role: pipe.Role, dot: tile.Dot, family: str) -> None:
         replace(dot.op, [kind.emit(dot.value.type, *dot.op.operands, **options)])
 
 
-def _in_tensor_memory(role: pipe.Role, dot: pipe.DotInto, channels: dict[str, pipe.Channel]) -> None:
+def _in_tensor_memory(
+    role: pipe.Role, dot: pipe.DotInto, channels: dict[str, pipe.Channel], values_run: int
+) -> None:
     _require(dot, role.warps == 1, f"runs in {role.warps} warps", "give MMAs a role of one warp")
     _require(dot, is_slot(dot.b.type), "has an operand in registers", "produce that in another role")
     is_held = _space(dot.b) == "tmem"
     depth = _check(dot, dot.slot, 16, TMEM_LANES, takes_bytes=not is_held)
-    runs = {Slot.of(dot.slot.type).channel: 2 if is_held and not dot.transposed else 1}
+    runs = {Slot.of(dot.slot.type).channel: values_run if is_held and not dot.transposed else 1}
     if is_held:
         keys = shape_of(dot.b.type)[0]
         _require(
             dot, keys == TMEM_LANES or not dot.transposed, f"has {keys} keys in tmem", f"use {TMEM_LANES}"
         )
-        runs[Slot.of(dot.b.type).channel] = 0 if dot.transposed else 2
+        runs[Slot.of(dot.b.type).channel] = 0 if dot.transposed else values_run
     for name, run in runs.items():
         is_alike = channels[name].column_run in (None, run)
         _require(dot, is_alike, f"shares the ring {name} with tiles of another layout", "give it its own")

@@ -160,7 +160,7 @@ def _tensor_address(thread: Thread, slot: ir.Value, fragment: Fragment, register
     lane, column = thread.warp * WARP_LANES, register
     if _has_columns_on_lanes(fragment):
         row, own = fragment.places[register]
-        lane += own % TMEM_LANES
+        lane += WARP_LANES // 2 * bool(own % TMEM_LANES)  # the warp's second instruction
         column = (Slot.of(slot.type).column + own) // TMEM_LANES * fragment.shape[0] + row
     return tensor_pointer(thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(lane, column))
 

@@ -15,7 +15,7 @@ from attnc.dialects.control import only_if
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, Digit
 from attnc.dialects.traversal import users
 from attnc.dialects.types import Slot, element_bytes, element_of, is_tile, layout_of, scalar, shape_of
-from attnc.dialects.values import constant
+from attnc.dialects.values import Val, constant
 
 from . import inline_ptx
 from .mma import (
@@ -25,9 +25,10 @@ from .mma import (
     instruction_descriptor,
     wgmma_from_shared,
 )
+from .narrow_floats import permute
 from .slots import SharedAddresses, slot_offset, store_matrices, tensor_pointer
 from .synchronization import cta_group, elect
-from .thread import Fragment, Thread, from_words, lowers, register_type
+from .thread import Element, Fragment, Thread, from_words, lowers, register_type
 from .warp_mma import COLUMNS, ROWS, load_matrices, multiply
 
 Mma = pipe.Wgmma | pipe.MmaSync
@@ -149,17 +150,17 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
             nvvm.tcgen05_mma(kind, cta_group(1), total, left(column, k), right.at(0, k), descriptor, adds.ssa)
 
 
-def _is_whole_fragments(access: pipe.Read | pipe.Write, width: int, run: int, rows: int) -> bool:
-    """Whether shared memory meets such a tile, of elements of `width` bytes, whose rows divide by `rows`."""
+def _is_whole_fragments(access: pipe.Read | pipe.Write, bits: int, run: int, rows: int) -> bool:
+    """Whether shared memory meets such a tile, of elements of so many `bits`, whose rows divide by `rows`."""
     type_ = access.values[0].type
-    if access.space != "smem" or not is_tile(type_) or element_of(type_).width != 8 * width:
+    if access.space != "smem" or not is_tile(type_) or element_of(type_).width != bits:
         return False
     layout = layout_of(type_)
     is_whole = layout.lanes == (Digit(4, 2, 0), Digit(8, 0, run)) and not layout.warps[-1].holds_copies
     return is_whole and layout.registers[0] == Digit(2, 1, 0) and shape_of(type_)[0] % rows == 0
 
 
-@lowers(pipe.Read, when=lambda _, read: _is_whole_fragments(read, 1, 2, WARP_LANES))
+@lowers(pipe.Read, when=lambda _, read: _is_whole_fragments(read, 8, 2, WARP_LANES))
 def _read_bytes(thread: Thread, read: pipe.Read) -> None:
     """ldmatrix transposes pairs of bytes. That gives a lane two columns of two rows, which prmt regroups."""
     fragment, words = Fragment(read.values[0].type, int), []
@@ -172,8 +173,28 @@ def _read_bytes(thread: Thread, read: pipe.Read) -> None:
     thread.define(read.values[0], from_words(regrouped, register_type(fragment.type)))
 
 
+@lowers(pipe.Read, when=lambda _, read: _is_whole_fragments(read, 4, 4, WARP_LANES))
+def _read_nibbles(thread: Thread, read: pipe.Read) -> None:
+    """ldmatrix gives a lane four columns of two rows. They are shuffled until each byte has one column."""
+    fragment = Fragment(read.values[0].type, int)
+    elements: dict[tuple[int, int], Element] = {}
+    addresses = SharedAddresses(thread, read.slot, thread.cta.lane, thread.warp * WARP_LANES)
+    for first, column in product(
+        range(0, fragment.shape[0], WARP_LANES), range(0, fragment.shape[1], WARP_LANES * thread.warps)
+    ):
+        words = load_matrices(addresses.at(first, column), scalar("f16"), transposed=True)
+        for row, word in zip(range(first, first + WARP_LANES, 8), map(Val, words)):
+            regrouped = permute(word, word, 0x3120)
+            differences = (regrouped ^ regrouped >> 4) & 0x00F000F0
+            shuffled = regrouped ^ differences ^ differences << 4
+            places = ((row + number % 2, column + number // 2) for number in range(8))
+            elements |= dict(zip(places, from_words([shuffled.ssa], register_type(fragment.type))))
+    thread.define(read.values[0], [elements[place] for place in fragment.places])
+
+
 @lowers(
-    pipe.Write, when=lambda thread, write: thread.cta.has("stmatrix") and _is_whole_fragments(write, 2, 1, 16)
+    pipe.Write,
+    when=lambda thread, write: thread.cta.has("stmatrix") and _is_whole_fragments(write, 16, 1, 16),
 )
 def _write_transposed(thread: Thread, write: pipe.Write) -> None:
     fragment, lane = thread.tile(write.values[0]), thread.cta.lane

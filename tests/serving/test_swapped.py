@@ -65,6 +65,9 @@ CASES = {
     ),
     "e5m2": lambda: whole(decode([200], kv_format="e5m2", fp8_scales="head")),
     "4 bits": lambda: whole(decode([200], kv_format="nvfp4", fp8_scales="tensor")),
+    "4 bits, deep, interleaved scales": lambda: whole(
+        decode([200, 17], q_len=2, kv_format="nvfp4_vllm", fp8_scales="head", depth=192, page_size=8)
+    ),
     "dropout": lambda: whole(decode([200], q_len=3, fp8_scales="head", dropout_p=0.25)),
     "depth 72, groups of 3, bias": lambda: whole(decode([200], depth=72, heads=6, score="bias")),
     "FP8 of depth 80, FP32 output": lambda: whole(
