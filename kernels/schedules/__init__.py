@@ -44,7 +44,7 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
         yield from blackwell_families(needs)
     elif needs.is_latent:
         if suits_wgmma(needs):
-            yield partial(swapped_latent, target=target)
+            yield swapped_latent
         yield hopper_latent_fp8 if needs.is_plain_fp8 else hopper_latent
     elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
         is_light = needs.short and needs.deepest <= 256 and not needs.widens

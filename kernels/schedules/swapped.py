@@ -98,15 +98,22 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
     )
 
 
-def swapped_latent(needs: Needs, target: Target) -> Schedule:
+def swapped_latent(needs: Needs) -> Schedule:
     """A wgmma's widened values are all in registers at once, so two warpgroups each take half of them."""
-    schedule = swapped_in_registers(needs, target)
-    scores, left, *_ = schedule.roles
-    right = Role("right", 4, ("widen.mixed.1", "rescale.1", "accumulate.1", "finish.1"), 144)
-    return schedule.replace(
+    return Schedule(
+        query_rows=_rows(needs, 8, 16, tokens=2),
+        key_rows=64,
         column_tiles=2,
         load_columns=256,
-        roles=(replace(scores, registers=184), replace(left, registers=144), right, *loaders(needs, 40)),
+        swap_operands=True,
+        roles=(
+            Role("scores", 4, ("widen", "scores", "weights", "narrow", "sum", "totals"), 184),
+            Role("left", 4, ("widen.q", "widen.mixed", "rescale", "accumulate", "finish"), 144),
+            Role("right", 4, ("widen.mixed.1", "rescale.1", "accumulate.1", "finish.1"), 144),
+            *loaders(needs, 40),
+        ),
+        rings=(Ring(("load.k", "load.k_rope"), 4), Ring(("narrow",), 2), Ring(("plan",), 4)),
+        rescale_threshold=RESCALE_THRESHOLD,
     )
 
 

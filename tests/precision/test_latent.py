@@ -12,8 +12,16 @@ on_hopper = pytest.mark.parametrize(
 
 
 @on_hopper
-@pytest.mark.slow
-@pytest.mark.parametrize("cache", ["fp8_flashmla", "fp8_flashmla_nope", "fp8_block128", "fp8_token"])
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "fp8_flashmla",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("fp8_flashmla_nope", "fp8_block128", "fp8_token")
+        ),
+    ],
+)
 def test_few_heads(backend, cache):
     spec = attnc.MLADecode(heads=16, cache=cache, mask=attnc.masks.causal(), sinks=True)
     kernel = attnc.compile(spec, backend.target)
