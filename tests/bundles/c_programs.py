@@ -83,10 +83,11 @@ def example_calls(folder):
         yield name, attnc.load(folder / "kernels" / name), arguments, out
 
 
-def save_trainer(folder, target):
-    """Save a kernel that has sinks and a learned table. Return a call whose keys are many enough to fuse."""
-    arguments = sequences([70], [2100], heads=2, kv_heads=2, mask="causal", score="alibi", sinks=True)
-    functions = {role: with_named_tables(arguments, lambda array: array)[role] for role in ("mask", "score")}
+def save_trainer(folder, target, **fields):
+    """Save a kernel with sinks. Return a call with enough keys to fuse, if no table has a gradient."""
+    arguments = sequences([70], [2100], heads=2, kv_heads=2, mask="causal", sinks=True, **fields)
+    named = with_named_tables(arguments, lambda array: array)
+    functions = {role: named.get(role) for role in ("mask", "score")}
     spec = attnc.Attention(q_heads=2, kv_heads=2, head_dim=64, sinks=True, backward=True, **functions)
     attnc.compile(spec, target).save(folder)
     return arguments

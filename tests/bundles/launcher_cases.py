@@ -304,10 +304,11 @@ def test_backward_pass_of_two_outputs_and_a_table(gpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_fused_backward_pass_with_sinks_and_a_table(gpus, tmp_path):
+def test_fused_backward_pass_with_sinks(gpus, tmp_path):
     arguments = c_programs.save_trainer(tmp_path / "kernel", "sm_90a")
     _, events = gradients_from_c(gpus, tmp_path / "kernel", arguments)
-    assert all("fused" in event.entry for event in events if isinstance(event, Launched))
+    assert {event.entry for event in events if isinstance(event, Launched)} == {"sm_90a backward+fused"}
+    assert "cp.reduce.async.bulk" in attnc.load(tmp_path / "kernel").backward_entries["backward+fused"].ptx
 
 
 def backward_call(draws, both):

@@ -63,8 +63,9 @@ def test_c_launch_replays_in_a_graph(gpu, bundle, tmp_path):
 
 
 @pytest.mark.gpu
-def test_c_gives_the_gradients(gpu, tmp_path):
-    arguments = save_trainer(tmp_path / "trainer", gpu.target)
+@pytest.mark.parametrize("score", [None, "alibi"])
+def test_c_gives_the_gradients(gpu, tmp_path, score):
+    arguments = save_trainer(tmp_path / "trainer", gpu.target, score=score)
     kernel, launcher = (
         attnc.load(tmp_path / "trainer"),
         Launcher(tmp_path / "trainer", tmp_path / "launcher.so"),

@@ -105,7 +105,7 @@ def test_deterministic_gradients_repeat(backend, score):
         assert_same_bits(gradient, first[name])
 
 
-@pytest.mark.either_target
+@slow
 def test_a_callers_workspace_of_the_size_that_the_kernel_gives(backend):
     arguments = sequences([150, 70, 0], [200, 60, 5], mask="causal")
     kernel = backend.compile(q_heads=2, kv_heads=1, head_dim=64, mask=attnc.masks.causal(), backward=True)
