@@ -137,7 +137,7 @@ def multiply(binder: Binder) -> Run:
         )
     if {scale_a, scale_b} - {1, -1} or {transpose_a, transpose_b} - {0, 1}:
         raise IllegalInstruction("the scales of A and B are 1 or -1, and their transposes 0 or 1")
-    form = f"wgmma, {bits}-bit, A in {'registers' if in_registers else 'SMEM'}"
+    form = f"wgmma, {bits}-bit, A in {'registers' if in_registers else 'SMEM'}" + ", transposed" * transpose_a
 
     def run(warp: Warp, lanes: Lanes) -> None:
         registers, _ = _state(warp)

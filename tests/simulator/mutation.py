@@ -61,7 +61,7 @@ def descriptor_positions(statement):
 
 
 def corruptions(statement):
-    """Every way to corrupt one operand of an MMA or of a tensor memory access."""
+    """Every way to corrupt an MMA, a tensor memory access or a copy that adds."""
     opcode, operands = statement["opcode"], operands_of(statement)
     if opcode.startswith(("wgmma.mma_async", "tcgen05.mma")):
         for position, (field, bit) in itertools.product(
@@ -69,6 +69,14 @@ def corruptions(statement):
         ):
             change = f"corrupt the {field} of {'DAB'[position]} in"
             yield "descriptor", change, with_operand(statement, position, 64, "xor", bit)
+    if opcode.startswith("wgmma.mma_async") and len(operands) == 8 and operands[6] == "1":
+        yield (
+            "descriptor",
+            "stop transposing A in",
+            f"{opcode} {', '.join([*operands[:6], '0', operands[7]])};",
+        )
+    if opcode.startswith("cp.reduce.async.bulk.tensor"):
+        yield "reduction", "store in place of", statement[0].replace("cp.reduce", "cp").replace(".add", "")
     if opcode.startswith("tcgen05.mma"):
         for field, bits in INSTRUCTION_FIELDS.items():
             yield "descriptor", f"corrupt the {field} of", with_operand(statement, 3, 32, "xor", bits)

@@ -31,9 +31,21 @@ def reason(opcode, earlier, later):
         return "repeated"
     if opcode.startswith("wgmma.fence") and comes_before(earlier, opcode, ("wgmma.wait_group",)):
         return "repeated"
+    if opcode.startswith("wgmma.commit") and comes_before(later, opcode, ("wgmma.wait_group",)):
+        return IMPLIED
+    if opcode.startswith("wgmma.fence") and comes_before(earlier, "wgmma.wait_group", ("wgmma.mma", "ex2")):
+        return IMPLIED
+    # Nothing reads the result yet, and the operand's slot is refilled after one that is released later.
+    if opcode.startswith(("wgmma.commit", "wgmma.wait")) and comes_before(later, "wgmma.mma", ("ex2", "st.")):
+        return IMPLIED
     if opcode.startswith("tcgen05.wait::st") and not comes_before(earlier, "tcgen05.st", (opcode,)):
         return "repeated"
-    if opcode.startswith("tcgen05.fence::after") and comes_before(later, "tcgen05.mma.ws", TENSOR_ACCESSES):
+    if opcode.startswith("tcgen05.fence::after") and comes_before(later, "tcgen05.mma", TENSOR_ACCESSES):
+        return IMPLIED
+    # Between the reads of two accumulators, which the MMAs hand over together and take back together.
+    if opcode.startswith(("tcgen05.fence", "tcgen05.wait::ld")) and all(
+        comes_before(side, "tcgen05.ld", ("tcgen05.st", "tcgen05.mma")) for side in (earlier, later)
+    ):
         return IMPLIED
     return None
 

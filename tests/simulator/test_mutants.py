@@ -6,12 +6,13 @@ import pytest
 
 from ..support.inputs import decode, dense, latent
 from .mutation import is_caught, mutants_of
-from .own_case import OwnCase
+from .own_case import OwnCase, backward_case
 from .redundancy import IMPLIED, explain
 
 LEAST_CAUGHT = {"sm_100a": 0.95, "sm_100a-pair": 0.95, "sm_100a-ws": 0.94, "sm_90a": 0.95}
-# The fences before the MMAs that overwrite scores: one in the loop, and one before it.
-MOST_IMPLIED = 2
+LEAST_CAUGHT |= {"sm_100a-backward": 0.9, "sm_90a-backward": 0.9}
+# docs/verification.md says which they are.
+MOST_IMPLIED = {"sm_100a-ws": 2, "sm_100a-backward": 5, "sm_90a-backward": 5}
 
 
 def prefill(target, depth, ctas=1):
@@ -51,7 +52,10 @@ KERNELS = {
     "sm_100a-ws": (latent_decode, "tcgen05.mma.ws", 40),
     "sm_100a-swapped": (swapped_decode, "tcgen05.st, 16x128b", 5),
     "sm_90a": (lambda: prefill("sm_90a", 128), "wgmma, ", 8),
+    "sm_100a-backward": (lambda: [backward_case("sm_100a")], "tcgen05.mma, cta_group::1", 150),
+    "sm_90a-backward": (lambda: [backward_case("sm_90a")], "TMA store, adding FP32", 150),
 }
+DEAR = ("sm_100a-swapped", "sm_90a-backward")
 
 
 def sample(mutants, every):
@@ -64,7 +68,8 @@ def sample(mutants, every):
 def check_mutants(kernel, *, sampled):
     """Return the share that is caught. Each survivor must have a reason."""
     build, form, every = KERNELS[kernel]
-    cases = build()
+    # Other tests compile the shallower kernel, but only a deeper one uses every field of a descriptor.
+    cases = [backward_case("sm_100a", depth=64)] if sampled and kernel == "sm_100a-backward" else build()
     result = cases[0].run(trace=True)
     assert any(each.startswith(form) for each in result.forms)
     mutants = mutants_of(cases[0], result.trace)
@@ -80,11 +85,13 @@ def check_mutants(kernel, *, sampled):
     print(f"\n{kernel}: {caught} of {len(mutants)} caught;", Counter(reason for _, reason in survivors))
     print(*(f"  {survivor}: {reason}" for survivor, reason in survivors), sep="\n")
     assert not [survivor for survivor, reason in survivors if not reason]
-    assert sum(IMPLIED in reason for _, reason in survivors) <= MOST_IMPLIED
+    assert sum(IMPLIED in reason for _, reason in survivors) <= MOST_IMPLIED.get(kernel, 0)
     return caught / len(mutants)
 
 
-@pytest.mark.parametrize("kernel", [*LEAST_CAUGHT, pytest.param("sm_100a-swapped", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kernel", [pytest.param(name, marks=[pytest.mark.slow] * (name in DEAR)) for name in KERNELS]
+)
 def test_a_sample_of_mutants_is_caught_or_explained(kernel):
     check_mutants(kernel, sampled=True)
 

@@ -5,7 +5,7 @@ import pytest
 import attnc
 
 from ..support.inputs import dense, latent, sequences
-from .own_case import OwnCase
+from .own_case import OwnCase, backward_case
 from .verification_table import listed_forms
 
 
@@ -74,6 +74,12 @@ def test_family(target, family):
         assert case.run(seed=4, policy="random", trace=True).trace.overlap("ex2", "mma") >= 0.5
     elif (target, family) not in ONE_SLOT:
         assert_overlaps(result.trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
+def test_backward_pass_that_holds_keys(target):
+    assert_overlaps(check(backward_case(target)).trace)
 
 
 def test_multicast():

@@ -43,14 +43,15 @@ class Case:
     expected: np.ndarray = field(default=None)
     # As a share of the largest expected value.
     tolerance: float = 1e-5
+    start: np.ndarray | float = np.nan  # the output before a launch
 
-    def expecting(self, output, expected, tolerance=1e-5):
-        self.output, self.expected, self.tolerance = output, expected, tolerance
+    def expecting(self, output, expected, tolerance=1e-5, start=np.nan):
+        self.output, self.expected, self.tolerance, self.start = output, expected, tolerance, start
         return self
 
     def run(self, ptx=None, **options):
         """Launch the kernel, or a variant of its PTX, and check the output."""
-        self.output[...] = np.nan
+        self.output[...] = self.start
         result = launch(ptx or self.ptx, self.entry, memory=self.memory, **{**self.launch_options, **options})
         limit = self.tolerance * np.nanmax(np.abs(self.expected))
         np.testing.assert_allclose(self.output.astype(np.float64), self.expected, rtol=0, atol=limit)

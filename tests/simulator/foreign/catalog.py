@@ -14,7 +14,7 @@ from .gluon_kernels import (
     tmem_copy,
     tmem_round_trip,
 )
-from .triton_kernels import attention, matmul, pointer_matmul, ragged_copy, scalar_math, tile_copy
+from .triton_kernels import attention, matmul, pointer_matmul, ragged_copy, scalar_math, tile_copy, tile_sum
 
 BUILDERS = {}
 for arch in (90, 100):
@@ -39,6 +39,7 @@ for arch in (90, 100):
 
 BUILDERS |= {
     "sm90-async-wgmma": async_wgmma,
+    "sm90-copy-sum": partial(tile_sum, 90),
     "sm90-attention-2-warpgroups": partial(attention, 90, num_warps=8),
     "sm90-mma-sync": partial(pointer_matmul, 90, m=32),
     "sm90-mma-sync-tf32": partial(pointer_matmul, 90, np.float32, m=16, n=32),

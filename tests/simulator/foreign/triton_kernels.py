@@ -161,6 +161,21 @@ def tile_copy(arch, rank, row_bytes):
 
 
 @triton.jit
+def tile_sum_kernel(target, SIZE: tl.constexpr):
+    counted = tl.arange(0, SIZE).to(tl.float32) * (1 + tl.program_id(0))
+    target.atomic_add([1, 1, 1, 16], counted.reshape(target.block_shape))
+
+
+def tile_sum(arch):
+    """Two CTAs add a tile to the same place, past whose edge it reaches."""
+    block, target = (2, 2, 8, 32), random_array((3, 3, 8, 48), np.float32, 1)
+    size, start, expected = int(np.prod(block)), target.copy(), target.astype(np.float64)
+    expected[1:, 1:, 1:, 16:] += 3 * np.arange(size).reshape(block)[:, :, :7]
+    case = build(tile_sum_kernel, arch, [Tiled(target, block)], {"SIZE": size}, grid=(2, 1, 1))
+    return case.expecting(target, expected, 1e-6, start)
+
+
+@triton.jit
 def ragged_copy_kernel(source, plain, first, count, SIZE: tl.constexpr):
     tile = load_ragged(source, first, count, [0, 1, 0])
     tl.store(plain + tl.arange(0, SIZE), tile.reshape(SIZE))
