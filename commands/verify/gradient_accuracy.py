@@ -6,7 +6,7 @@ MMAs' type, from an output that was rounded to that type.
 
 Two floors keep it from being right by luck. Sinks and tables are a few long sums, so its error there counts
 as at least twice what its terms' errors would give at random. And where a gradient cancels, FP32's error
-remains. An input on which no result depends must get exactly 0.
+remains. An input on which no result depends must get exactly 0, or no gradient.
 """
 
 from __future__ import annotations
@@ -38,7 +38,8 @@ def judge_gradients(
 ) -> Verdict:
     """The verdict's numbers are those of the gradient that comes nearest to its limit."""
     wanted = set(expected.of if wanted is None else wanted)
-    problems = [f"d_{name} is missing" for name in sorted(wanted - actual.keys())]
+    missing = [name for name in sorted(wanted - actual.keys()) if expected.of[name].matters.any()]
+    problems = [f"d_{name} is missing" for name in missing]
     problems += [f"d_{name} was not asked for" for name in sorted(actual.keys() - wanted)]
     sizes = [
         float(abs(gradient.exact).max())

@@ -236,7 +236,14 @@ def _listing(module: Any, piece: _Piece, mask: Any, score: Any) -> tuple[Any, An
     """Under a softmax, a key that is named n times has log n added to its score."""
     times = piece.times[0] * (1 if mask is None else mask(*piece.where) != 0) + piece.times[1]
     bias = module.log(module.where(times > 0, times, 1.0))
-    return lambda *_: times > 0, lambda s, *at: (s if score is None else score(s, *at)) + bias
+
+    def of_head(values: Any, head: Any) -> Any:  # a program is run for one head at a time
+        return values[head] if isinstance(head, int) else values
+
+    return (
+        lambda b, h, *_: of_head(times, h) > 0,
+        lambda s, b, h, *at: (s if score is None else score(s, b, h, *at)) + of_head(bias, h),
+    )
 
 
 def _reading(function: Twins | ProgramTwins | None, inputs: Mapping[str, Any]) -> Any:

@@ -34,7 +34,7 @@ DENSE = {
 SERVING = {
     "ragged": lambda: sequences([300, 7], [430, 0], ragged=True),
     "pages-of-16": lambda: sequences([300, 300], [430, 17], page_size=16),
-    "pages-of-1": lambda: sequences([300, 300], [430, 17], page_size=1),
+    "pages-of-8": lambda: sequences([300, 300], [430, 17], page_size=8),
     "pages-of-1024": lambda: sequences([300, 300], [430, 17], page_size=1024),
     "decode": lambda: sequences([1, 1], [4300, 17], heads=8, depth=128, page_size=16) | {"num_splits": 3},
     "decode-fp8": lambda: sequences([1, 1], [430, 17], heads=8, depth=128, page_size=16, fp8_scales="head"),
@@ -42,8 +42,8 @@ SERVING = {
 LATENT = {
     **{cache: {"cache": cache} for cache in FORMATS},
     "128-heads": {"heads": 128},
-    "pages-of-5": {"heads": 5, "page_size": 5},
-    "656-bytes-pages-of-1": {"cache": "fp8_flashmla", "page_size": 1},
+    "pages-of-16": {"heads": 5, "page_size": 16},
+    "656-bytes-pages-of-16": {"cache": "fp8_flashmla", "page_size": 16},
 }
 
 

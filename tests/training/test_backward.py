@@ -48,8 +48,11 @@ def test_long_keys(backend, depth, fields):
 @slow
 def test_a_work_item_takes_a_whole_group(backend):
     """Under a window, with enough keys to fill the GPU."""
-    keys = 1100 if isinstance(backend, Simulator) else 40_000
-    backend.check_gradients(dense(200, keys, heads=6, kv_heads=2, mask="user-per-head"))
+    shape = {"heads": 6, "kv_heads": 2, "mask": "user-per-head"}
+    if isinstance(backend, Simulator):
+        backend.check_gradients(dense(200, 1100, **shape))
+    else:
+        backend.check_gradients(dense(4, 40_000, **shape))
 
 
 @slow

@@ -111,7 +111,7 @@ def test_a_graph_reads_the_seed_at_each_replay(gpu):
         out = gpu.call(given)
     seed += 1
     graph.replay()
-    assert_same_bits(gpu.get(out), gpu.run(arguments | {"dropout_seed": gpu.get(seed)})[0])
+    assert_same_bits(gpu.get(out), gpu.run(arguments | {"dropout_seed": seed.cpu().numpy()})[0])
 
 
 @pytest.mark.parametrize(
