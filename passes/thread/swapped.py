@@ -156,7 +156,8 @@ def _is_whole_fragments(access: pipe.Read | pipe.Write, bits: int, run: int, row
     if access.space != "smem" or not is_tile(type_) or element_of(type_).width != bits:
         return False
     layout = layout_of(type_)
-    is_whole = layout.lanes == (Digit(4, 2, 0), Digit(8, 0, run)) and not layout.warps[-1].holds_copies
+    is_copied = any(digit.holds_copies for digit in layout.warps)
+    is_whole = layout.lanes == (Digit(4, 2, 0), Digit(8, 0, run)) and not is_copied
     return is_whole and layout.registers[0] == Digit(2, 1, 0) and shape_of(type_)[0] % rows == 0
 
 

@@ -145,7 +145,7 @@ def test_gradients_go_only_to_listed_keys(backend):
         ((64, 64), {"list_heads": 2, "score": "relative"}),
         ((1, 64), {"list_heads": 2}),
         ((100, 48), {"depth": 128}),
-        ((300, 256), {"list_heads": 4, "program": "cosine"}),
+        ((300, 256), {"list_heads": 4, "program": "rotated"}),
     ],
     ids=str,
 )
