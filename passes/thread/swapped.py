@@ -199,7 +199,8 @@ def _read_nibbles(thread: Thread, read: pipe.Read) -> None:
 )
 def _write_transposed(thread: Thread, write: pipe.Write) -> None:
     fragment, lane = thread.tile(write.values[0]), thread.cta.lane
-    own = lane % 8 + lane // 16 * 8, thread.warp * fragment.layout.warps[0].columns + lane // 8 % 2 * 8
+    first_column = thread.warp * sum(digit.columns for digit in fragment.layout.warps[:1])
+    own = lane % 8 + lane // 16 * 8, first_column + lane // 8 % 2 * 8
     addresses = SharedAddresses(thread, write.slot, *own)
     for at in range(0, len(fragment.places), 8):
         words = thread.words(fragment, range(at, at + 8))
