@@ -15,6 +15,13 @@ def comes_before(opcodes, wanted, blocking):
     )
 
 
+def _only_read(earlier):
+    """Whether the warp has read shared memory since its last wait, and has not written it."""
+    wait = "mbarrier.try_wait"
+    has_read = any(comes_before(earlier, read, (wait,)) for read in ("ld.shared", "ldmatrix"))
+    return has_read and comes_before(earlier, wait, ("st.", "stmatrix", "cp.async"))
+
+
 def reason(opcode, earlier, later):
     """`earlier` and `later` are what the warp executes around `opcode`, nearest first."""
     if "fence" in opcode and not any(other.startswith(WORK) for other in earlier):
@@ -29,6 +36,8 @@ def reason(opcode, earlier, later):
         later, opcode, ("tcgen05.st", "tcgen05.fence::before")
     ):
         return "repeated"
+    if opcode.startswith("fence.proxy.async") and _only_read(earlier):
+        return "read"
     if opcode.startswith("wgmma.fence") and comes_before(earlier, opcode, ("wgmma.wait_group",)):
         return "repeated"
     if opcode.startswith("wgmma.commit") and comes_before(later, opcode, ("wgmma.wait_group",)):
