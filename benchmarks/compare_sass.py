@@ -9,6 +9,7 @@ Each tree compiles in a process of its own, through the public API alone.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import io
 import json
 import os
@@ -45,7 +46,7 @@ def orders() -> Iterator[Order]:
     from attnc.commands.bench.cases import CASES
 
     seen = []
-    for case in (each for each in CASES.values() if not each.trains):
+    for case in (each for each in CASES.values() if not (each.trains or each.has_block_mask or each.listed)):
         fields: dict[str, Any] = {"variant": case.variant, "page_size": case.page_size}
         if case.cache:
             fields |= {"heads": case.q_heads, "cache": case.cache, "max_q_len": case.q_len}
@@ -83,7 +84,10 @@ def compile_all(folder: Path) -> None:
     }
     for name, fields, entry, target in json.load(sys.stdin):
         functions = variants[fields.pop("variant", "full")]
-        spec = (attnc.MLADecode if "cache" in fields else attnc.Attention)(**fields, **functions)
+        kind = attnc.MLADecode if "cache" in fields and "q_heads" not in fields else attnc.Attention
+        if not fields.keys() <= {field.name for field in dataclasses.fields(kind)}:
+            continue  # the commit is older than a field
+        spec = kind(**fields, **functions)
         kernel = attnc.compile(spec, target)
         (folder / name).write_bytes(kernel.entries[entry].cubin if entry else kernel.cubin)
 
@@ -143,6 +147,7 @@ def compare(commit: str, pattern: str) -> int:
             child.stdin.close()
         if sum(child.wait() != 0 for child in children):
             return 2
+        wanted = [order for order in wanted if (old / order[0]).exists()]
         changed = {name: found for name, *_ in wanted if (found := list(differences(old / name, new / name)))}
     for name, found in changed.items():
         print(name, *found, sep="\n  ")
