@@ -118,7 +118,7 @@ class Schedule:
     last_keys_first: bool = False
     tile_order: str = "heavy_first"
     work_queue: str = "dynamic"
-    overlap_decodes: bool = False
+    two_queues: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("swap_operands", self.swap_operands, False, True)
@@ -166,10 +166,10 @@ class Schedule:
         _check_choice("last_keys_first", self.last_keys_first, False, True)
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
         _check_choice("work_queue", self.work_queue, "dynamic", "static", "none")
-        _check_choice("overlap_decodes", self.overlap_decodes, False, True)
-        for field, only in (("work_queue", "dynamic"), ("share_gap", None)) if self.overlap_decodes else ():
+        _check_choice("two_queues", self.two_queues, False, True)
+        for field, only in (("work_queue", "dynamic"), ("share_gap", None)) if self.two_queues else ():
             if getattr(self, field) != only:
-                _refuse(field, getattr(self, field), f"{only!r} with overlap_decodes")
+                _refuse(field, getattr(self, field), f"{only!r} with two_queues")
         self._check_roles()
 
     def _check_roles(self) -> None:

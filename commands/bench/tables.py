@@ -6,7 +6,7 @@ from .cases import Case
 from .lineup import OURS, PEERS
 from .results import CaseResult, Run
 
-HEADLINES = ("P3", "P6", "V2", "V4", "E7", "D1", "D3", "E1", "M2", "M2-fp8")
+HEADLINES = ("P3", "P6", "V2", "V4", "E7", "D1", "D3", "E1", "M2", "M2-fp8", "B3", "B8")
 EVEN = 0.03  # ratios this near to 1 count as neither ahead nor behind
 
 

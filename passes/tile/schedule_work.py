@@ -4,7 +4,7 @@ Items are numbered by sequence. Within one, "heavy_first" takes as many KV heads
 their last query tiles or first key tiles first: under a causal mask those are the longest, so short ones fill
 the last gaps.
 
-With `overlap_decodes`, a ragged batch has two queues. A sequence with one resident tile is bound by memory,
+With `two_queues`, a ragged batch has two queues. A sequence with one resident tile is bound by memory,
 and a longer one by the tensor cores, so half of the CTAs start on each kind, and then help with the other.
 
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
@@ -39,7 +39,7 @@ COUNTER = "claimed"
 def schedule_work(kernel: Kernel) -> None:
     for work in kernel.find(tile.Work):
         with before(work.op), in_step(PLAN):
-            is_mixed = kernel.schedule.get("overlap_decodes") and kernel.axis(work.resident).get("starts")
+            is_mixed = kernel.schedule.get("two_queues") and kernel.axis(work.resident).get("starts")
             scheduler = (_TwoQueues if is_mixed else _Scheduler)(kernel, work)
             start = scheduler.start()
             with in_step(None):

@@ -100,9 +100,7 @@ PAIRS = {
     ),
     "last_keys_first": on_blackwell(last_keys_first=True),
     "polynomial_share": on_blackwell(polynomial_share=0.25),
-    "overlap_decodes": on_hopper(HOPPER.replace(work_queue="dynamic"), overlap_decodes=True)._replace(
-        ragged=True
-    ),
+    "two_queues": on_hopper(HOPPER.replace(work_queue="dynamic"), two_queues=True)._replace(ragged=True),
     "tile_order": on_hopper(tile_order="by_head"),
     "work_queue": on_hopper(work_queue="dynamic"),
     "Role.warps": Pair("sm_90a", HOPPER, ONE_WARPGROUP),

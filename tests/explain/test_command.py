@@ -153,8 +153,8 @@ def test_it_opens_with_the_line_that_hides_tiles(run):
 def test_sm_80_has_all_but_the_cycles(run):
     text = run("specs.py:decode", "--target", "sm_80")
     assert "no cycle model for sm_80" in text
-    loops = re.findall(r"^  math\d*: (\d+) = ", text, re.MULTILINE)
-    assert loops and max(map(int, loops)) < 1.1 * min(map(int, loops))
+    loops = dict(re.findall(r"^  (\w+): \d+ = (.*)", text, re.MULTILINE))
+    assert "HMMA" in loops["scores"] and "HMMA" in loops["output"]
 
 
 def test_without_nvdisasm_the_rest_is_shown(run, tmp_path, monkeypatch):

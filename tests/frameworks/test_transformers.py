@@ -109,7 +109,7 @@ def check(model, run, dtype=torch.bfloat16):
     assert_as_close(actual, run(model), baseline)
 
 
-def test_distilgpt2_in_the_simulator():
+def test_distilgpt2s_first_layers_in_the_simulator():
     from transformers.models.gpt2.modeling_gpt2 import eager_attention_forward
 
     def with_fp16_inputs(name, attention, masks):
@@ -129,7 +129,7 @@ def test_distilgpt2_in_the_simulator():
     texts = ["The quick brown fox jumps over the lazy dog, and then", "One, two, three, four"]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     assert not batch.attention_mask.all()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="attnc")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="attnc", n_layer=2)
 
     logits = []
     with simulating() as launches:

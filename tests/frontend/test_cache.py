@@ -13,7 +13,7 @@ import pytest
 
 import attnc
 from attnc.compiler import cache
-from attnc.compiler.graph import MergeProblem, Problem
+from attnc.compiler.graph import MergeProblem, Problem, Scatter
 from attnc.compiler.targets import TARGETS
 
 from .traced import traced
@@ -148,6 +148,10 @@ def test_key_covers_every_input(real, monkeypatch):
         "resident": ["key"],
         "positive_scale": [False],
         "batch_invariant": [True],
+        "most_queries": [],  # it only chooses the schedule, which is in the key
+        "maps_tiles": [False],
+        "scatters": [(Scatter("d_table", out.value, ()),)],
+        "group_parts": [2],
     }
     assert set(changes) == set(Problem.__dataclass_fields__)
     changed = [replace(problem, **{name: value}) for name, values in changes.items() for value in values]

@@ -137,7 +137,7 @@ def test_fp8_cache_is_scaled_by_kv_head():
         "contract": "k_scale",
         "mix": "v_scale",
     }
-    assert {node.args[0].op for node in scaled.values()} == {"kv_head"}
+    assert {tuple(index.op for index in node.args) for node in scaled.values()} == {("batch", "kv_head")}
 
 
 def test_operands_are_sliced_by_column():

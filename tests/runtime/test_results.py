@@ -45,7 +45,7 @@ def test_fp8_queries_are_multiplied_as_fp16_and_scaled_by_head(recorder):
     assert (recorder.contents("q_scale", np.float32)[0], recorder.last.q_scale_strides) == (0.5, (0,))
     (problem,) = recorder.problems
     assert operand_types(problem) == dict.fromkeys("qkv", ("f16", "e4m3"))
-    indices = {node.attrs["array"]: node.args[0].op for node in problem.nodes if node.op == "lookup"}
+    indices = {node.attrs["array"]: node.args[-1].op for node in problem.nodes if node.op == "lookup"}
     assert indices == {"q_scale": "head", "k_scale": "kv_head", "v_scale": "kv_head"}
 
 

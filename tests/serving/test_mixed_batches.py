@@ -20,13 +20,11 @@ BATCHES = {
 
 
 @cache
-def kernel_for(target, split_keys, overlap_decodes=True):
+def kernel_for(target, split_keys, two_queues=True):
     fields = {"q_heads": 8, "kv_heads": 2, "head_dim": 128, "page_size": 16, "ragged": True, "sinks": True}
     spec = attnc.Attention(**fields, mask=attnc.masks.causal())
     default = attnc.compile(spec, target).report.schedule
-    return attnc.compile(
-        spec, target, default.replace(split_keys=split_keys, overlap_decodes=overlap_decodes)
-    )
+    return attnc.compile(spec, target, default.replace(split_keys=split_keys, two_queues=two_queues))
 
 
 def batch(name):
@@ -60,5 +58,5 @@ def test_the_order_changes_no_bit(sm_count):
 
 @pytest.mark.parametrize("fields", [{"work_queue": "static"}, {"share_gap": 1}], ids=str)
 def test_it_needs_the_queue(fields):
-    with pytest.raises(attnc.Error, match="with overlap_decodes"):
+    with pytest.raises(attnc.Error, match="with two_queues"):
         kernel_for("sm_90a", False).report.schedule.replace(**fields)

@@ -26,6 +26,7 @@ LATENT = KNOWN | {"cache": "bf16", "heads": 16, "page_size": 64, "mask": "causal
 LATENT |= {"depth": 576}
 PLAIN = DECODE | {"lengths": ([1, 1], [70, 9]), "spread": "normal", "num_splits": 2, "return_lse": True}
 PLAIN |= dict.fromkeys(("return_partials", "out", "repeated", "other_sinks", "q_offset", "kv_offset"))
+PLAIN |= {"kept_map": False}
 
 
 TRAINING = KNOWN | {"cache": None, "dtype": "bf16", "kv_dtype": "bf16", "page_size": None, "block_size": None}
