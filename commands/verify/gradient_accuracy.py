@@ -23,6 +23,7 @@ from .gradients import ExpectedGradient, ExpectedGradients
 OPERANDS = ("q", "k", "v")
 DEVIATIONS = 2
 CANCELLED = 2.0**-15  # of the largest of dQ, dK and dV
+FP32_SUM = 2.0**-20
 
 
 def by_name(gradients: Any) -> dict[str, Any]:
@@ -52,7 +53,10 @@ def judge_gradients(
         if (tuple(gradient.shape), dtype_name(gradient)) != (right.exact.shape, expected.dtypes[name]):
             problems.append(f"d_{name} is {dtype_name(gradient)}{list(gradient.shape)}, unlike {name}")
             continue
-        least = floor if name in OPERANDS else max(floor, DEVIATIONS * right.variance.max(initial=0) ** 0.5)
+        least = floor
+        if name not in OPERANDS:  # with no keys, only the sinks have a gradient: an FP32 sum
+            summed = FP32_SUM * abs(right.exact).max(initial=0)
+            least = max(floor, summed, DEVIATIONS * right.variance.max(initial=0) ** 0.5)
         factor = BASELINE_FACTOR_WITH_SCORE if expected.has_score else BASELINE_FACTOR
         allowed = factor * float((abs(right.baseline - right.exact) + abs(right.stray)).max(initial=least))
         if not np.isfinite(allowed):
