@@ -22,10 +22,8 @@ from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
 from .swapped import (
     suits_swapping,
-    suits_wgmma,
     swapped_in_registers,
     swapped_in_tensor_memory,
-    swapped_latent,
 )
 from .synchronous import synchronous_families
 
@@ -43,8 +41,6 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
     elif target.tmem_columns:
         yield from blackwell_families(needs)
     elif needs.is_latent:
-        if suits_wgmma(needs):
-            yield swapped_latent
         yield hopper_latent_fp8 if needs.is_plain_fp8 else hopper_latent
     elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
         is_light = needs.short and needs.deepest <= 256 and not needs.widens

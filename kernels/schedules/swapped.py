@@ -44,13 +44,6 @@ def suits_tensor_memory(needs: Needs) -> bool:
     return suits_swapping(needs, on_tmem=True) and needs.has_narrow_keys and has_few_scales
 
 
-def suits_wgmma(needs: Needs) -> bool:
-    """Widening through shared memory is a latent cache's limit. Each 16 rows would read the cache again."""
-    has_few_rows = whole_group(needs.group) * (needs.most_queries or 2) <= 16
-    has_few_scales = (needs.scaled_columns or 0) >= 128 and needs.has_boxes_of(8)
-    return needs.is_latent and has_few_rows and has_few_scales and suits_swapping(needs)
-
-
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
     """Enough for all of a sequence's queries. Unless the spec limits those, there may be `tokens`."""
     rows = whole_group(needs.group) * (needs.most_queries or tokens)
@@ -94,25 +87,6 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
             Ring(("narrow",), 2),
             Ring(("plan",), 1 if gathers else 4),
         ),
-        rescale_threshold=RESCALE_THRESHOLD,
-    )
-
-
-def swapped_latent(needs: Needs) -> Schedule:
-    """A wgmma's widened values are all in registers at once, so two warpgroups each take half of them."""
-    return Schedule(
-        query_rows=_rows(needs, 8, 16, tokens=2),
-        key_rows=64,
-        column_tiles=2,
-        load_columns=256,
-        swap_operands=True,
-        roles=(
-            Role("scores", 4, ("widen", "scores", "weights", "narrow", "sum", "totals"), 184),
-            Role("left", 4, ("widen.q", "widen.mixed", "rescale", "accumulate", "finish"), 144),
-            Role("right", 4, ("widen.mixed.1", "rescale.1", "accumulate.1", "finish.1"), 144),
-            *loaders(needs, 40),
-        ),
-        rings=(Ring(("load.k", "load.k_rope"), 4), Ring(("narrow",), 2), Ring(("plan",), 4)),
         rescale_threshold=RESCALE_THRESHOLD,
     )
 

@@ -21,6 +21,8 @@ from .slots import SharedAddresses
 from .thread import Fragment, Thread, join, lowers, register_type, reinterpret
 
 ROWS, COLUMNS = 16, 8  # of one instruction
+# A wide row's copies share one address, which saves registers. Narrower rows are 5% slower that way.
+WIDE_ROW = 256
 
 
 def _index(number: Val) -> ir.Value:
@@ -74,9 +76,7 @@ def _gather_vectors(thread: Thread, gather: pipe.Gather) -> None:
     start, block = constant_of(gather.column), SWIZZLE_BYTES // width
     with only_if(thread.is_first_copy(blocked((rows, columns), thread.warps))):
         for ((row, _), source, wanted), first in product(lines, range(0, columns, block)):
-            if (
-                start is not None and start + first + block <= gather.depth
-            ):  # its address is an immediate away
+            if start is not None and columns >= WIDE_ROW and start + first + block <= gather.depth:
                 count, own = select(wanted, piece, 0), offset_pointer(source, own_column, element)
                 address = offset_pointer(own, constant(start + first), element)
             else:
