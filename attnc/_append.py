@@ -91,24 +91,31 @@ def run_append(
     interleaved: bool,
     stream: Any = None,
     target: str | None = None,
+    *,
+    keys_alone: bool = False,
 ) -> Any:
-    """The arrays and numbers have the names of `kernels/append.py`."""
-    results = executor_for(arrays, cache, interleaved, target).run(arrays, numbers, stream, _inspect)
+    """The arrays and numbers have the names of `kernels/append.py`.
+
+    Without a `v_cache`, the cache is MLA's, unless `keys_alone`.
+    """
+    executor = executor_for(arrays, cache, interleaved, target, keys_alone)
+    results = executor.run(arrays, numbers, stream, _inspect)
     return results[0] if "q" in arrays else None
 
 
 def executor_for(
-    arrays: dict[str, Any], cache: str | None, interleaved: bool, target: str | None
+    arrays: dict[str, Any], cache: str | None, interleaved: bool, target: str | None, keys_alone: bool = False
 ) -> Executor:
+    is_latent = "v_cache" not in arrays and not keys_alone
     try:
-        key: Hashable = (cache, interleaved, target, *arrays, *_outlines(arrays, cache))
+        key: Hashable = (cache, interleaved, target, is_latent, *arrays, *_outlines(arrays, cache, is_latent))
         if executor := _executors.get(key):
             return executor
     except Exception:  # the checks below name the argument at fault
         key = None
     labels = {"new_k": "k", "new_v": "v", "cos": "rotary_cos", "sin": "rotary_sin"}
     layouts = {name: describe(labels.get(name, name), array) for name, array in arrays.items()}
-    spec = _read_spec(layouts, cache, interleaved)
+    spec = _read_spec(layouts, cache, interleaved, is_latent)
     executor = _executor(spec, target_for(layouts["new_k"].device, target))
     if len(_executors) >= _REMEMBERED:
         _executors.clear()
@@ -117,9 +124,9 @@ def executor_for(
     return executor
 
 
-def _outlines(arrays: dict[str, Any], cache: str | None) -> list[Hashable]:
+def _outlines(arrays: dict[str, Any], cache: str | None, is_latent: bool) -> list[Hashable]:
     """A latent token has no axis of heads, so its outline would change with the number of tokens."""
-    if "v_cache" in arrays:
+    if not is_latent:
         found = [outline(arrays[name]) for name in ("new_k", "new_v", "q") if name in arrays]
     else:
         tokens = (arrays[name] for name in ("new_k", "new_v", "k_block_scale") if name in arrays)
@@ -129,18 +136,22 @@ def _outlines(arrays: dict[str, Any], cache: str | None) -> list[Hashable]:
     return [*found, outline(arrays["k_cache"], cache is not None), "cos" in arrays and arrays["cos"].dtype]
 
 
-def _read_spec(layouts: dict[str, Layout], cache: str | None, interleaved: bool) -> Append:
+def _read_spec(layouts: dict[str, Layout], cache: str | None, interleaved: bool, is_latent: bool) -> Append:
     k, rows, by_slots = layouts["new_k"], layouts["k_cache"], "slots" in layouts
     if not by_slots and "cache_lens" not in layouts:
         raise ArgumentError("slots is None; give one for each token, or give cache_lens")
     if ("cos" in layouts) != ("sin" in layouts) or ("q" in layouts and "cos" not in layouts):
         raise ArgumentError("rotating needs both rotary_cos and rotary_sin; give them, or drop them and q")
     form: KVFormat | latent.CacheFormat
-    if "v_cache" in layouts:
-        if "new_v" not in layouts:
+    if not is_latent:
+        if "v_cache" in layouts and "new_v" not in layouts:
             raise ArgumentError("v is None, and v_cache is not; give both, or for an MLA cache, no v_cache")
         form, is_dense = _read_kv_format(rows, cache), len(k.shape) == 4 or not by_slots
-        new = [_tokens(name, layouts[f"new_{name}"], is_dense, form) for name in "kv"]
+        new = [
+            _tokens(name, layouts[f"new_{name}"], is_dense, form)
+            for name in "kv"
+            if f"{name}_cache" in layouts
+        ]
     else:
         if len(rows.shape) not in (3, 4):
             raise ArgumentError(f"k_cache is {rows}; give [pages, page_size, row], or a v_cache too")
@@ -152,7 +163,7 @@ def _read_spec(layouts: dict[str, Layout], cache: str | None, interleaved: bool)
         depths = {"k": form.head_dim - rotary_columns} | ({"v": rotary_columns} if rotary_columns else {})
         new = [Tokens(_dtype(name, layouts[f"new_{name}"], form), 1, depths[name]) for name in depths]
     q = _tokens("q", layouts["q"], is_dense, KVFormat("e4m3", "e4m3")) if "q" in layouts else None
-    if q and "v_cache" not in layouts and q.depth < latent.ROTARY:
+    if q and is_latent and q.depth < latent.ROTARY:
         raise ArgumentError(f"q is {layouts['q']}; give at least the {latent.ROTARY} rotary columns, last")
     rotary = layouts["cos"].dtype if "cos" in layouts else None
     rotary = rotary and (rotary if rotary in _WIDE_FLOATS else "f32")

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from .._append import run_append
+from ._conventions import in_terms_of
 from ._operators import is_unwatched
+
+_PLACES = ("slots", "cache_lens", "page_table")
 
 
 def append(arrays: dict[str, Tensor], interleaved: bool, queries_stay: bool) -> Tensor | None:
@@ -16,32 +19,37 @@ def append(arrays: dict[str, Tensor], interleaved: bool, queries_stay: bool) -> 
     """
     if is_unwatched((arrays["new_k"], arrays["k_cache"])):
         return _run(arrays, interleaved, queries_stay)
-    names = [name for name in arrays if name not in ("k_cache", "v_cache")]
-    caches, inputs = (arrays["k_cache"], arrays["v_cache"]), [arrays[name] for name in names]
-    q = torch.ops.attnc.append(*caches, inputs, " ".join(names), interleaved, queries_stay)
+    # One operator for each cache. If one wrote two views of a tensor, Inductor would copy the second whole,
+    # and in PyTorch 2.11 from the wrong offset.
+    keys = {name: array for name, array in arrays.items() if name not in ("k_cache", "new_v", "v_cache")}
+    values = {"new_k": arrays["new_v"], **{name: arrays[name] for name in _PLACES if name in arrays}}
+    operator = torch.ops.attnc.append
+    q = operator(arrays["k_cache"], [*keys.values()], " ".join(keys), "k", interleaved, queries_stay)
+    operator(arrays["v_cache"], [*values.values()], " ".join(values), "v", False, False)
     return q if "q" in arrays else None
 
 
 def _run(arrays: dict[str, Tensor], interleaved: bool, queries_stay: bool) -> Tensor | None:
-    return run_append(arrays, (("queries_stay", 1),) if queries_stay else (), None, interleaved)
+    numbers = (("queries_stay", 1),) if queries_stay else ()
+    return run_append(arrays, numbers, None, interleaved, keys_alone="v_cache" not in arrays)
 
 
 @torch.library.custom_op(
     "attnc::append",
-    mutates_args=("k_cache", "v_cache"),
-    schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor[] inputs, str names, bool interleaved, bool stay)"
-    " -> Tensor",
+    mutates_args=("cache",),
+    schema="(Tensor(a!) cache, Tensor[] inputs, str names, str side, bool interleaved, bool stay) -> Tensor",
 )
 def _append(
-    k_cache: Tensor, v_cache: Tensor, inputs: list[Tensor], names: str, interleaved: bool, stay: bool
+    cache: Tensor, inputs: list[Tensor], names: str, side: str, interleaved: bool, stay: bool
 ) -> Tensor:
-    q = _run({**dict(zip(names.split(), inputs)), "k_cache": k_cache, "v_cache": v_cache}, interleaved, stay)
-    return k_cache.new_empty(0) if q is None else q
+    arrays = {**dict(zip(names.split(), inputs)), "k_cache": cache}
+    q = in_terms_of({"k": side, "k_cache": f"{side}_cache"}, _run, arrays, interleaved, stay)
+    return cache.new_empty(0) if q is None else q
 
 
 @_append.register_fake
 def _fake_append(
-    k_cache: Tensor, v_cache: Tensor, inputs: list[Tensor], names: str, interleaved: bool, stay: bool
+    cache: Tensor, inputs: list[Tensor], names: str, side: str, interleaved: bool, stay: bool
 ) -> Tensor:
     q = dict(zip(names.split(), inputs)).get("q")
-    return k_cache.new_empty(0) if q is None else q.new_empty(q.shape)
+    return cache.new_empty(0) if q is None else q.new_empty(q.shape)

@@ -124,13 +124,36 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     if out is not None:
         outs = list(out) if isinstance(out, tuple) else [out]
         _check_outs(outs, [q, k, v, *arguments[4]])
-        lse = torch.ops.attnc.attention_into(outs, *arguments)
+        lse = _write_into(outs, arguments)
     elif options.get("program") is not None:
         *outs, lse = torch.ops.attnc.program(*arguments)
     else:
         *outs, lse = torch.ops.attnc.attention(*arguments)
     results = (*outs, lse) if options.get("return_lse") else tuple(outs)
     return results if len(results) > 1 else results[0]
+
+
+def _write_into(outs: list[Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    """Return the LSE. No operator writes two tensors, for the reason that `_append.py` gives."""
+    if len(outs) == 1:
+        return torch.ops.attnc.attention_into(outs[0], *arguments)
+    *results, lse = torch.ops.attnc.program(*arguments)
+    _check_count(len(results), len(outs))
+    for out, result in zip(outs, results):
+        if (out.shape, out.dtype) != (result.shape, result.dtype):
+            raise ArgumentError(
+                f"out is {out.dtype}{list(out.shape)}; give {result.dtype}{list(result.shape)}"
+            )
+    for out, result in zip(outs, results):
+        out.copy_(result)
+    return lse
+
+
+def _check_count(outputs: int, given: int) -> None:
+    if outputs != given:
+        raise ArgumentError(
+            f"the program has {outputs} outputs, and out has {given}; give a tuple of them all"
+        )
 
 
 def _check_outs(outs: list[Any], inputs: list[Tensor]) -> None:
@@ -358,16 +381,13 @@ def _fake_program(q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> list[Tensor]
     return [*_new_outputs(q, v, options), _fake_lse(q, options)]
 
 
-def _attention_into(outs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
-    *written, lse = _listed(q, k, v, {**unpack(*packed), "out": tuple(outs)})
-    if len(written) != len(outs):
-        raise ArgumentError(
-            f"the program has {len(written)} outputs, and out has {len(outs)}; give a tuple of them all"
-        )
+def _attention_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
+    *written, lse = _listed(q, k, v, {**unpack(*packed), "out": (out,)})
+    _check_count(len(written), 1)
     return lse
 
 
-def _fake_attention_into(outs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
+def _fake_attention_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *packed: Any) -> Tensor:
     return _fake_lse(q, unpack(*packed))
 
 
@@ -399,12 +419,12 @@ def _define(
     name: str, operands: str, results: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
     """`_gradients.py` adds their derivatives."""
-    schema, mutated = f"({operands}, {PACKED_SCHEMA}) -> {results}", ("outs",) if "!" in operands else ()
+    schema, mutated = f"({operands}, {PACKED_SCHEMA}) -> {results}", ("out",) if "!" in operands else ()
     torch.library.custom_op(f"attnc::{name}", real, mutates_args=mutated, schema=schema).register_fake(fake)
 
 
 _define("attention", QKV_SCHEMA, "(Tensor, Tensor)", _attention, _fake_attention)
 _define("program", QKV_SCHEMA, "Tensor[]", _program, _fake_program)
-_define("attention_into", f"Tensor(a!)[] outs, {QKV_SCHEMA}", "Tensor", _attention_into, _fake_attention_into)
+_define("attention_into", f"Tensor(a!) out, {QKV_SCHEMA}", "Tensor", _attention_into, _fake_attention_into)
 _define("mla_decode", "Tensor q, Tensor kv_cache", "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)
 _define("mla_program", "Tensor q, Tensor kv_cache", "Tensor[]", _mla_program, _fake_mla_program)

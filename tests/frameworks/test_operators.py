@@ -247,6 +247,13 @@ def test_out_is_written_in_place(device, is_compiled):
     assert torch.equal(doubled, buffer[:, 3:] * 2) and (buffer[:, :3] == 1).all()
 
 
+def test_no_operator_writes_two_tensors():
+    """If they were views of one tensor, Inductor would copy the second, in PyTorch 2.11 wrongly."""
+    schemas = [each for each in torch._C._jit_get_all_schemas() if each.name.startswith("attnc::")]
+    written = [[str(x.type) for x in each.arguments if x.is_write] for each in schemas if each.is_mutable]
+    assert written == [["Tensor"]] * 2
+
+
 def test_no_gradient_flows_through_out():
     q, k, v = qkv()
     with pytest.raises(attnc.Error, match="drop out, or use torch.no_grad"):

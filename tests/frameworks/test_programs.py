@@ -156,3 +156,18 @@ def test_an_exported_program_runs_after_it_is_stored(device, strict):
     torch.export.save(torch.export.export(Gated(), inputs, strict=strict), stored)
     stored.seek(0)
     assert_as_plain(torch.export.load(stored).module(), device)
+
+
+@thorough
+def test_several_outputs_go_into_views_of_one_tensor(device):
+    def into(first, second, q, k, v):
+        return attnc.torch.attention(q, k, v, program=program, out_dtype="f32", out=(first, second))
+
+    program, arrays = program_named("two values"), qkv(device)
+    expected = attnc.torch.attention(*arrays, program=program, out_dtype="f32")
+    sizes = [each.numel() for each in expected]
+    outs = [x.view_as(like) for x, like in zip(expected[0].new_zeros(sum(sizes)).split(sizes), expected)]
+    compiled(into, device)(*outs, *arrays)
+    assert all(map(torch.equal, outs, expected))
+    with pytest.raises(Exception, match="out is"):
+        compiled(into, device)(outs[0], outs[1][:1], *arrays)

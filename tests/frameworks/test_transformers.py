@@ -278,7 +278,8 @@ def ragged_calls(monkeypatch):
     seen, attend = [], attnc.torch._conventions.attend_any_depth
 
     def noting(q, k, v, options):
-        seen.append(options["cu_seqlens_q"].tolist() if "cu_seqlens_q" in options else None)
+        if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # which allows no copy to the host
+            seen.append(options["cu_seqlens_q"].tolist() if "cu_seqlens_q" in options else None)
         return attend(q, k, v, options)
 
     monkeypatch.setattr(attnc.torch._conventions, "attend_any_depth", noting)
