@@ -52,7 +52,7 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
         for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
             for start in range(0, tile.columns, size):
                 yield _Link(f"{tile.step}.{part}", rows, min(size, tile.columns - start), tile.element_bytes)
-        is_repeated = ctas > 1 or (schedule.swap_operands and tile.step.startswith("widen"))
+        is_repeated = ctas > 1 or (schedule.swap_operands and on_tmem and tile.step.startswith("widen"))
         if is_repeated and needs.keys_are_values and tile.step.endswith(".k"):
             share = needs.value_depth // (ctas * schedule.column_tiles)
             mixed = _Link(f"{tile.step}.{MIXED}", schedule.key_rows, share, tile.element_bytes)

@@ -69,9 +69,13 @@ class Tiles(TileFrame):
         self._factors: dict[tuple[ir.Value, range, str], Val] = {}
 
     def for_values(self) -> Tiles:
-        """The same loads, with computing of their own: swapped, keys and values lie in different threads."""
+        """The same loads, with computing of their own: swapped, keys and values lie in different threads.
+
+        What is widened into shared memory serves as both.
+        """
         other = copy.copy(self)
-        other.known, other._factors, other._part = dict(self.known), {}, f"{self._part}.{MIXED}"
+        other.known, other._part = dict(self.known), f"{self._part}.{MIXED}"
+        other._factors = self._factors if self._tiling.widens_apart else {}
         other._unit = self._tiling.value_unit
         return other
 

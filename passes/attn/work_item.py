@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mlir import ir
 
@@ -10,7 +11,7 @@ from attnc.dialects import attn, tile
 from attnc.dialects.axes import EXTENTS
 from attnc.dialects.creation import in_step
 from attnc.dialects.layout import TMEM_LANES, WARPGROUP_WARPS, ceil_div, round_up
-from attnc.dialects.steps import PLAN
+from attnc.dialects.steps import PLAN, covers
 from attnc.dialects.values import Val, advance, constant, select
 
 from ..registry import Kernel
@@ -23,6 +24,10 @@ def _weighing_warps(kernel: Kernel) -> int:
     roles = kernel.schedule.get("roles", [])
     weighing = (role for role in roles if any(step.startswith("weights") for step in role["steps"]))
     return next((int(role["warps"]) for role in weighing), WARPGROUP_WARPS)
+
+
+def _only_widens(role: dict[str, Any]) -> bool:
+    return all(covers("widen", step) for step in role["steps"])
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Tiling:
     guess_maximum: bool
     named_steps: frozenset[str]
     swapped_warps: int  # that share each row of the scores, with swapped operands; otherwise 0
+    widens_apart: bool  # in a role that does nothing else, into shared memory
     group: int  # resident heads for each streamed one
     repeats: int  # streamed heads for each resident one. They take turns in the loop
     group_parts: int  # each takes `repeats` of the streamed heads
@@ -71,6 +77,7 @@ class Tiling:
             guess_maximum=schedule.get("guess_maximum", False),
             named_steps=frozenset(step for role in schedule.get("roles", []) for step in role["steps"]),
             swapped_warps=_weighing_warps(kernel) if schedule.get("swap_operands") else 0,
+            widens_apart=kernel.mma != "tcgen05" and any(map(_only_widens, schedule.get("roles", []))),
             group=ceil_div(resident.heads, streamed.heads),
             repeats=ceil_div(streamed.heads, resident.heads * parts),
             group_parts=parts,

@@ -21,7 +21,7 @@ from attnc.dialects.traversal import blocks_of, definer, last_in, walk
 from attnc.dialects.types import Slot, element_bits, element_of, is_tile, shape_of, tile_type
 
 from ..registry import Kernel, channels_of, register_pass
-from ..rewrite import TERMINATORS
+from ..rewrite import TERMINATORS, producers
 
 Arrangement = Callable[[Shape, int], Layout]
 
@@ -69,6 +69,8 @@ def _swapped_anchors(mma: pipe.Wgmma | pipe.MmaSync) -> list[tuple[ir.Value, Arr
         return [(mma.value, layout.swapped_fragments)]
     holds_values = is_tile(mma.b.type) and not mma.transposed
     arrange = layout.columns_on_rows(16, 2 if holds_values else 1)
+    if holds_values and any(element_bits(op.results[0].type) == 4 for op in producers([mma.b])):
+        arrange = layout.columns_on_rows(WARP_LANES, 4)
     return [(mma.value, arrange), (mma.b, arrange if holds_values else layout.mma_fragments)]
 
 

@@ -13,7 +13,18 @@ from attnc.dialects.types import element_bits, i32, is_float, is_slot, is_tile
 from attnc.dialects.warp import reconverge
 
 from ..rewrite import is_elementwise, own_attributes
-from . import global_memory, mma, reductions, scatter, slot_copies, slots, swapped, synchronization, warp_mma  # noqa: F401 (they register rules)
+from . import (  # noqa: F401 (they register rules)
+    global_memory,
+    mma,
+    picks,
+    reductions,
+    scatter,
+    slot_copies,
+    slots,
+    swapped,
+    synchronization,
+    warp_mma,
+)
 from .elementwise import lower_elementwise
 from .long_expressions import find_long_expressions, lower_long_expression
 from .thread import RULES, Fragment, Thread, never_unrolled, register_type

@@ -132,6 +132,9 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
         firsts, seconds = ([thread.element(x, r) for x in operands] for r in (register & ~1, register | 1))
         if firsts == seconds and not converts:
             return function.on_elements(firsts)
+        if firsts == seconds and element_bits(function.source) == 8 and isinstance(own := firsts[0], Half):
+            # Bytes convert in pairs, so its neighbour comes free.
+            return Half(function.on_pairs([Half(own.pair, 0)], [Half(own.pair, 1)]), own.lane)
         return Half(function.on_pairs(firsts, seconds), register % 2)
 
     thread.defer(op, compute)

@@ -53,8 +53,9 @@ def narrow_to_e4m3(thread: Thread, low: ir.Value, high: ir.Value) -> ir.Value:
 def widen(thread: Thread, pair: ir.Value | Nibbles, source: ir.Type, element: ir.Type) -> Val:
     if isinstance(pair, Nibbles):
         half = element if element.width == 16 else scalar("f16")
-        words = thread.once((pair.word, str(half)), lambda: _widen_e2m1(Val(pair.word), half))
-        return Val(reinterpret(words[pair.byte].ssa, _pair_of(half))).to(element)
+        convert = _widen_e2m1_apart if pair.apart else _widen_e2m1
+        words = thread.once((pair.word, str(half)), lambda: convert(Val(pair.word), half))
+        return Val(reinterpret(words[pair.number].ssa, _pair_of(half))).to(element)
     return (widen_e4m3(thread, pair) if source == scalar("e4m3") else _widen_e5m2(pair)).to(element)
 
 
@@ -90,3 +91,21 @@ def _widen_e2m1(word: Val, half: ir.Type) -> list[Val]:
         lower = looked_up(selector, 0)
         words += [permute(lower, upper, 0x5140), permute(lower, upper, 0x7362)]
     return words
+
+
+def _widen_e2m1_apart(word: Val, half: ir.Type) -> list[Val]:
+    """Return a word for each of the four places in a half.
+
+    With its magnitude at the foot of the exponent, a value is too small by the difference of the biases.
+    """
+
+    def in_bf16(some: Val, at: int) -> Val:
+        # A product moves sign and magnitude at once, and on the FMA units: logic has half of their rate.
+        return (some & 0x000F000F << at) * (2**12 + 2**6 >> at) & _word(0x81C081C0)
+
+    def in_f16(some: Val, at: int) -> Val:
+        return some << 12 - at & _word(0x80008000) | some << 9 - at & 0x0E000E00
+
+    move, factor = (in_bf16, 2.0**126) if half == scalar("bf16") else (in_f16, 2.0**14)
+    moved = (move(some, at) for some in (word, word >> 8) for at in (0, 4))
+    return [Val(reinterpret(each.ssa, _pair_of(half))) * join([constant(factor, half)] * 2) for each in moved]

@@ -1,40 +1,21 @@
-"""What moves elements between rows and columns on their way out of a slot."""
+"""The copy of a tile of bytes from one slot to another, transposed."""
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import product
 
-from mlir import ir
-from mlir.dialects import llvm
-
-from attnc.dialects import pipe, tile
+from attnc.dialects import pipe
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES
-from attnc.dialects.types import element_bytes, scalar, shape_of
+from attnc.dialects.types import scalar, shape_of
 from attnc.dialects.values import Val, select
 
 from .narrow_floats import permute
-from .slots import SharedAddresses, shared_pointer, slot_offset, store_matrices
-from .thread import Element, Thread, lowers, register_type
+from .slots import SharedAddresses, store_matrices
+from .thread import Thread, lowers
 from .warp_mma import load_matrices
 
 LOADS_AT_ONCE = 3  # their latencies overlap, and their 12 registers fit a loading warp's budget
-
-
-@lowers(tile.Pick)
-def _pick(thread: Thread, pick: tile.Pick) -> None:
-    element, first = register_type(pick.value.type), slot_offset(thread, pick.source)
-    indices = [thread.tile(each) for each in (pick.row, pick.column, pick.valid) if each is not None]
-
-    def load(*place: Element) -> ir.Value:
-        row, column, *valid = (Val(thread.scalar(each)) for each in place)
-        distance = (row * shape_of(pick.source.type)[1] + column) * element_bytes(element)
-        value = Val(llvm.load(element, shared_pointer(thread.cta, first + distance)))
-        return (select(valid[0], value, 0) if valid else value).ssa
-
-    places = zip(*map(thread.elements, indices), strict=True)
-    thread.define(pick.value, [thread.once((pick.op, *place), partial(load, *place)) for place in places])
 
 
 @lowers(pipe.CopyTransposed)

@@ -8,13 +8,21 @@ from __future__ import annotations
 from itertools import product
 
 from mlir import ir
-from mlir.dialects import nvvm
+from mlir.dialects import llvm, nvvm
 
 from attnc.dialects import pipe, tile
 from attnc.dialects.control import only_if
-from attnc.dialects.layout import TMEM_LANES, WARP_LANES, WARPGROUP_WARPS, WORD_BYTES, Digit
+from attnc.dialects.layout import (
+    TMEM_LANES,
+    VECTOR_BYTES,
+    WARP_LANES,
+    WARPGROUP_WARPS,
+    WORD_BYTES,
+    Digit,
+    mma_fragments,
+)
 from attnc.dialects.traversal import users
-from attnc.dialects.types import Slot, element_bytes, element_of, is_tile, layout_of, scalar, shape_of
+from attnc.dialects.types import Slot, element_bytes, element_of, i32, is_tile, layout_of, scalar, shape_of
 from attnc.dialects.values import Val, constant
 
 from . import inline_ptx
@@ -28,7 +36,7 @@ from .mma import (
 from .narrow_floats import permute
 from .slots import SharedAddresses, slot_offset, store_matrices, tensor_pointer
 from .synchronization import cta_group, elect
-from .thread import Element, Fragment, Thread, from_words, lowers, register_type
+from .thread import Element, Fragment, Half, Nibbles, Thread, from_words, lowers, register_type, words_of
 from .warp_mma import COLUMNS, ROWS, load_matrices, multiply
 
 Mma = pipe.Wgmma | pipe.MmaSync
@@ -36,6 +44,11 @@ Mma = pipe.Wgmma | pipe.MmaSync
 
 def _is_swapped(_: Thread, mma: Mma | pipe.Tcgen05Mma) -> bool:
     return bool(mma.swapped) and element_of(mma.a.type) == element_of(mma.b.type)
+
+
+def _first_columns(result: Fragment) -> list[int]:
+    """Of each instruction, which has two of a thread's columns and a quarter of the rows."""
+    return [column for _, column in result.places[:: result.shape[0] // 2]]
 
 
 def _held_words(thread: Thread, mma: Mma, column: int, k: int) -> list[ir.Value]:
@@ -62,7 +75,7 @@ def pin_if_held(thread: Thread, value: ir.Value) -> None:
 @lowers(pipe.MmaSync, when=_is_swapped)
 def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
     result, element, lane = Fragment(mma.value.type, int), element_of(mma.a.type), thread.cta.lane
-    (rows, columns), own = result.shape, thread.warp * ROWS
+    rows, own = result.shape[0], thread.warp * ROWS
     sums = [constant(0.0).ssa] * len(result.places)
     if mma.accumulator is not None:
         sums = thread.scalars(thread.tile(mma.accumulator))
@@ -84,7 +97,7 @@ def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
         right = [
             word for row in firsts for word in load_matrices(rights.at(row, k), element, count=2 * at_once)
         ]
-        for column in range(0, columns, ROWS * thread.warps):
+        for column in _first_columns(result):
             words = left(column, k)
             for number, row in enumerate(range(0, rows, COLUMNS)):
                 first = result.register_at[row, column]
@@ -96,7 +109,7 @@ def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
 @lowers(pipe.Wgmma, when=_is_swapped)
 def _wgmma(thread: Thread, mma: pipe.Wgmma) -> None:
     (height, rows, depth), result = mma.shape, Fragment(mma.value.type, int)
-    columns, inner = range(0, result.shape[1], ROWS * thread.warps), shape_of(mma.a.type)[1]
+    columns, inner = _first_columns(result), shape_of(mma.a.type)[1]
     right, steps = SharedOperand(thread, mma.a, WGMMA_UPPER_WORD, k_major=True), range(0, inner, depth)
     # wgmma.fence must follow every ordinary write to the registers that the group uses.
     sums = [constant(0.0).ssa] * len(result.places)
@@ -176,7 +189,7 @@ def _read_bytes(thread: Thread, read: pipe.Read) -> None:
 
 @lowers(pipe.Read, when=lambda _, read: _is_whole_fragments(read, 4, 4, WARP_LANES))
 def _read_nibbles(thread: Thread, read: pipe.Read) -> None:
-    """ldmatrix gives a lane four columns of two rows. They are shuffled until each byte has one column."""
+    """ldmatrix gives a lane four columns of two rows, each row in one half of a word."""
     fragment = Fragment(read.values[0].type, int)
     elements: dict[tuple[int, int], Element] = {}
     addresses = SharedAddresses(thread, read.slot, thread.cta.lane, thread.warp * WARP_LANES)
@@ -184,12 +197,31 @@ def _read_nibbles(thread: Thread, read: pipe.Read) -> None:
         range(0, fragment.shape[0], WARP_LANES), range(0, fragment.shape[1], WARP_LANES * thread.warps)
     ):
         words = load_matrices(addresses.at(first, column), scalar("f16"), transposed=True)
-        for row, word in zip(range(first, first + WARP_LANES, 8), map(Val, words)):
-            regrouped = permute(word, word, 0x3120)
-            differences = (regrouped ^ regrouped >> 4) & 0x00F000F0
-            shuffled = regrouped ^ differences ^ differences << 4
-            places = ((row + number % 2, column + number // 2) for number in range(8))
-            elements |= dict(zip(places, from_words([shuffled.ssa], register_type(fragment.type))))
+        for (number, word), nibble, half in product(enumerate(words), range(4), range(2)):
+            elements[first + 8 * number + half, column + nibble] = Half(Nibbles(word, nibble, True), half)
+    thread.define(read.values[0], [elements[place] for place in fragment.places])
+
+
+def _is_nibbles_for_mma(thread: Thread, read: pipe.Read) -> bool:
+    type_ = read.values[0].type
+    if read.space != "smem" or not is_tile(type_) or element_of(type_).width != 4:
+        return False
+    shape = shape_of(type_)
+    return layout_of(type_) == mma_fragments(shape, thread.warps) and shape[1] % WARP_LANES == 0
+
+
+@lowers(pipe.Read, when=_is_nibbles_for_mma)
+def _read_nibble_pairs(thread: Thread, read: pipe.Read) -> None:
+    """A lane has one byte of each word. Four lanes read the same four words, and each gathers its bytes."""
+    fragment = Fragment(read.values[0].type, int)
+    addresses = SharedAddresses(thread, read.slot, thread.origin(fragment.layout)[0], constant(0))
+    own, vector = thread.cta.lane % 4 * 0x11 + 0x40, ir.VectorType.get([4], i32())
+    elements: dict[tuple[int, int], Element] = {}
+    for row, first in (place for place in fragment.places if place[1] % WARP_LANES == 0):
+        a, b, c, d = map(Val, words_of(llvm.load(vector, addresses.at(row, first), alignment=VECTOR_BYTES)))
+        word = permute(permute(a, b, own), permute(c, d, own), 0x5410).ssa
+        for byte, half in product(range(4), range(2)):
+            elements[row, first + 8 * byte + half] = Half(Nibbles(word, byte), half)
     thread.define(read.values[0], [elements[place] for place in fragment.places])
 
 

@@ -27,10 +27,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Nibbles:
-    """The two 4-bit values in one byte of a word. Only a conversion takes them, a whole word at a time."""
+    """Two 4-bit values of a word. Only a conversion takes them, a whole word at a time."""
 
     word: ir.Value
-    byte: int
+    number: int  # of their byte
+    apart: bool = False  # instead, each half of the word has one, and that is its number there
 
 
 @dataclass(frozen=True)
