@@ -20,6 +20,7 @@ from ._recall import Form, Recall
 from ._spec import Attention, checked_block_size, checked_invariance, checked_out_dtype, trace_spec
 from ._targets import target_for
 from ._untraced import untraced
+from .dtypes import ELEMENT_BITS
 from .errors import ArgumentError
 
 _recall = Recall(Attention, trace_spec, Entries, Kernel)
@@ -85,7 +86,8 @@ def attention(
         checked_invariance(batch_invariant),
     )
     lists = None if key_blocks is None and block_size is None else _outline_of_lists(key_blocks, block_size)
-    form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists))
+    drafts = _draft_tokens(q, max_q_len) if not (batch_invariant or fp8_mma) else None
+    form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists, drafts))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
@@ -151,7 +153,7 @@ def attention_backward(
     """`Kernel.backward` for a call of `attention`."""
     given = (arguments.get(name) is not None for name in ("cu_seqlens_q", "page_table", "sinks"))
     lists = block_size and _outline_of_lists(arguments.get("key_blocks"), block_size)
-    form = _form_of(q, k, v, (*given, False, cache, bool(fp8_mma), out_dtype, target, lists))
+    form = _form_of(q, k, v, (*given, False, cache, bool(fp8_mma), out_dtype, target, lists, None))
     form = _with_dropout(form, arguments.get("dropout_p"))
     fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
     form = _recall.new_form(None, fields, form.target)
@@ -170,6 +172,13 @@ def _outline_of_lists(key_blocks: Any, block_size: Any) -> tuple[tuple[int, int]
     return checked_block_size(block_size), shape[-3] if len(shape) > 2 else 1, "full_blocks" in arrays
 
 
+def _draft_tokens(q: Any, max_q_len: Any) -> int | None:
+    """Return 1 or 4, if no sequence has more queries."""
+    shape: Any = getattr(q, "shape", ())
+    most = shape[1] if len(shape) == 4 else max_q_len
+    return None if type(most) is not int or most > 4 else 4 if most > 1 else 1
+
+
 def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
     try:
         key: Hashable = (outline(q), outline(k, options[1]), outline(v), options)
@@ -177,10 +186,12 @@ def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
-    ragged, paged, sinks, batch_invariant, cache, fp8_mma, out_dtype, target_name, lists = options
+    ragged, paged, sinks, batch_invariant, cache, fp8_mma, out_dtype, target_name, lists, drafts = options
     layouts = describe("q", q), describe("k", k), describe("v", v)
     fields = _read_shapes(*layouts, ragged, paged) | {"sinks": sinks, "batch_invariant": batch_invariant}
     fields |= {"cache": cache, "fp8_mma": fp8_mma}
+    if drafts and ELEMENT_BITS.get(fields["kv_dtype"], 16) <= 8:  # its widening can then stay in registers
+        fields["max_q_len"] = drafts
     if cache is not None:  # with no depth that fits, the kernel says what it takes
         fields["v_head_dim"] = find_kv_format(cache).depth(fields["v_head_dim"])
     fields["out_dtype"] = None if out_dtype is None else checked_out_dtype(out_dtype)

@@ -22,6 +22,7 @@ from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
 from .swapped import (
     suits_swapping,
+    suits_wgmma,
     swapped_in_registers,
     swapped_in_tensor_memory,
 )
@@ -30,7 +31,7 @@ from .synchronous import synchronous_families
 
 def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedule]]:
     """The quickest first."""
-    if suits_swapping(needs) and target.mma == "mma_sync":
+    if {"mma_sync": suits_swapping(needs), "wgmma": suits_wgmma(needs)}.get(target.mma):
         yield partial(swapped_in_registers, target=target)
     if needs.is_f32 or "cp.async.bulk" not in target.instructions:
         return

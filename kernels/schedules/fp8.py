@@ -13,12 +13,10 @@ from .needs import Needs, loaders, own_queries, widener
 _WEIGHTS = ("weights", "sum", "narrow")
 
 
-def _order(needs: Needs, warpgroups: int) -> tuple[str, ...]:
+def _order(needs: Needs) -> tuple[str, ...]:
     """A tile's sum has registers of its own until it is flushed. The more there are to spare, the later."""
     if needs.value_depth > 128:  # half of the columns at a time, in the registers that the scores have left
         return "scores", *_WEIGHTS, "rescale", "accumulate.0", "flush.0", "accumulate.1", "flush.1"
-    if needs.value_depth > 96 and warpgroups > 1:
-        return "rescale", "accumulate", "scores", "flush", *_WEIGHTS
     return "scores", "rescale", "accumulate", "weights", "sum", "flush", "narrow"
 
 
@@ -29,7 +27,7 @@ def hopper_fp8(needs: Needs) -> Schedule:
     math, widen, load = HOPPER_REGISTERS[warpgroups, needs.widens]
     if warpgroups == 2 and not needs.widens:
         math, load = 232, 40
-    steps = (*own_queries(needs), *_order(needs, warpgroups), "totals", "finish")
+    steps = (*own_queries(needs), *_order(needs), "totals", "finish")
     transposer = widener(needs, widen) or (Role("transpose", 2, ("widen.v",), load),)
     return Schedule(
         query_rows=64 * warpgroups,

@@ -10,6 +10,8 @@ from .needs import SOFTMAX, Needs, loaders, own_queries, widener
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.
 RESCALE_THRESHOLD = 12.0
+# Without it, scores that rise along the keys fail a guess in most tiles, and prefill is 12% slower.
+GUESS_HEADROOM = 40.0
 # On an H100, evict-first loads save a few microseconds, and slow a long stream by 3%. Here the two are even.
 EVICT_FIRST_MIB = 256
 # Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
@@ -83,6 +85,7 @@ def hopper(needs: Needs) -> Schedule:
         rescale_threshold=RESCALE_THRESHOLD,
         # A guess starts only when PV is over, so it pays only if another warpgroup has MMAs to fill the gap.
         guess_maximum=warpgroups > 1,
+        guess_headroom=GUESS_HEADROOM if warpgroups > 1 else 0.0,
         evict_first_mib=EVICT_FIRST_MIB if needs.short else 0,
         box_rows=16 if needs.short and not needs.keys_are_values else None,
     )

@@ -22,7 +22,8 @@ TMEM_REGISTERS: dict[str, tuple[int | None, ...]] = {
 
 def _widens_in_place(needs: Needs, on_tmem: bool = False) -> bool:
     """Columns that are cut or joined in registers would cross warps. Nibbles need a warp of 32 columns."""
-    moves_columns = needs.joins_operands or needs.computes_queries or (needs.has_4_bit_values and not on_tmem)
+    is_too_narrow = needs.has_4_bit_values and needs.value_depth % 128 and not on_tmem
+    moves_columns = needs.joins_operands or needs.computes_queries or is_too_narrow
     return needs.is_regular and not (moves_columns or needs.joins_keys)
 
 
@@ -42,6 +43,13 @@ def suits_tensor_memory(needs: Needs) -> bool:
     shared = 16 if needs.has_4_bit_values and copies_scales and needs.deepest <= 256 else 128
     has_few_scales = not needs.scaled_columns or (needs.scaled_columns >= shared and needs.has_boxes_of(8))
     return suits_swapping(needs, on_tmem=True) and needs.has_narrow_keys and has_few_scales
+
+
+def suits_wgmma(needs: Needs) -> bool:
+    """Widening through shared memory limits a quantized cache. But each tile of rows widens it again."""
+    has_few_rows = needs.most_queries is not None and whole_group(needs.group) * needs.most_queries <= 32
+    is_light = needs.deepest <= 256 and needs.has_boxes_of(8)
+    return needs.has_narrow_keys and has_few_rows and is_light and suits_swapping(needs)
 
 
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
@@ -84,6 +92,7 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
         rings=(
             Ring(("load.k", "load.k_rope"), 4 if needs.keys_are_values else 3),
             Ring(("load.v",), 3 if is_wgmma else 2),
+            *(Ring((tile.step,), 4) for tile in needs.tiles if tile.is_plain),
             Ring(("narrow",), 2),
             Ring(("plan",), 1 if gathers else 4),
         ),
