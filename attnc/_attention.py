@@ -12,10 +12,10 @@ from attnc.kernels.formats import find_kv_format
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
-from ._arguments import block_arrays
+from ._arguments import block_arrays, sort_arguments
 from ._backward import Gradients
 from ._entries import Entries
-from ._kernel import Kernel
+from ._kernel import Kernel, with_partials
 from ._recall import Form, Recall
 from ._spec import Attention, checked_block_size, checked_invariance, checked_out_dtype, trace_spec
 from ._targets import target_for
@@ -92,40 +92,16 @@ def attention(
         form = _with_dropout(form, dropout_p)
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     latest.kernel = weakref.ref(kernel)
-    return kernel(
-        q,
-        k,
-        v,
-        scale=scale,
-        sinks=sinks,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        q_lens=q_lens,
-        kv_lens=kv_lens,
-        cache_lens=cache_lens,
-        page_table=page_table,
-        key_blocks=key_blocks,
-        tile_map=tile_map,
-        return_tile_map=return_tile_map,
-        q_scale=q_scale,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        k_block_scale=k_block_scale,
-        v_block_scale=v_block_scale,
-        out_scale=out_scale,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        tables=tables,
-        dropout_p=dropout_p,
-        dropout_seed=dropout_seed,
-        max_q_len=max_q_len,
-        num_splits=num_splits,
-        return_lse=return_lse,
-        return_partials=return_partials,
-        out=out,
-        workspace=workspace,
-        stream=stream,
-    )
+    # By position, and not through the kernel's call: passing so many keywords takes longer than a launch.
+    arrays, numbers = sort_arguments(
+        kernel._sources, q, k, v, scale, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, page_table,
+        q_scale, k_scale, v_scale, q_offset, kv_offset, tables, num_splits, return_lse, return_partials,
+        out, workspace, cache_lens, "k_scale", max_q_len, dropout_p, dropout_seed, key_blocks,
+        tile_map=tile_map, return_tile_map=return_tile_map,
+        k_block_scale=k_block_scale, v_block_scale=v_block_scale, out_scale=out_scale,
+    )  # fmt: skip
+    results = kernel._executor.run(arrays, numbers, stream, kernel._inspect)
+    return with_partials(results) if return_partials else results
 
 
 @untraced

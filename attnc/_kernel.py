@@ -159,7 +159,7 @@ class Kernel(_KernelBase[_Entries]):
             k_block_scale=k_block_scale, v_block_scale=v_block_scale, out_scale=out_scale,
         )  # fmt: skip
         results = self._executor.run(arrays, numbers, stream, self._inspect)
-        return _with_partials(results) if return_partials else results
+        return with_partials(results) if return_partials else results
 
     @untraced
     def backward(
@@ -263,7 +263,7 @@ class MLAKernel(_KernelBase[_Entries]):
             indices, index_lens, extra_kv_cache, extra_kv_scale, extra_indices, extra_index_lens
         )
         results = self._executor.run(arrays, numbers, stream, self._inspect)
-        return _with_partials(results) if return_partials else results
+        return with_partials(results) if return_partials else results
 
     def workspace_bytes(self, *arrays: Any, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""
@@ -300,7 +300,7 @@ def _keywords(call: Callable[..., Any]) -> Mapping[str, Any]:
     return signature(call).parameters
 
 
-def _with_partials(results: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_partials(results: tuple[Any, ...]) -> tuple[Any, ...]:
     """View the last three, [..., tokens, heads, splits], as a stack of outputs and stacks of LSEs."""
     *others, out, peak, total = results
     permute = FRAMEWORKS[type(out)].permute

@@ -17,7 +17,7 @@ from .._append import executor_for, run_append
 from .._arguments import sort_arguments
 from .._attention import attention, latest
 from ..errors import ArgumentError
-from ._operators import Options, can_call_directly, is_unwatched
+from ._operators import Options, is_unwatched
 
 Function = Callable[..., Any] | None
 _REMEMBERED = 256
@@ -65,8 +65,11 @@ def sdpa(query: Any, key: Any, value: Any, is_causal: Any, scale: Any, enable_gq
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
-    """The operands are in the kernel's types, and have been checked."""
-    if not can_call_directly((query, key, value), options) or value.shape[3] != query.shape[3]:
+    """The operands are in the kernel's types, and have been checked.
+
+    `attention` itself refuses a captured tensor that requires a gradient.
+    """
+    if not is_plain(query, key, value) or value.shape[3] != query.shape[3]:
         return None
     if 0 in (strides := query.stride()) or not strides[3] == key.stride(3) == value.stride(3) == 1:
         return None

@@ -21,7 +21,7 @@ from attnc.commands.verify.variants import additive
 from attnc.torch import _gradients
 from attnc.torch._packing import pack
 
-from .common import assert_as_accurate, compiled, integers, normal, quick, thorough
+from .common import HEADS, assert_as_accurate, compiled, integers, normal, qkv, quick, thorough
 
 CAUSAL = Scenario([40, 40], [40, 40], mask="causal")
 LEARNING = replace(CAUSAL, score="alibi", sinks=True)
@@ -323,6 +323,18 @@ def test_sdpa_trains_a_broadcast_mask_with_dropout(device):
     q, k, v = (x.transpose(1, 2) for x in problem.qkv)
     out = attnc.torch.scaled_dot_product_attention(q, k, v, problem.leaves["bias"], 0.3, enable_gqa=True)
     problem.check(out.transpose(1, 2))
+
+
+@thorough
+def test_flex_attention_trains_a_captured_tensor_alone(device):
+    def layer():
+        return attnc.torch.flex_attention(q, k, v, lambda s, b, h, i, j: s * gains[h], enable_gqa=True)
+
+    (q, k, v), gains = (x.transpose(1, 2) for x in qkv(device)), torch.ones(HEADS, device=device)
+    assert not any(layer().requires_grad for _ in range(3))  # by now it takes the short path
+    gains.requires_grad_()
+    layer().float().square().sum().backward()
+    assert gains.grad.all()
 
 
 @thorough
