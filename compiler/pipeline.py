@@ -59,6 +59,7 @@ LEVELS = {
         "allocate-tmem",
         "allocate-smem",
         "lower-channels",
+        "idle-warpgroups",
     ),
     "thread": ("lower-to-threads",),
 }

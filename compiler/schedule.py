@@ -18,6 +18,7 @@ from .targets import Target
 _STEP_NAME = re.compile(rf"({'|'.join(KINDS)})(\.(#?\d+|[a-z]\w*))*", re.ASCII)
 MAX_WARPS = 32
 MAX_RING_DEPTH = 16
+MAX_CTAS_PER_SM = 8
 # Lazily rescaled weights reach 2^threshold, and FP16 ends at 2^16.
 MAX_RESCALE_THRESHOLD = 15.0
 MAX_GUESS_HEADROOM = 48.0  # rounding may double it, and weights far below the largest must not underflow
@@ -100,6 +101,9 @@ class Schedule:
     split_keys: bool = False
     split_tiles: int = 1
     share_gap: int | None = None
+    cluster_splits: int = 1
+    ctas_per_sm: int = 1
+    prefetch_indices: bool = False
     fp8_mma: bool = False
     mma: str | None = None  # None: the target's own
     swap_operands: bool = False
@@ -111,6 +115,7 @@ class Schedule:
     rings: tuple[Ring, ...] = ()
     aliases: tuple[tuple[str, ...], ...] = ()  # (guest, host): the first may lie over the second
     take_turns: bool = False
+    idle_warpgroups: bool = False
     rescale_threshold: float = 0.0
     guess_maximum: bool = False
     guess_headroom: float = 0.0
@@ -163,6 +168,7 @@ class Schedule:
         if self.guess_maximum and not self.rescale_threshold:
             _refuse("rescale_threshold", self.rescale_threshold, "a positive one with guess_maximum")
         _check_choice("take_turns", self.take_turns, False, True)
+        _check_choice("idle_warpgroups", self.idle_warpgroups, False, True)
         _check_choice("last_keys_first", self.last_keys_first, False, True)
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
         _check_choice("work_queue", self.work_queue, "dynamic", "static", "none")
@@ -170,7 +176,17 @@ class Schedule:
         for field, only in (("work_queue", "dynamic"), ("share_gap", None)) if self.two_queues else ():
             if getattr(self, field) != only:
                 _refuse(field, getattr(self, field), f"{only!r} with two_queues")
+        _check_count("ctas_per_sm", self.ctas_per_sm, MAX_CTAS_PER_SM)
+        _check_choice("prefetch_indices", self.prefetch_indices, False, True)
+        self._check_cluster_splits()
         self._check_roles()
+
+    def _check_cluster_splits(self) -> None:
+        _check_count("cluster_splits", self.cluster_splits, 16)
+        _check_choice("cluster_splits", self.cluster_splits, 1, 2, 4, 8, 16)
+        for field, only in (("work_queue", "none"), ("split_keys", False)):
+            if self.cluster_splits > 1 and getattr(self, field) != only:
+                _refuse(field, getattr(self, field), f"{only!r} with cluster_splits")
 
     def _check_roles(self) -> None:
         _check_items("roles", self.roles, Role, "Schedule.Role")
@@ -190,6 +206,7 @@ class Schedule:
         for instruction, field, value, only in (
             ("cp.async.bulk", "copies", self.copies, "cp_async"),
             ("cluster", "ctas", self.ctas, 1),
+            ("cluster", "cluster_splits", self.cluster_splits, 1),
             ("setmaxnreg", "registers", budgets or None, None),
         ):
             if instruction not in target.instructions and value != only:

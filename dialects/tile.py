@@ -36,13 +36,19 @@ class Argument(Op):
 
 @dialect.op("scratch")
 class Scratch(Op):
-    """An array in the call's workspace. `sizes` are formulas."""
+    """An array in the call's workspace. `sizes` are formulas.
+
+    With `in_cluster`, each CTA has one in its shared memory, and `sizes` are numbers. A lookup reads its
+    own, and a store's first index is the rank of the CTA that it writes to.
+    """
 
     array = attribute()
     stored = attribute()
     sizes = attribute()
     may_be_given = attribute(False)  # the call may bring an array of this name, which is used instead
     needed_if = attribute(None)  # a formula: other calls leave the array out
+    in_cluster = attribute(False)
+    offset = attribute(None)  # in shared memory, once that is laid out
 
 
 @dialect.op("work")
@@ -60,6 +66,8 @@ class Work(Op):
     block = attribute(None)  # if set, a new tile starts at each multiple of so many tokens
     streamed_bytes = attribute()  # read for each streamed token by the blocks of one of its heads
     ctas = attribute(1)  # that run each item together
+    cluster_splits = attribute(1)  # if more, an item's splits are the CTAs of a cluster of at most so many
+    ctas_per_sm = attribute(1)
     body = region()
 
     @property
@@ -70,6 +78,15 @@ class Work(Op):
     def is_split(self) -> bool:
         return len(self.body.arguments) > 3
 
+    @property
+    def is_split_in_memory(self) -> bool:
+        return self.is_split and self.cluster_splits == 1
+
+    @property
+    def items_at_once(self) -> str:
+        """A formula."""
+        return f"sm_count{f' * {self.ctas_per_sm}' * (self.ctas_per_sm > 1)} // {self.ctas}"
+
     def verify(self) -> None:
         self.require(len(self.body.arguments) in (3, 9), "the body takes 3 arguments, or 9 if it is split")
 
@@ -77,6 +94,18 @@ class Work(Op):
 @dialect.op("await_launch")
 class AwaitLaunch(Op):
     """Wait for the previous function's end and its writes. One that `overlaps` starts without them."""
+
+
+@dialect.op("await_cluster")
+class AwaitCluster(Op):
+    """Wait for the cluster's other roles to end, and for their writes. A CTA with peers runs it once."""
+
+
+@dialect.op("rows_in_use")
+class RowsInUse(Op):
+    """The rest of the block stores nothing for the resident rows from `count` on."""
+
+    count = operand(INTEGER)
 
 
 @dialect.op("claim")

@@ -34,6 +34,7 @@ _BLACKWELL = range(10, 13)  # major compute capabilities
 _PROMOTE_128_BYTES = 2
 _LOW_ADDRESS_BITS = 0xFFF0
 _FIRST_VERSION_WITH_TENSOR_MAPS = 12000
+_LARGEST_PORTABLE_CLUSTER = 8
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # values of CUlaunchAttributeID
 _MAY_WAIT, _NEVER_WAITS = (
     ctypes.CFUNCTYPE(ctypes.c_int),
@@ -177,6 +178,11 @@ class Gpu:
                     f"asking for {launch.shared_bytes} bytes of shared memory",
                     cuda.cuFuncSetAttribute(function, limit, launch.shared_bytes),
                 )
+            if launch.cluster > _LARGEST_PORTABLE_CLUSTER:
+                allowed = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                _check(
+                    f"asking for clusters of {launch.cluster}", cuda.cuFuncSetAttribute(function, allowed, 1)
+                )
         return function
 
     def clusters_that_fit(self, function: Any, launch: Launch) -> int:
@@ -192,7 +198,7 @@ class Gpu:
         if count.value < 1:
             raise DeviceError(
                 f"{launch.function} needs clusters of {launch.cluster} CTAs, and none fits on {self}; "
-                "compile with a schedule that has ctas=1"
+                "compile with a schedule that has ctas=1 and fewer cluster_splits"
             )
         return count.value
 

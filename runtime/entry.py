@@ -40,7 +40,7 @@ class Entry:
         self.ptx, self.packer = ptx, Packer(plan, signature.addresses)
         self.omissions = omissions  # of the simulator's checks, for the code of an old bundle
         self._cubin, self._target = cubin, target
-        self._functions: dict[tuple[Gpu, str], Any] = {}
+        self._functions: dict[tuple[Gpu, str, int], Any] = {}
         self._clustered = [launch for launch in plan.launches if launch.cluster > 1]
         self._sm_counts: dict[Gpu, int] = {}
 
@@ -62,7 +62,7 @@ class Entry:
         return self._sm_counts[gpu]
 
     def function(self, gpu: Gpu, launch: Launch) -> Any:
-        key = (gpu, launch.function)
+        key = (gpu, launch.function, launch.cluster)
         if key not in self._functions:
             native = gpu.capability == self._target.capability
             self._functions[key] = gpu.load(self._cubin if native else self.ptx.encode() + b"\0", launch)

@@ -147,7 +147,8 @@ static attnc_status prepare(const attnc_NAME_kernel *kernel, struct request requ
         return REFUSE(error, "this bundle has no entry for the call; build it again, for ragged keys with ragged=True");
     entry = &target->entries[p->entry];
     if (kernel->sm_counts[p->entry] < 1) {
-        report(error, "this call needs clusters of CTAs, and none fits on the %s; build with ctas=1",
+        report(error,
+               "this call needs clusters of CTAs, and none fits on the %s; build with ctas=1 and fewer cluster_splits",
                kernel->gpu);
         return ATTNC_WRONG_GPU;
     }

@@ -141,3 +141,27 @@ module attributes {
     return
   }
 }
+
+// -----
+
+// A CTA's number gives its item and its split, with no look at any sequence's keys.
+// CHECK-LABEL: @cluster_splits
+// CHECK-SAME:  cluster_sizes = {chosen = "(2 if (num_splits or min(sm_count // {{.*}}, keys // 128)) >= 2 else 1)", most = 2 : i64}
+// CHECK:       %[[CTA:[^ ]+]] = nvvm.read.ptx.sreg.ctaid.x
+// CHECK:       %[[SPLITS:[^ ]+]] = arith.shli
+// CHECK:       %[[SPLIT:[^ ]+]] = arith.andi %[[CTA]],
+// CHECK-NOT:   axis = "key"
+// CHECK:       "tile.store"(%[[SPLITS]], %{{[^ ,)]+}}, %[[SPLIT]])
+module attributes {
+  attn.query = {capacity = "tokens"}, attn.key = {capacity = "keys"}, attn.schedule = {work_queue = "none"}
+} {
+  func.func @cluster_splits(%valid: i1) {
+    "tile.work"() ({
+    ^bb0(%batch: i32, %head: i32, %block: i32, %split: i32, %splits: i32, %partial: i32,
+         %start: i32, %end: i32, %sections: i32):
+      "tile.store"(%splits, %valid, %split) {array = "seen"} : (i32, i1, i32) -> ()
+      gpu.yield
+    }) {head_blocks = 4, tokens = 64, streamed_bytes = 256, cluster_splits = 2} : () -> ()
+    return
+  }
+}

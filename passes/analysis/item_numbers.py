@@ -18,7 +18,7 @@ from attnc.dialects.values import Val, constant, select
 from ..registry import Kernel
 from .shares import SharePolicy, Shares
 from .splits import Division, Split, SplitPolicy, is_whole, partial_tokens
-from .work import own_cluster, resident_tiles, resident_tiles_formula, streamed_tokens
+from .work import most_items, own_cluster, resident_tiles, resident_tiles_formula, streamed_tokens
 
 LENGTHS_PER_SECTOR = 8
 
@@ -49,13 +49,10 @@ class ItemNumbers:
         self._streamed = partial(streamed_tokens, kernel, work)
         tokens = kernel.axis(work.resident).capacity
         self._per_sequence = f"{resident_tiles_formula(work, tokens)} * {work.head_blocks}"
-        self.most_items = f"batch * {self._per_sequence}"
-        if self._ragged:
-            whole = resident_tiles_formula(work, tokens) if work.block else f"{tokens} // {work.tokens}"
-            self.most_items = f"min({tokens}, {whole} + batch) * {work.head_blocks}"
-        self.needs_queue = f"({self.most_items} > sm_count // {work.ctas})"
+        self.most_items = most_items(kernel, work)
+        self.needs_queue = f"({self.most_items} > {work.items_at_once})"
         self._shares: Shares | None = None
-        if work.is_split:
+        if work.is_split_in_memory:
             self._policy = SplitPolicy(kernel, work)
             self.needs_queue = self._policy.takes_several_waves(self.most_items)
             self._divide(SharePolicy.of(kernel, work, self._policy))
@@ -156,7 +153,7 @@ class ItemNumbers:
 
         With `short`, the only items are those of sequences with one resident tile, or if false, with more.
         """
-        if not (self._ragged or self._work.is_split):
+        if not (self._ragged or self._work.is_split_in_memory):
             per_sequence = tile.argument(self._per_sequence)
             batch = item // per_sequence
             return Cursor(batch, batch * per_sequence, cursor.first_partial)
@@ -183,7 +180,7 @@ class ItemNumbers:
         if short is not None:
             items = select(select(self.resident_tiles(batch) > 1, ~short, short), items, 0)
         item_ends, partial_ends = first.first_item + warp.running_total(items), first.first_partial
-        if self._work.is_split:
+        if self._work.is_split_in_memory:
             partial_ends += warp.running_total(partials)
         starts = Cursor(batch, item_ends - items, partial_ends - partials)
         return starts, Cursor(batch + 1, item_ends, partial_ends)
@@ -194,7 +191,7 @@ class ItemNumbers:
     def _counts(self, batch: Val) -> Sequence[Val]:
         """Return a sequence's items, and its rows of partial results."""
         items = self.resident_tiles(batch) * self._work.head_blocks
-        if not self._work.is_split:
+        if not self._work.is_split_in_memory:
             return items, constant(0)
         splits = self._splits(batch)
         rows = partial_tokens(*self._lengths(batch)[:2]) * self._policy.heads * splits

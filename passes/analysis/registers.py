@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 
 from attnc.dialects import pipe
+from attnc.dialects.attributes import get_attribute
 from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS, round_up
 
 SM_REGISTERS = 65_536
@@ -20,7 +21,8 @@ def launched_warps(roles: list[pipe.Role]) -> int:
 
 def launch_registers(roles: list[pipe.Role]) -> int:
     """Each quarter of an SM has its own registers, and takes every fourth warp."""
-    threads = round_up(launched_warps(roles), WARPGROUP_WARPS) * WARP_LANES
+    warps: int = launched_warps(roles) * get_attribute(roles[0].op.parent, "ctas_per_sm", 1)
+    threads = round_up(warps, WARPGROUP_WARPS) * WARP_LANES
     return min(SM_REGISTERS // threads // REGISTER_UNIT * REGISTER_UNIT, MOST_REGISTERS)
 
 

@@ -69,7 +69,7 @@ class SplitPolicy:
         self.invariant = kernel.problem.get("batch_invariant", False)
         resident, self._all_rows = kernel.axis(work.resident), all_rows(kernel)
         self.heads, self.capacity = resident.heads, streamed_capacity(kernel, work)
-        self.clusters = f"max(1, sm_count // {work.ctas})"
+        self.clusters = f"max(1, {work.items_at_once})"
         packed_heads = kernel.schedule.get("packed_heads", 1)
         self._item_rows = (
             f"min({min(work.tokens, work.block or work.tokens)}, {resident.capacity}) * {packed_heads}"

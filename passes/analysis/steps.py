@@ -52,6 +52,7 @@ class Steps:
         self._places: dict[str, tuple[dict[str, Any], int]] = {
             name: (role, position) for role in schedule.roles for position, name in enumerate(role["steps"])
         }
+        self._roles = schedule.roles
         self._lagging = schedule.get("lagging", [])
         self._match = cache(lambda step: best_match(self._places, step or ""))
         self._lags = cache(lambda step: best_match(self._lagging, step or "") is not None)
@@ -59,6 +60,15 @@ class Steps:
     def role_of(self, step: str) -> str | None:
         name = self._match(step)
         return name and str(self._places[name][0]["name"])
+
+    def warps_of(self, step: str) -> tuple[int, int]:
+        """Return the first warp of the step's role, and how many it has."""
+        first = 0
+        for role in self._roles:
+            if role["name"] == self.role_of(step):
+                return first, role["warps"]
+            first += role["warps"]
+        raise error_at(None, f"no role runs the step {step!r}", "help: add it to a role's steps")
 
     def _place(self, op: ir.Operation) -> tuple[dict[str, Any], int]:
         name = self._match(step := step_of(op))

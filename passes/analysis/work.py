@@ -59,6 +59,16 @@ def resident_tiles_formula(work: tile.Work, tokens: str) -> str:
     return f"({whole_blocks} + cdiv({tokens} % {work.block}, {work.tokens}))"
 
 
+def most_items(kernel: Kernel, work: tile.Work) -> str:
+    """A formula, in which a split item counts once."""
+    axis = kernel.axis(work.resident)
+    tokens, tiles = axis.capacity, resident_tiles_formula(work, axis.capacity)
+    if not axis.get("starts"):
+        return f"batch * {tiles} * {work.head_blocks}"
+    whole = tiles if work.block else f"{tokens} // {work.tokens}"
+    return f"min({tokens}, {whole} + batch) * {work.head_blocks}"
+
+
 def streamed_capacity(kernel: Kernel, work: tile.Work) -> str:
     """A formula: the most tokens that an item streams."""
     axis = kernel.axis(work.streamed)

@@ -25,9 +25,10 @@ from .frames import Frame
 from .merging import READS_AT_ONCE
 from .outputs import Destination
 from .program import Program, width_of
-from .strip import WARPS, finish_strip
+from .strip import Partials, finish_strip
 from .work_item import Rows, Sequence, Tiling
 
+WARPS = 4
 CTAS_PER_SM = 5  # ptxas is told to fit this many, or the grid would take a second wave
 STRIP_VECTORS = (1, 4, 16)
 MOST_ROUNDS = 2  # of reads, in any but the thinnest strips
@@ -55,6 +56,15 @@ class Strips:
         return [advance(first, vector * WARP_LANES) for vector in range(self.vectors)]
 
 
+def strip_forms(program: Program) -> list[Strips]:
+    """The thinnest first."""
+    depth = max(map(width_of, [*(x.value for x in program.outputs), *(x.result for x in program.sums)]))
+    vectors = {min(count, ceil_div(depth, WARP_LANES)) for count in STRIP_VECTORS}
+    if any(map(_joins_columns, program.after(output.value for output in program.outputs))):
+        vectors = {ceil_div(depth, WARP_LANES)}  # a warp must have the whole row
+    return [Strips(depth, count) for count in sorted(vectors)]
+
+
 def emit_combine(kernel: Kernel, program: Program, work: tile.Work) -> None:
     combine = _Combine(kernel, program)
     tasks = f"{all_rows(kernel)} * {combine.heads * combine.forms[0].count}"
@@ -69,14 +79,7 @@ class _Combine:
 
     def __init__(self, kernel: Kernel, program: Program) -> None:
         self.kernel, self.program, self.heads = kernel, program, kernel.axis(kernel.resident).heads
-        depth = max(
-            width_of(value)
-            for value in (*(x.value for x in program.outputs), *(x.result for x in program.sums))
-        )
-        vectors = {min(count, ceil_div(depth, WARP_LANES)) for count in STRIP_VECTORS}
-        if any(map(_joins_columns, program.after(output.value for output in program.outputs))):
-            vectors = {ceil_div(depth, WARP_LANES)}  # a warp must have the whole row
-        self.forms = [Strips(depth, count) for count in sorted(vectors)]
+        self.forms = strip_forms(program)
 
     def _strips_per_row(self, sequence: Sequence, splits: Val) -> Val:
         """The strips decide a sum's order, so for batch invariance only the sequence itself may count."""
@@ -128,7 +131,9 @@ class _Combine:
                 frame.at(op.result)
             destination, first = Destination(sequence.resident, rows), first_row + row * splits
             count = select(destination.is_inside, splits, 0)
-            finish_strip(frame, destination, count, first, strips.columns(task % strips.count), strips.count)
+            columns = strips.columns(task % strips.count)
+            tile.AwaitLaunch.build()
+            finish_strip(frame, destination, Partials(first, count), columns, strips.count, WARPS)
             return []
 
         chosen = self._strips_per_row(sequence, splits)

@@ -20,6 +20,7 @@ from attnc.dialects.values import Val, broadcast, constant, select
 
 from ..analysis.steps import Steps
 from ..registry import Kernel
+from .cluster_combine import sent_partials
 from .frames import Frame, Piece, TileFrame
 from .merging import Statistics, join_statistics, merge_in_registers
 from .online_softmax import statistics_of, without_gain
@@ -130,7 +131,11 @@ def finish(
 ) -> None:
     program, tiling, merged = before.program, item.tiling, _Merged(kernel, item.tiling, before, parts)
     final = Destination(item.sequence.resident, item.rows(resident_tile), item.group_part)
-    split = PartialDestination(final, kernel.axis(kernel.resident).heads, *item.split) if item.split else None
+    split = None
+    if kernel.schedule.get("split_keys"):
+        split = PartialDestination.in_memory(final, kernel.axis(kernel.resident).heads, *item.split)
+    elif item.split:
+        split = sent_partials(item, resident_tile, final)
     totals = _Finished(before, merged, final, f"totals.{merged.first}")
     _finish_rows(totals, merged, split)
     from_mixes = {mix.op.result for mix in program.mixes} | {mix.result for mix in program.mixes}

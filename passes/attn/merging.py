@@ -81,6 +81,7 @@ def merge_from_memory(
     statistics_of: Callable[[Val], Statistics],
     reads: Sequence[Callable[[Val], Val]],
     shape: Shape = (1, 1),
+    most_at_once: int = READS_AT_ONCE,
 ) -> tuple[Statistics, list[Val]]:
     """Return the joint statistics of `count` parts, and for each of `reads`, their values merged by weight.
 
@@ -109,7 +110,7 @@ def merge_from_memory(
         return [top, total * kept + warp.across_lanes(Val.__add__, weight), *sums]
 
     state = [constant(-math.inf), constant(0.0), *(broadcast(identity, shape) for _ in reads)]
-    bulk, at_once = constant(0), max(1, READS_AT_ONCE // max(1, len(reads)))
+    bulk, at_once = constant(0), max(1, min(most_at_once, READS_AT_ONCE // max(1, len(reads))))
     if at_once == READS_AT_ONCE:  # so long a round would be wasted on the last few parts
         bulk = (count + (at_once - FEW_PARTS - 1)) // at_once * at_once
         state, at_once = for_loop(0, bulk, state, partial(add, at_once), step=at_once), FEW_PARTS

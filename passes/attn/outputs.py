@@ -16,14 +16,17 @@ from .states import Softmax, Sum
 from .work_item import Rows, Tokens
 
 
-def declare_partials(program: Program, rows: str) -> None:
+def declare_partials(program: Program, rows: str, in_cluster: bool = False) -> None:
     """`rows` is a formula. The caller's own arrays take the place of those that an output names."""
     given = {name for output in program.outputs for name in output.partials or ()}
     for state in sorted(program.states, key=lambda state: isinstance(state, Softmax)):
         width = 1 if isinstance(state, Softmax) else width_of(state.op.result)
         for name in state.partials:
             sizes = [rows, str(width)] if width > 1 else [rows]
-            tile.Scratch.build(array=name, stored="f32", sizes=sizes, may_be_given=name in given)
+            may_be_given = name in given and not in_cluster
+            tile.Scratch.build(
+                array=name, stored="f32", sizes=sizes, may_be_given=may_be_given, in_cluster=in_cluster
+            )
 
 
 class Destination:
@@ -76,22 +79,25 @@ class Destination:
 class PartialDestination:
     """Where a split's results go, unless it is the only one. Sinks wait until the splits are combined."""
 
-    def __init__(self, final: Destination, heads: int, split: Val, splits: Val, first_row: Val) -> None:
-        self.whole, self._is_inside, (tokens, rows) = (
-            is_whole(splits),
-            final.is_inside,
-            (final.tokens, final.rows),
-        )
-        self._valid = (rows.token < partial_tokens(tokens.rows, tokens.length)) & rows.real_head & ~self.whole
-        self._row = first_row + (rows.token * heads + rows.head) * splits + split
+    def __init__(self, final: Destination, whole: Val, wanted: Val, place: list[Val]) -> None:
+        self.whole, self._is_inside, self._valid, self._place = whole, final.is_inside, wanted & ~whole, place
+
+    @staticmethod
+    def in_memory(
+        final: Destination, heads: int, split: Val, splits: Val, first_row: Val
+    ) -> PartialDestination:
+        whole, tokens, rows = is_whole(splits), final.tokens, final.rows
+        wanted = (rows.token < partial_tokens(tokens.rows, tokens.length)) & rows.real_head
+        row = first_row + (rows.token * heads + rows.head) * splits + split
+        return PartialDestination(final, whole, wanted, [row])
 
     def store_statistics(self, softmax: Softmax, statistics: Statistics) -> None:
         for array, value, padding in zip(
             softmax.partials, (statistics.peak, statistics.total), (-math.inf, 0.0)
         ):
-            tile.store(array, select(self._is_inside, value, padding), self._valid, [self._row])
+            tile.store(array, select(self._is_inside, value, padding), self._valid, self._place)
 
     def store(self, state: Sum, value: Val, first_column: int = 0) -> None:
         width = width_of(state.op.result)
         columns = {"start": first_column, "depth": width} if width > 1 else {}
-        tile.store(state.partials[0], value, self._valid, [self._row], **columns)
+        tile.store(state.partials[0], value, self._valid, self._place, **columns)

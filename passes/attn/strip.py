@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial, reduce
+from typing import NamedTuple
 
 from mlir import ir
 
@@ -13,12 +14,18 @@ from attnc.dialects.types import element_of, f32
 from attnc.dialects.values import Val, broadcast, constant, select
 
 from .frames import Frame, Piece, shifted
-from .merging import MAXIMUM, SUM, Statistics, merge_from_memory
+from .merging import MAXIMUM, READS_AT_ONCE, SUM, Statistics, merge_from_memory
 from .outputs import Destination
 from .program import width_of
 from .states import Softmax, Sum
 
-WARPS = 4
+
+class Partials(NamedTuple):
+    """Where one row's splits are."""
+
+    first_row: Val
+    splits: Val
+    at_once: int = READS_AT_ONCE  # the most that are worth reading together
 
 
 class _Strip(Frame):
@@ -81,13 +88,13 @@ def _vector(number: int) -> range:
 
 
 def finish_strip(
-    outer: Frame, destination: Destination, count: Val, first_row: Val, vectors: list[Val], strips: int
+    outer: Frame, destination: Destination, partials: Partials, vectors: list[Val], strips: int, warps: int
 ) -> None:
-    """The row has `count` splits. `vectors` has this lane's columns, in one of so many `strips`."""
+    """`vectors` has this lane's columns, in one of so many `strips`. The role has so many `warps`."""
     program, strip = outer.program, _Strip(outer, destination, vectors)
 
     def read(array: str, column: list[Val], split: Val) -> Val:
-        return tile.lookup(array, "f32", f32(), [first_row + split, *column], in_range=True)
+        return tile.lookup(array, "f32", f32(), [partials.first_row + split, *column], in_range=True)
 
     def statistics_of(softmax: Softmax | None, split: Val) -> Statistics:
         if softmax is None:
@@ -99,14 +106,19 @@ def finish_strip(
         is_exact = width == strips * len(vectors) * WARP_LANES
         return [[vector if is_exact else vector.min(width - 1)] for vector in vectors] if width > 1 else [[]]
 
-    tile.AwaitLaunch.build()
     groups: list[tuple[Softmax | None, list[Sum]]] = [(each, each.members) for each in program.softmaxes]
     for softmax, members in groups + [(None, [state]) for state in program.sums if state.softmax is None]:
         reads = [
             [partial(read, state.partials[0], column) for column in columns_of(state)] for state in members
         ]
         rule, weigh = members[0].rule if members else SUM, partial(statistics_of, softmax)
-        statistics, merged = merge_from_memory(rule, count, weigh, [each for own in reads for each in own])
+        statistics, merged = merge_from_memory(
+            rule,
+            partials.splits,
+            weigh,
+            [each for own in reads for each in own],
+            most_at_once=partials.at_once,
+        )
         multiplier = None
         if softmax:
             multiplier, lse = statistics.finish(None if softmax.sink is None else strip.at(softmax.sink))
@@ -117,14 +129,14 @@ def finish_strip(
     for output in sorted(program.outputs, key=lambda output: width_of(output.value) > 1):
         if width_of(output.value) == 1:
             destination.store_vector(
-                program, output, _in_each_thread(strip.at(output.value)), vectors[0].eq(0)
+                program, output, _in_each_thread(strip.at(output.value), warps), vectors[0].eq(0)
             )
             continue
         values = [strip.at(output.value, _vector(number)) for number in range(len(vectors))]
         for value, columns in zip(values, vectors):
-            destination.store_elements(program, output, _in_each_thread(value), columns)
+            destination.store_elements(program, output, _in_each_thread(value, warps), columns)
 
 
-def _in_each_thread(value: Val) -> Val:
+def _in_each_thread(value: Val, warps: int) -> Val:
     """A scalar would be stored by only one thread of the CTA."""
-    return broadcast(value, (WARPS * WARP_LANES, 1))
+    return broadcast(value, (warps * WARP_LANES, 1))

@@ -4,8 +4,8 @@ Requires: reductions over queries or keys are over the streamed axis, and nothin
           results.
 Ensures:  no attn op is left. Each reduction is a state that the loop carries, and every other op lies before,
           in or after the loop, by its axes. Tokens past the end are masked. Every op that touches the data
-          has a step (dialects/steps.py). If the streamed axis is split, a second function combines the
-          splits. A program with no reduction over that axis has no loop.
+          has a step (dialects/steps.py). If the streamed axis is split, the splits are combined by a
+          second function, or by their cluster. A program with no reduction over that axis has no loop.
 Rejects:  a schedule that names an array or a product that the program lacks.
 """
 
@@ -20,7 +20,7 @@ from mlir import ir
 from attnc.dialects import attn, tile
 from attnc.dialects.attributes import set_attribute
 from attnc.dialects.control import build_for, results_of
-from attnc.dialects.creation import after, before, create, inside
+from attnc.dialects.creation import after, before, create, in_step, inside
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES, WORD_BYTES
 from attnc.dialects.steps import MIXED
@@ -32,6 +32,7 @@ from ..analysis.splits import SplitPolicy
 from ..analysis.steps import check_step_words
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code
+from .cluster_combine import combine_in_cluster, declare_cluster_partials
 from .combine import emit_combine
 from .finish import Carried, finish
 from .frames import Frame
@@ -55,7 +56,10 @@ def tile_program(kernel: Kernel) -> None:
             check_step_words(function, kernel.schedule, program.step_words)
             with ir.InsertionPoint(end), (program.mixes or program.states or written)[0].op.location:
                 work = _Tiler(kernel, program).emit()
-            if work.is_split:
+            if work.cluster_splits > 1:
+                with before(function):
+                    declare_cluster_partials(kernel, program, work)
+            elif work.is_split:
                 with before(function):
                     declare_partials(program, SplitPolicy(kernel, work).most_partial_rows)
                 with after(function):
@@ -101,13 +105,22 @@ class _Tiler:
             block=tiling.block,
             streamed_bytes=self.streamed_bytes,
             ctas=tiling.ctas,
+            cluster_splits=kernel.schedule.get("cluster_splits", 1),
+            ctas_per_sm=kernel.schedule.get("ctas_per_sm", 1),
         )
-        body = work.op.regions[0].blocks.append(*[i32()] * (9 if kernel.schedule.get("split_keys") else 3))
+        is_split = kernel.schedule.get("split_keys") or work.cluster_splits > 1
+        body = work.op.regions[0].blocks.append(*[i32()] * (9 if is_split else 3))
         with inside(body):
             self.item = WorkItem(kernel, list(body.arguments))
+            if kernel.schedule.get("idle_warpgroups"):
+                count = self.item.rows_in_use
+                with in_step("weights.0"):
+                    tile.RowsInUse.build(count)
             self.lists = ItemLists(kernel, self.item) if kernel.axis(kernel.streamed).get("lists") else None
             self.frames = [self._before_loop(number) for number in range(tiling.resident_tiles)]
             self._finish(self._loop() if self.program.states else [{} for _ in self.parts])
+            if work.cluster_splits > 1:
+                combine_in_cluster(kernel, self.program, work, self.item)
             create("gpu.yield")
         return work
 

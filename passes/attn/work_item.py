@@ -209,9 +209,18 @@ class WorkItem:
         """Of the cluster's first CTA."""
         return self._first_token + resident_tile * self.tiling.tokens
 
+    @property
+    def rows_in_use(self) -> Val:
+        """Those after them are in no array, not even as padding."""
+        tokens = (self.sequence.resident.rows - self._first_token).clamp(0, self.tiling.item_tokens)
+        return tokens * self.tiling.packed_heads
+
     def rows(self, resident_tile: int) -> Rows:
+        return self.rows_at(resident_tile, tile.iota(self.tiling.resident_rows, 1, self.tiling.ctas))
+
+    def rows_at(self, resident_tile: int, row: Val) -> Rows:
+        """`row` may go on into the later tiles."""
         tiling = self.tiling
-        row = tile.iota(tiling.resident_rows, 1, tiling.ctas)
         token = advance(self.first_token(resident_tile), row // tiling.packed_heads)
         is_own = True if self._block_end is None else token < self._block_end
         if tiling.packed_heads == 1:

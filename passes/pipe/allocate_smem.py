@@ -1,4 +1,4 @@
-"""Lay out shared memory: rings, then barriers.
+"""Lay out shared memory: rings, a cluster's partials, then barriers.
 
 Ensures: SMEM channels have offsets and strides, all channels have barriers, and functions have a size.
          A role whose rows span warps has room to exchange partial results.
@@ -7,6 +7,8 @@ Rejects: more bytes than the target has.
 """
 
 from __future__ import annotations
+
+import math
 
 from mlir import ir
 
@@ -22,12 +24,14 @@ from attnc.dialects.layout import (
     extent,
     round_up,
 )
-from attnc.dialects.types import element_bytes, is_tile, layout_of, shape_of
+from attnc.dialects.types import element_bytes, is_tile, layout_of, scalar, shape_of
 
+from ..analysis.cluster_splits import CLUSTER_SIZES
 from ..analysis.slots import slot_sizes
 from ..registry import Kernel, channels_of, find, register_pass
 
 BARRIER_BYTES = 8
+SYSTEM_BYTES = 1024  # of each CTA
 LAST_NAMED_BARRIER = 15
 
 
@@ -57,13 +61,27 @@ def _transposes_stores(role: pipe.Role) -> bool:
     )
 
 
+def _size(array: tile.Scratch) -> int:
+    return round_up(math.prod(map(int, array.sizes)) * element_bytes(scalar(array.stored)), VECTOR_BYTES)
+
+
+def _share(kernel: Kernel, ctas: int) -> int:
+    """What each of so many CTAs on one SM may have."""
+    return int(kernel.target.smem_bytes + SYSTEM_BYTES) // ctas - SYSTEM_BYTES
+
+
 def _allocate(kernel: Kernel, function: ir.Operation) -> None:
     channels, sizes, used = list(channels_of(function).values()), slot_sizes(function), 0
+    is_clustered, ctas = get_attribute(function, CLUSTER_SIZES), get_attribute(function, "ctas_per_sm", 1)
     rings = [channel for channel in channels if channel.space == "smem"]
     # A swizzled tile must start where the pattern does. Its size is whole periods, so such tiles go first.
     for ring in sorted(rings, key=lambda ring: sizes[ring.name] % SWIZZLE_PERIOD != 0):
         ring.offset, ring.stride = used, round_up(sizes[ring.name], VECTOR_BYTES)
         used += ring.stride * ring.depth
+    partials = [array for array in kernel.find(tile.Scratch) if array.in_cluster and is_clustered]
+    for array in partials:
+        array.offset = used
+        used += _size(array)
     barrier = LAST_NAMED_BARRIER  # warpgroups take turns on the first ones
     for role in find(function, pipe.Role):
         if words := _exchanged_words(role):
@@ -75,19 +93,27 @@ def _allocate(kernel: Kernel, function: ir.Operation) -> None:
     if get_attribute(function, "tmem_columns"):
         set_attribute(function, "tmem_address", used)
         used += VECTOR_BYTES
-    excess = used - kernel.target.smem_bytes
+    most = _share(kernel, ctas)
+    excess = used - most
     if excess > 0:
         rings.sort(key=lambda ring: -ring.depth * ring.stride)
         cuts = ((ring.name, (ring.depth * ring.stride - excess) // ring.stride) for ring in rings)
         fits = next((f"{name} with {depth} slots would fit" for name, depth in cuts if depth > 0), None)
+        live = [f"{ring.name} ({ring.depth} x {ring.stride})" for ring in rings]
+        if partials:
+            live.append(f"the partials of cluster_splits ({sum(map(_size, partials))})")
         raise error_at(
             rings[0].op,
-            f"SMEM needs {used} bytes; {kernel.target.name} has {kernel.target.smem_bytes}",
-            "live together: " + ", ".join(f"{ring.name} ({ring.depth} x {ring.stride})" for ring in rings),
+            f"SMEM needs {used} bytes; {kernel.target.name} has {most}"
+            + f" for each of {ctas} CTAs on an SM" * (ctas > 1),
+            "live together: " + ", ".join(live),
             f"help: {fits or f'free {excess} bytes with smaller tiles or shallower rings'}",
         )
     for role in filter(_transposes_stores, find(function, pipe.Role)):
         start = round_up(used, SWIZZLE_BYTES)
-        if (end := start + role.warps * WARP_LANES * VECTOR_BYTES) <= kernel.target.smem_bytes:
+        if (end := start + role.warps * WARP_LANES * VECTOR_BYTES) <= most:
             role.staging, used = start, end
+    if is_clustered and (columns := get_attribute(function, "tmem_columns")):
+        # A CTA that waited for tensor memory would hold up its cluster, whose CTAs hold some on other SMs.
+        used = max(used, _share(kernel, kernel.target.tmem_columns // columns + 1) + VECTOR_BYTES)
     set_attribute(function, "smem_bytes", used)

@@ -14,6 +14,7 @@ from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
 from attnc.dialects.types import element_bytes, element_of, f32, i32, integer, is_tile, scalar
 from attnc.dialects.values import Val, constant, elementwise, lift, select
 
+from .cluster_memory import cluster_address
 from .narrow_floats import widen_e4m3
 from .parameters import offset_pointer
 from .slots import shared_pointer, store_matrices
@@ -72,9 +73,12 @@ def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) 
         indices = (
             [Val(thread.scalar(x)) for x in place] if lookup.in_range else confined(thread, array, place)
         )
-        address = parameters.element_address(array, in_memory, indices, len(place))
-        # An earlier launch may still be writing scratch arrays when this one starts.
-        value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
+        if array in thread.cta.cluster_arrays:
+            value = llvm.load(in_memory, cluster_address(thread.cta, array, in_memory, indices, None))
+        else:
+            address = parameters.element_address(array, in_memory, indices, len(place))
+            # An earlier launch may still be writing scratch arrays when this one starts.
+            value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
         return _widened(thread, value, lookup.stored, element_of(lookup.value.type))
 
 
@@ -170,7 +174,12 @@ def _store(thread: Thread, store: tile.Store) -> None:
     for register, (row, _) in enumerate(valid.places):
         place = [Val(thread.scalar(thread.element(index, register))) for index in indices]
         rank = len(place) + has_columns
-        address = thread.cta.parameters.element_address(store.array, element, place, rank, store.contiguous)
+        if store.array in thread.cta.cluster_arrays:
+            address = cluster_address(thread.cta, store.array, element, place[1:], place[0])
+        else:
+            address = thread.cta.parameters.element_address(
+                store.array, element, place, rank, store.contiguous
+            )
         wanted = thread.is_first_copy(value.layout) & thread.scalar(thread.element(valid, register))
         if has_columns:
             _store_row(thread, store, row, address, wanted)

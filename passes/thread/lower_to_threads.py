@@ -7,6 +7,7 @@ Ensures:  the module holds one gpu.module, and a `plan` attribute that says how 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,10 +23,13 @@ from attnc.dialects.traversal import blocks_of, ops_in, walk
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val, constant
 
+from ..analysis.cluster_splits import CLUSTER_SIZES, cluster_sizes
 from ..analysis.registers import budget_groups, launch_registers, launched_warps
 from ..registry import Kernel, channels_of, find, register_pass
+from . import cluster_memory
 from .blocks import lower_block
 from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
+from .prefetch import prefetch_indices
 from .slots import barrier_pointer, shared_pointer, tensor_pointer
 from .synchronization import cta_group
 from .thread import Cta, Thread
@@ -36,7 +40,8 @@ SHARED_SYMBOL = "shared_memory"
 
 @register_pass("lower-to-threads")
 def lower_to_threads(kernel: Kernel) -> None:
-    originals, workspace = ops_in(kernel.module.body), Workspace(kernel.find(tile.Scratch))
+    originals = ops_in(kernel.module.body)
+    workspace = Workspace([array for array in kernel.find(tile.Scratch) if not array.in_cluster])
     chip = kernel.target.get("llvm_chip") or kernel.target.name
     target = ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx88">')
     with inside(kernel.module.body):
@@ -49,7 +54,11 @@ def lower_to_threads(kernel: Kernel) -> None:
             addr_space=SHARED_SPACE,
             alignment=SWIZZLE_PERIOD,
         )
-        launches = [_lower_function(kernel, function, workspace) for function in kernel.functions]
+        launches = [
+            launch
+            for function in kernel.functions
+            for launch in _for_each_cluster_size(function, _lower_function(kernel, function, workspace))
+        ]
     plan = {"workspace_bytes": workspace.size, "launches": launches}
     set_attribute(kernel.module.operation, PLAN_ATTRIBUTE, plan)
     for op in originals:
@@ -92,6 +101,18 @@ def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace
     }
 
 
+def _for_each_cluster_size(function: ir.Operation, launch: dict[str, Any]) -> list[dict[str, Any]]:
+    """Where a call chooses the size, each has a launch, and the others' grids are empty."""
+    sizes, (clusters, *rest) = get_attribute(function, CLUSTER_SIZES), launch["grid"]
+    if sizes is None:
+        return [launch]
+    grids = {
+        size: f"{clusters} * {size} if {sizes['chosen']} == {size} else 0"
+        for size in cluster_sizes(sizes["most"])
+    }
+    return [{**launch, "cluster": size, "grid": [grid, *rest]} for size, grid in grids.items()]
+
+
 def _hoist_variables(function: ir.Operation) -> None:
     """LLVM keeps a variable in a register only if the entry block allocates it."""
     first = ops_in(blocks_of(function)[0])[0]
@@ -108,9 +129,16 @@ def _emit_body(
     own_warp = warp.from_lane(thread_id // WARP_LANES, 0)
     smem = Val(llvm.ptrtoint(i32(), llvm.mlir_addressof(pointer_type(SHARED_SPACE), SHARED_SYMBOL)))
     ctas = get_attribute(function, "cluster", 1)
-    cta = Cta(
-        parameters, channels_of(function), kernel.target, ctas, smem, None, own_warp, thread_id % WARP_LANES
-    )
+    sizes = get_attribute(function, CLUSTER_SIZES)
+    arrays = {array.array: array for array in kernel.find(tile.Scratch) if array.in_cluster and sizes}
+    lane = thread_id % WARP_LANES
+    cta = Cta(parameters, channels_of(function), kernel.target, ctas, smem, None, own_warp, lane, arrays)
+    if kernel.schedule.get("prefetch_indices") and cta.channels:
+        prefetch_indices(kernel, cta)
+    has_peers = parameters.number(sizes["chosen"], i32()) > 1 if sizes else None
+    if has_peers is not None:
+        with only_if(has_peers):
+            cluster_memory.announce_start()
     if any(
         _overlaps(kernel, later) for later in kernel.functions[kernel.functions.index(function) + 1 :][:1]
     ):
@@ -124,7 +152,7 @@ def _emit_body(
         cta.tmem = _allocate_tmem(cta, columns, get_attribute(function, "tmem_address"))
     elif cta.channels:
         _sync_all(ctas)
-    _dispatch(cta, roles)
+    _dispatch(cta, roles, has_peers)
     if columns:
         _sync_tmem_users(ctas)
         with only_if(own_warp.eq(0)):
@@ -188,21 +216,27 @@ def _sync_tmem_users(ctas: int) -> None:
     nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind.AFTER_THREAD_SYNC)
 
 
-def _dispatch(cta: Cta, roles: list[pipe.Role]) -> None:
+def _dispatch(cta: Cta, roles: list[pipe.Role], has_peers: Val | None) -> None:
     """ptxas honours setmaxnreg only where each budget has its own branch of one if-else chain."""
 
     def run_role(role: pipe.Role) -> None:
-        lower_block(Thread(cta, role), role.body)
+        with nullcontext() if has_peers is None else cluster_memory.barriers_around(cta, role, has_peers):
+            lower_block(Thread(cta, role), role.body)
 
-    def run_group(group: list[pipe.Role]) -> None:
+    def run_group(group: list[pipe.Role], end: int) -> None:
         if budget := group[0].registers:
             actions = nvvm.SetMaxRegisterAction
             nvvm.setmaxregister(
                 budget, actions.increase if budget >= launch_registers(roles) else actions.decrease
             )
-        _chain(cta, [(role.first_warp + role.warps, partial(run_role, role)) for role in group])
+        branches: list[tuple[int, Callable[[], None]]] = [
+            (role.first_warp + role.warps, partial(run_role, role)) for role in group
+        ]
+        if has_peers is not None and branches[-1][0] < end:
+            branches.append((end, partial(cluster_memory.pass_barriers, has_peers)))
+        _chain(cta, branches)
 
-    _chain(cta, [(end, partial(run_group, group)) for group, end in budget_groups(roles)])
+    _chain(cta, [(end, partial(run_group, group, end)) for group, end in budget_groups(roles)])
 
 
 def _chain(cta: Cta, branches: list[tuple[int, Callable[[], None]]]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from mlir import ir
 from mlir.dialects import vector
 
-from attnc.dialects import pipe
+from attnc.dialects import pipe, tile
 from attnc.dialects.creation import unwrap
 from attnc.dialects.declare import Op
 from attnc.dialects.layout import Digit, Layout, Shape, coordinates
@@ -131,6 +131,7 @@ class Cta:
     tmem: Val | None
     warp: Val
     lane: Val
+    cluster_arrays: dict[str, tile.Scratch]
 
     def has(self, instruction: str) -> bool:
         return instruction in self.target.get("instructions", ())

@@ -7,6 +7,8 @@ the last gaps.
 With `two_queues`, a ragged batch has two queues. A sequence with one resident tile is bound by memory,
 and a longer one by the tensor cores, so half of the CTAs start on each kind, and then help with the other.
 
+With `cluster_splits`, the grid is not persistent: each item has a cluster of its own.
+
 Ensures: no tile.work is left, and its function has a grid. The plan step finds each item.
          With a dynamic queue, a function before it clears the counters.
 """
@@ -18,13 +20,14 @@ from functools import partial
 
 from attnc.dialects import tile, warp
 from attnc.dialects.attributes import set_attribute
-from attnc.dialects.control import if_else, while_loop
+from attnc.dialects.control import if_else, unlikely, while_loop
 from attnc.dialects.creation import before, in_step
 from attnc.dialects.steps import PLAN
 from attnc.dialects.traversal import ops_in
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val, constant, select
 
+from ..analysis.cluster_splits import CLUSTER_SIZES, cluster_size, own_split
 from ..analysis.item_numbers import Cursor, ItemNumbers
 from ..analysis.work import own_cluster
 from ..registry import Kernel, register_pass
@@ -40,7 +43,8 @@ def schedule_work(kernel: Kernel) -> None:
     for work in kernel.find(tile.Work):
         with before(work.op), in_step(PLAN):
             is_mixed = kernel.schedule.get("two_queues") and kernel.axis(work.resident).get("starts")
-            scheduler = (_TwoQueues if is_mixed else _Scheduler)(kernel, work)
+            kind = _ClusterEach if work.cluster_splits > 1 else _TwoQueues if is_mixed else _Scheduler
+            scheduler = kind(kernel, work)
             start = scheduler.start()
             with in_step(None):
                 while_loop(start, scheduler.has_item, scheduler.run_item)
@@ -61,12 +65,14 @@ class _Scheduler:
         self.kernel, self.work, self.numbers = kernel, work, ItemNumbers(kernel, work)
         self.dynamic = kernel.schedule.get("work_queue") == "dynamic"
         function = work.op.parent
-        clusters = f"max(1, min(sm_count // {work.ctas}, {self.numbers.most_items}))"
+        clusters = f"max(1, min({work.items_at_once}, {self.numbers.most_items}))"
         if kernel.schedule.get("work_queue") == "none":
             clusters = f"max(1, {self.numbers.most_items})"
         set_attribute(function, "grid", [f"{clusters} * {work.ctas}"])
         if work.ctas > 1:
             set_attribute(function, "cluster", work.ctas)
+        if work.ctas_per_sm > 1:
+            set_attribute(function, "ctas_per_sm", work.ctas_per_sm)
         self._needs_counter = "1" if len(self.counters) > 1 else f"(1 if {self.numbers.needs_queue} else 0)"
         if self.dynamic:
             set_attribute(function, "overlaps", True)
@@ -92,12 +98,15 @@ class _Scheduler:
     def run_item(self, item: Val, *fields: Val) -> Sequence[Val]:
         cursor = Cursor(*fields[:3])
         with in_step(PLAN):
-            for argument, value in zip(self.work.body.arguments, self._place(item, cursor), strict=True):
-                argument.replace_all_uses_with(value.ssa)
-            ctas = warp.special_register("nctaid.x")
-            for op in ops_in(self.work.body)[:-1]:
-                op.move_before(ctas.ssa.owner)
-            return self._next(item, cursor, ctas // self.work.ctas, *fields[3:])
+            self._inline_work(self._place(item, cursor))
+            return self._next(item, cursor, warp.special_register("nctaid.x") // self.work.ctas, *fields[3:])
+
+    def _inline_work(self, arguments: list[Val]) -> None:
+        for argument, value in zip(self.work.body.arguments, arguments, strict=True):
+            argument.replace_all_uses_with(value.ssa)
+        here = constant(0).ssa.owner
+        for op in ops_in(self.work.body)[:-1]:
+            op.move_before(here)
 
     def _next(self, item: Val, cursor: Cursor, clusters: Val, *_: Val) -> list[Val]:
         item = self.numbers.next_item(cursor, self._following(item, clusters))
@@ -144,6 +153,47 @@ class _Scheduler:
         row = number // width
         head_block = select(is_leading, 0, leading) + row // tiles * width + number % width
         return [head_block, row % tiles if work.resident == "key" else tiles - 1 - row % tiles]
+
+
+class _ClusterEach(_Scheduler):
+    """A cluster for each item. Its loop has one trip, and the state is whether that is yet to come."""
+
+    def __init__(self, kernel: Kernel, work: tile.Work) -> None:
+        super().__init__(kernel, work)
+        self._size = cluster_size(kernel, work)
+        set_attribute(work.op.parent, CLUSTER_SIZES, {"most": work.cluster_splits, "chosen": self._size})
+
+    def start(self) -> list[Val]:
+        with in_step(None):
+            return [constant(True)]
+
+    def has_item(self, is_first: Val, *_: Val) -> Val:
+        return is_first
+
+    def run_item(self, _is_first: Val, *_: Val) -> Sequence[Val]:
+        done = constant(False)
+        with in_step(None):  # each role can work these out sooner than it could be told
+            item, split = own_split(self._size)
+        with in_step(PLAN):
+            is_ragged = self.kernel.axis(self.work.resident).get("starts")
+            self._inline_work([*(self._in_ragged if is_ragged else self._in_dense)(item), *split])
+        return [done]
+
+    def _in_dense(self, item: Val) -> list[Val]:
+        """The last resident tiles come first. Most calls have only one, and then need no division."""
+        batches, rest = tile.argument("batch"), item // self.work.head_blocks
+        later, batch = if_else(
+            unlikely(rest >= batches), lambda: [rest // batches, rest % batches], [0, rest]
+        )
+        return [batch, item % self.work.head_blocks, self.numbers.resident_tiles(batch) - 1 - later]
+
+    def _in_ragged(self, item: Val) -> list[Val]:
+        """There may be fewer items than clusters. The spare ones take a tile that has no rows."""
+        cursor = self.numbers.locate(item, _before_all())
+        batch, number = cursor.batch.min(tile.argument("batch") - 1), item - cursor.first_item
+        tiles = self.numbers.resident_tiles(batch)
+        resident_tile = select(cursor.batch.eq(batch), tiles - 1 - number // self.work.head_blocks, tiles)
+        return [batch, number % self.work.head_blocks, resident_tile]
 
 
 class _TwoQueues(_Scheduler):

@@ -50,6 +50,7 @@ def draw_schedule(random, target):
         tile_order=random.choice(("heavy_first", "by_head")),
         work_queue="static" if ctas > 1 else random.choice(("static", "dynamic")),
         guess_headroom=random.choice((0.0, 40.0)),
+        idle_warpgroups=random.random() < 0.5,
     )
 
 

@@ -82,6 +82,10 @@ PAIRS = {
     "split_keys": on_blackwell(split_keys=True),
     "split_tiles": on_blackwell(BLACKWELL.replace(split_keys=True), split_tiles=2),
     "share_gap": on_blackwell(BLACKWELL.replace(split_keys=True), share_gap=1),
+    "cluster_splits": on_blackwell(BLACKWELL.replace(work_queue="none"), cluster_splits=2),
+    "ctas_per_sm": on_hopper(GENERIC, ctas_per_sm=3),
+    "prefetch_indices": on_hopper(prefetch_indices=True)._replace(ragged=True),
+    "idle_warpgroups": on_hopper(HOPPER.replace(take_turns=True), idle_warpgroups=True),
     "fp8_mma": Pair("sm_100a", WIDENED, FP8, depth=128, dtype="e4m3"),
     "mma": on_hopper(UNPIPELINED, mma="mma_sync"),
     "swap_operands": on_hopper(TWO_ROLES, swap_operands=True),
@@ -162,7 +166,8 @@ def test_two_values_give_different_code_and_right_results(backend, field):
     arguments = dense(q_len, 270, depth=depth, dtype=dtype, mask="causal", ragged=ragged)
     for kernel, schedule in zip((first, second), schedules):
         expected = expected_for(arguments, fp8_mmas=schedule.fp8_mma)
-        backend.check({**arguments, "num_splits": 2 if schedule.split_keys else None}, expected, kernel)
+        splits = 2 if schedule.split_keys or schedule.cluster_splits > 1 else None
+        backend.check({**arguments, "num_splits": splits}, expected, kernel)
 
 
 @pytest.mark.slow
