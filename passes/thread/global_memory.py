@@ -11,7 +11,7 @@ from mlir.dialects import llvm, nvvm
 from attnc.dialects import tile, warp
 from attnc.dialects.control import if_else, only_if
 from attnc.dialects.layout import VECTOR_BYTES, WARP_LANES, coordinates
-from attnc.dialects.types import element_bytes, element_of, f32, i32, integer, is_tile, scalar
+from attnc.dialects.types import element_bytes, element_of, f32, i32, integer, is_tile, scalar, shape_of
 from attnc.dialects.values import Val, constant, elementwise, lift, select
 
 from .cluster_memory import cluster_address
@@ -55,6 +55,29 @@ def confined(thread: Thread, array: str, place: Sequence[Element]) -> list[Val]:
     return [thread.once((array, *item), partial(confine, *item)) for item in enumerate(place)]
 
 
+def _address_of_one_among_many(
+    thread: Thread, array: str, element: ir.Type, place: Sequence[Element]
+) -> ir.Value:
+    """As `confined`, then `element_address`, in four instructions for each index that changes, not nine.
+
+    Unsigned, the lesser of an index and its wrapped form is the right one, and it needs no sign extended.
+    """
+    parameters, wide = thread.cta.parameters, integer(64)
+
+    def distance(axis: int, given: Element) -> Val:
+        index, size = Val(thread.scalar(given)), parameters.number(f"{array}_size{axis}", i32())
+        index = elementwise("arith.minui", [elementwise("arith.minui", [index, index + size]), size - 1])
+        stride = parameters.number(f"{array}_stride{axis} * {element_bytes(element)}", wide)
+        return index.to(wide, unsigned=True) * stride
+
+    address = parameters.element_address(array, element, [], len(place))
+    for item in enumerate(place):
+        address = offset_pointer(
+            address, thread.once((array, "bytes", *item), partial(distance, *item)), integer(8)
+        )
+    return address
+
+
 def _in_memory(stored: str) -> ir.Type:
     return integer(8) if stored == "bool" else register_type(scalar(stored))
 
@@ -67,18 +90,28 @@ def _widened(thread: Thread, value: ir.Value, stored: str, wanted: ir.Type) -> i
     return Val(value).to(wanted, unsigned=stored == "u8").ssa
 
 
+def _indices(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) -> list[Val]:
+    return (
+        [Val(thread.scalar(x)) for x in place] if lookup.in_range else confined(thread, lookup.array, place)
+    )
+
+
 def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) -> ir.Value:
     parameters, array, in_memory = thread.cta.parameters, lookup.array, _in_memory(lookup.stored)
     with lookup.op.location:
-        indices = (
-            [Val(thread.scalar(x)) for x in place] if lookup.in_range else confined(thread, array, place)
-        )
         if array in thread.cta.cluster_arrays:
-            value = llvm.load(in_memory, cluster_address(thread.cta, array, in_memory, indices, None))
+            address = cluster_address(thread.cta, array, in_memory, _indices(thread, lookup, place), None)
+            return _widened(
+                thread, llvm.load(in_memory, address), lookup.stored, element_of(lookup.value.type)
+            )
+        if is_tile(lookup.value.type) and shape_of(lookup.value.type)[1] > 1 and not lookup.in_range:
+            address = _address_of_one_among_many(thread, array, in_memory, place)
         else:
-            address = parameters.element_address(array, in_memory, indices, len(place))
-            # An earlier launch may still be writing scratch arrays when this one starts.
-            value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
+            address = parameters.element_address(
+                array, in_memory, _indices(thread, lookup, place), len(place)
+            )
+        # An earlier launch may still be writing scratch arrays when this one starts.
+        value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
         return _widened(thread, value, lookup.stored, element_of(lookup.value.type))
 
 
