@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from attnc.bundles.contents import Build, StoredEntry
 from attnc.compiler import cache
 from attnc.compiler.chain import Chain
 from attnc.compiler.compiled import Compiled
+from attnc.compiler.gradients.pools import check_plain_keys
 from attnc.compiler.gradients.sweep import gradient_name
 from attnc.compiler.gradients.tables import Table
 from attnc.compiler.graph import Problem
 from attnc.compiler.lang.sources import Source
 from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
-from attnc.kernels.backward import Flags, Wanted, backward_chain, backward_rules, backward_signature
+from attnc.kernels.backward import (
+    Flags,
+    Wanted,
+    backward_chain,
+    backward_rules,
+    backward_signature,
+    is_pooled,
+)
+from attnc.kernels.lists import EXTRA
 from attnc.kernels.signatures import output_name
 from attnc.runtime.call import Call
 from attnc.runtime.choice import Choice
@@ -28,7 +37,7 @@ from attnc.tunings.store import tuned_chain
 from ._entry_set import AnyInputs, EntrySet
 from .errors import ArgumentError, shown
 
-_OPERANDS = ("q", "k", "v")
+_OPERANDS = {"q": "q", "k": "k", "v": "v", f"{EXTRA}k": "k"}  # arrays, and what the program reads them as
 _OWN = (*_OPERANDS, "sinks")
 _FLOATS = ("f16", "bf16", "f32", "f64")
 
@@ -43,9 +52,25 @@ class Gradients(NamedTuple):
     tables: dict[str, Any]
 
 
-def check_differentiable(problem: Problem) -> None:
-    if problem.page_size:
-        raise ArgumentError("a paged cache has no gradients; give the keys as a dense or a ragged batch")
+class LatentGradients(NamedTuple):
+    """The same, for an MLA kernel."""
+
+    q: Any
+    kv_cache: Any
+    extra_kv_cache: Any
+    sinks: Any
+    tables: dict[str, Any]
+
+
+_Gradients = TypeVar("_Gradients", Gradients, LatentGradients)
+
+
+def check_differentiable(problem: Problem, signature: Signature) -> None:
+    if problem.page_size and not is_pooled(problem):
+        raise ArgumentError(
+            "a paged cache has no gradients; give the keys as a dense or a ragged batch, or list a latent "
+            "cache's with indices"
+        )
     if any(output.stored not in _FLOATS for output in problem.outputs):
         raise ArgumentError(
             "out_dtype is e4m3, and a quantized output has no gradients; give bf16, f16 or f32"
@@ -53,18 +78,20 @@ def check_differentiable(problem: Problem) -> None:
     for node in problem.nodes:
         if node.op == "operand" and node.attrs["stored"] not in _FLOATS:
             raise ArgumentError(
-                f"{node.attrs['array']} is quantized ({node.attrs['stored']}), and has no gradients; "
-                "give bf16, f16 or f32"
+                f"{signature.label(node.attrs['array'])} is quantized ({node.attrs['stored']}), and has no "
+                f"gradients; give {'bf16 or f16' if is_pooled(problem) else 'bf16, f16 or f32'}"
             )
+    if is_pooled(problem):
+        check_plain_keys(problem.nodes)
 
 
 def gradient_arrays(signature: Signature, sources: Mapping[str, Source]) -> dict[str, str]:
     """Return each input that can have a gradient, by what users call it, and the array that holds it."""
     declared = {array.name for array in signature.arrays}
-    arrays = {name: name for name in _OWN if name in declared}
+    arrays = {signature.label(name): name for name in _OWN if name in declared}
     for array, source in sources.items():
         if source.name and source.size_of_axis is None and source.dtype in _FLOATS:
-            if source.name in _OWN:
+            if source.name in ("q", "k", "v", "sinks", *map(signature.label, declared.intersection(_OWN))):
                 raise ArgumentError(f"a table is named {source.name!r}, as another gradient is; rename it")
             arrays.setdefault(source.name, array)
     return arrays
@@ -95,9 +122,8 @@ def _wanted(
         if source.size_of_axis is None and source.name in arrays
     }
     sinks = {"sinks": Table("d_sinks", "f32", 1)} if "sinks" in arrays else {}
-    return Wanted(
-        {name: values[name] for name in _OPERANDS if name in arrays and name in values}, sinks | tables
-    )
+    read = {array: name for array, name in _OPERANDS.items() if array in arrays.values() and name in values}
+    return Wanted({array: values[name] for array, name in read.items()}, sinks | tables)
 
 
 class BackwardEntries(EntrySet):
@@ -112,7 +138,7 @@ class BackwardEntries(EntrySet):
         target: Target,
         deterministic: bool,
     ) -> None:
-        check_differentiable(forward)
+        check_differentiable(forward, signature)
         self.forward, self._target, self._deterministic = forward, target, deterministic
         self._wanted = _wanted(forward, signature, sources, names)
         self._defaults, self._chains = dict[Flags, Chain](), dict[Flags, Chain]()
@@ -121,7 +147,7 @@ class BackwardEntries(EntrySet):
         self.rules = backward_rules(forward, target, deterministic)
         self._choice = Choice(list(self.rules.values()))
         fused, by_head = (self.rules[flag] != "0" for flag in ("fused", "by_head"))
-        self.main = Flags(fused, by_head, forward.queries.starts is not None)
+        self.main = Flags(fused, by_head, bool(forward.queries.starts and forward.keys.starts))
         nodes = (node for stage in self.default_chain(self.main).stages for node in stage.problem.nodes)
         read = {node.attrs["array"] for node in nodes if "array" in node.attrs}
         super().__init__(backward_signature(signature, forward.outputs, self._wanted, read), None, target)
@@ -209,9 +235,13 @@ def given_arrays(d_out: Any, out: Any, lse: Any, d_lse: Any) -> dict[str, Any]:
 
 
 def as_gradients(
-    signature: Signature, results: Any, arrays: Mapping[str, str], names: Collection[str]
-) -> Gradients:
+    kind: type[_Gradients],
+    signature: Signature,
+    results: Any,
+    arrays: Mapping[str, str],
+    names: Collection[str],
+) -> _Gradients:
     written = dict.fromkeys(array.name for array in signature.arrays if array.access == "write")
     found = dict(zip(written, results if isinstance(results, tuple) else (results,), strict=True))
     by_name = {name: found.get(gradient_name(array)) for name, array in arrays.items() if name in names}
-    return Gradients(**{name: by_name.pop(name, None) for name in _OWN}, tables=by_name)
+    return kind(**{name: by_name.pop(name, None) for name in kind._fields[:-1]}, tables=by_name)

@@ -92,7 +92,7 @@ class Entries(EntrySet):
         self._deterministic = spec.deterministic or bool(spec.batch_invariant)
         self._sources = {name: replace(source, array=None) for name, source in trace.sources.items()}
         if spec.backward:
-            check_differentiable(self._problem)
+            check_differentiable(self._problem, self.signature)
 
     @property
     def _problem(self) -> Problem:

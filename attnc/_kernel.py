@@ -19,7 +19,7 @@ from attnc.runtime.frameworks import FRAMEWORKS
 from attnc.runtime.packing import PackedLaunch
 
 from ._arguments import Captured, listed, sort_arguments
-from ._backward import Gradients, as_gradients, checked_names, given_arrays, gradient_arrays
+from ._backward import Gradients, LatentGradients, as_gradients, checked_names, given_arrays, gradient_arrays
 from ._entries import Entries
 from ._entry_set import EntrySet
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
@@ -62,6 +62,11 @@ class _KernelBase(Generic[_Entries]):
     def entries(self) -> Mapping[str, Compiled]:
         """Every entry by name, the main one first. Looking one up compiles it."""
         return self._entries
+
+    @property
+    def backward_entries(self) -> Mapping[str, Compiled]:
+        """Like `entries`, for the backward pass that computes every gradient."""
+        return self._entries.backward()
 
     @property
     def ptx(self) -> str:
@@ -183,12 +188,7 @@ class Kernel(_KernelBase[_Entries]):
         arrays, numbers = sort_arguments(self._sources, q, k, v, **arguments)
         arrays |= given_arrays(d_out, out, lse, d_lse)
         results = entries.executor.run(arrays, numbers, stream, self._inspect)
-        return as_gradients(entries.signature, results, known, names)
-
-    @property
-    def backward_entries(self) -> Mapping[str, Compiled]:
-        """Like `entries`, for the backward pass that computes every gradient."""
-        return self._entries.backward()
+        return as_gradients(Gradients, entries.signature, results, known, names)
 
     def backward_workspace_bytes(
         self,
@@ -264,6 +264,54 @@ class MLAKernel(_KernelBase[_Entries]):
         )
         results = self._executor.run(arrays, numbers, stream, self._inspect)
         return with_partials(results) if return_partials else results
+
+    @untraced
+    def backward(
+        self,
+        d_out: Any,
+        q: Any,
+        kv_cache: Any,
+        page_table: Any,
+        kv_lens: Any,
+        out: Any,
+        lse: Any,
+        d_lse: Any = None,
+        *,
+        scale: float,
+        wanted: Collection[str] | None = None,
+        stream: Any = None,
+        **arguments: Any,
+    ) -> LatentGradients:
+        """Return the gradients of the inputs, or of those `wanted`. `arguments` are the forward call's."""
+        self._check_keywords(arguments, "backward")
+        known = gradient_arrays(self._entries.signature, self._trace.sources)
+        entries = self._entries.backward(names := checked_names(wanted, known))
+        arrays, numbers = self._sort(q, kv_cache, page_table, kv_lens, scale=scale, **arguments)
+        arrays |= given_arrays(d_out, out, lse, d_lse)
+        results = entries.executor.run(arrays, numbers, stream, self._inspect)
+        return as_gradients(LatentGradients, entries.signature, results, known, names)
+
+    def backward_workspace_bytes(
+        self,
+        d_out: Any,
+        q: Any,
+        kv_cache: Any,
+        page_table: Any,
+        kv_lens: Any,
+        out: Any,
+        lse: Any,
+        d_lse: Any = None,
+        *,
+        wanted: Collection[str] | None = None,
+        stream: Any = None,
+        **arguments: Any,
+    ) -> int:
+        """Return the size of `workspace=` that `backward` needs. It reads no array's contents."""
+        self._check_keywords(arguments, "backward_workspace_bytes")
+        names = checked_names(wanted, gradient_arrays(self._entries.signature, self._trace.sources))
+        arrays, numbers = self._sort(q, kv_cache, page_table, kv_lens, **arguments)
+        arrays |= given_arrays(d_out, out, lse, d_lse)
+        return self._entries.backward(names).executor.workspace_bytes(arrays, numbers)
 
     def workspace_bytes(self, *arrays: Any, stream: Any = None, **arguments: Any) -> int:
         """Return the size of `workspace=` for a call with these arguments. It reads no array's contents."""

@@ -12,6 +12,7 @@ from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
 from ._arguments import listed
+from ._backward import LatentGradients
 from ._kernel import MLAKernel
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
 from ._recall import Form, Recall
@@ -64,13 +65,11 @@ def mla_decode(
     `q` is `[batch, tokens, heads, 576]` and the output is 512 deep, unless `v_head_dim` says otherwise. The
     cache's format is read off the arrays unless `cache` names it. docs/mla.md describes the rest.
     """
-    kv_scale = listed("kv_scale", kv_scale)
-    scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
-    named = None if indices is None else "slots" if page_table is None else "positions"
-    extra = None if extra_kv_cache is None else _page_size("extra_kv_cache", extra_kv_cache)
-    invariance = checked_invariance(batch_invariant)
+    kv_scale, invariance = listed("kv_scale", kv_scale), checked_invariance(batch_invariant)
     options = (cache, cu_seqlens_q is not None, sinks is not None, invariance, target)
-    form = _form_of(q, kv_cache, scales, (*options, named, extra, v_head_dim))
+    form = _form_of(
+        q, kv_cache, kv_scale, (*options, *_lists(indices, page_table, extra_kv_cache), v_head_dim)
+    )
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(
         q,
@@ -101,6 +100,45 @@ def mla_decode(
     )
 
 
+@untraced
+def mla_backward(
+    d_out: Any,
+    q: Any,
+    kv_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    out: Any,
+    lse: Any,
+    d_lse: Any = None,
+    *,
+    mask: Callable[..., Any] | None = None,
+    score: Callable[..., Any] | None = None,
+    program: Callable[..., Any] | None = None,
+    v_head_dim: int | None = None,
+    cache: str | None = None,
+    batch_invariant: bool | str = False,
+    deterministic: bool = False,
+    target: str | None = None,
+    **arguments: Any,
+) -> LatentGradients:
+    """`MLAKernel.backward` for a call of `mla_decode`."""
+    given = arguments.get
+    options = (cache, given("cu_seqlens_q") is not None, given("sinks") is not None, False, target)
+    lists = _lists(given("indices"), page_table, given("extra_kv_cache"))
+    form = _form_of(q, kv_cache, listed("kv_scale", given("kv_scale")), (*options, *lists, v_head_dim))
+    fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
+    kernel: MLAKernel[LatentEntries] = _recall.kernel_for(
+        _recall.new_form(None, fields, form.target), given("tables"), mask=mask, score=score, program=program
+    )
+    return kernel.backward(d_out, q, kv_cache, page_table, kv_lens, out, lse, d_lse, **arguments)
+
+
+def _lists(indices: Any, page_table: Any, extra_kv_cache: Any) -> tuple[str | None, int | None]:
+    """Return the spec's `indices` and `extra_page_size`."""
+    named = None if indices is None else "slots" if page_table is None else "positions"
+    return named, None if extra_kv_cache is None else _page_size("extra_kv_cache", extra_kv_cache)
+
+
 def _page_size(name: str, cache: Any) -> int:
     shape = getattr(cache, "shape", None) or describe(name, cache).shape
     if len(shape) not in (3, 4):
@@ -108,7 +146,8 @@ def _page_size(name: str, cache: Any) -> int:
     return int(shape[1])
 
 
-def _form_of(q: Any, kv_cache: Any, scales: Any, options: tuple[Any, ...]) -> Form:
+def _form_of(q: Any, kv_cache: Any, kv_scale: Any, options: tuple[Any, ...]) -> Form:
+    scales = None if kv_scale is None or isinstance(kv_scale, Real) else kv_scale
     try:
         key: Hashable = (outline(q), outline(kv_cache, True), getattr(scales, "shape", None), options)
         if form := _recall.forms.get(key):

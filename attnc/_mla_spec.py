@@ -15,7 +15,7 @@ from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 from attnc.kernels.latent import ROTARY, CacheFormat, find_format
 from attnc.kernels.lists import token_lists
-from attnc.kernels.programs import latent_attention, weighted_latent
+from attnc.kernels.programs import latent_attention, softmax_attention, weighted_latent
 
 from ._entries import Entries, batch_of
 from ._spec import Attention, check_count
@@ -43,6 +43,8 @@ class MLADecode:
     indices: str | None = None
     extra_page_size: int | None = None
     quantized_q: bool = False
+    backward: bool = False
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         check_count(self, "heads", optional=False)
@@ -66,7 +68,7 @@ class MLADecode:
             )
         object.__setattr__(self, "quantized_q", bool(self.quantized_q))
         checked = _as_attention(self)
-        for name in ("ragged", "max_q_len", "sinks", "batch_invariant"):
+        for name in ("ragged", "max_q_len", "sinks", "batch_invariant", "backward", "deterministic"):
             object.__setattr__(self, name, getattr(checked, name))
 
 
@@ -86,6 +88,8 @@ def _as_attention(spec: MLADecode) -> Attention:
         score=spec.score,
         sinks=spec.sinks,
         batch_invariant=spec.batch_invariant,
+        backward=spec.backward,
+        deterministic=spec.deterministic,
         program=spec.program or latent_attention,
     )
 
@@ -123,7 +127,9 @@ def trace_mla(spec: MLADecode) -> Trace:
         q = concat(query_parts()) * scale_of_each_query() if form.quantized_q else q
         key = k if k_rope is None else concat([k, k_rope])
         value, rest = (key, None) if width == form.head_dim else (key[:, :width], key[:, width:])
-        return spec.program(q, key, value, at) if spec.program else latent_attention(q, value, rest, at)
+        # With one product, each gradient is one too, wherever the values end.
+        program = spec.program or (softmax_attention if spec.backward else None)
+        return program(q, key, value, at) if program else latent_attention(q, value, rest, at)
 
     return trace_operands(attend, operands, form.q_dtype, spec.mask, spec.score, spec.sinks)
 

@@ -10,8 +10,8 @@ from attnc.compiler.chain import Chain, Stage
 from attnc.errors import ArgumentError
 
 
-def with_backward(name: str, spec: Attention | MLADecode) -> Attention:
-    if isinstance(spec, MLADecode):
+def with_backward(name: str, spec: Attention | MLADecode) -> Attention | MLADecode:
+    if isinstance(spec, MLADecode) and not spec.indices:
         raise ArgumentError(f"{name} reads a paged cache, which has no gradients; drop --backward")
     return replace(spec, backward=True)
 

@@ -10,6 +10,7 @@
 | head, query | | | i32, (QUERIES, 1); `query` is q_offset + i |
 | key | | | i32, (1, KEYS); kv_offset + j |
 | in_second_list | | | bool, (QUERIES, KEYS): the pair is met through the second of two lists |
+| key_pool, key_page, key_slot | | | i32, (1, KEYS): where a listed key's row lies. For scatters |
 | operand | | array, stored, block, interleaved | f32, (QUERIES or KEYS, n): a row for each token |
 | vector | | array, heads_first, optional, part | f32, (QUERIES, 1) or (1, KEYS): an array with no columns |
 | lookup | an integer for each axis | array, stored | the scalar dtype that holds `stored` |

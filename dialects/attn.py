@@ -18,6 +18,7 @@ INDEX_SHAPES = {
     "query_start": (1, 1),  # where the sequence's queries start in their arrays
     "key": (1, KEYS),
     "in_second_list": PAIRS,
+    **dict.fromkeys(("key_pool", "key_page", "key_slot"), (1, KEYS)),  # where a listed key's row lies
 }
 
 

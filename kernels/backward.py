@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from attnc.compiler.chain import Chain, Fill, Scratch, Stage, Transposition
+from attnc.compiler.gradients.pools import COMPUTES_ON_KEYS, read_of_pool
 from attnc.compiler.gradients.stages import Job, Staging, axis_of, rounds, unscaled
-from attnc.compiler.gradients.sweep import differentiate, gradient_name
-from attnc.compiler.gradients.tables import Table, accumulate
+from attnc.compiler.gradients.sweep import Gradients, differentiate, gradient_name
+from attnc.compiler.gradients.tables import Accumulation, Table, accumulate
 from attnc.compiler.gradients.terms import spread
 from attnc.compiler.graph import Node, Output, Problem, Scatter, in_order, unsliced
 from attnc.compiler.lang.matrices import MIXED_MULTIPLE
 from attnc.compiler.targets import Target
 from attnc.dialects.axes import EXTENTS
+from attnc.errors import ArgumentError
 from attnc.runtime.plan import Formula
 from attnc.runtime.signature import HAS_WORK, Array, Axis, Declaration, Extent, Lists, Number, Signature
 
 from .schedules.mask_reach import sees_old_keys
+from .schedules.row_shares import row_shares_schedule
 from .schedules.sums import Family, families, rows_schedule
 
 # Below this many keys, clearing and rounding the queries' sums costs more than the two products saved.
@@ -45,6 +48,11 @@ class Flags(NamedTuple):
         return "+".join(["backward", *(name for name, flag in self._asdict().items() if flag)])
 
 
+def is_pooled(forward: Problem) -> bool:
+    """Whether each query lists rows of a pool. Few queries then meet each key, so no pass holds keys."""
+    return forward.keys.lists is not None and forward.keys.lists.follow_rows
+
+
 def backward_rules(forward: Problem, target: Target, deterministic: bool) -> dict[str, Formula]:
     """Return a formula for each of the flags, as `entry_rules` does.
 
@@ -55,7 +63,7 @@ def backward_rules(forward: Problem, target: Target, deterministic: bool) -> dic
     is_long = f"{keys} >= {LONG_FROM} * batch" if sees_old_keys(forward.nodes) else "0"
     are_few = f"{keys} * {forward.kv_heads} < {LEAST_KEYS_PER_SM} * sm_count"
     lists = forward.keys.lists  # a key that none names may be NaN, which a fused pass would multiply by 0
-    by_head = "1" if lists and lists.by_head else f"{is_long} or {are_few}"
+    by_head = "1" if lists and lists.by_head else "0" if is_pooled(forward) else f"{is_long} or {are_few}"
     return {
         "fused": is_long if target.mma == "wgmma" and not (deterministic or lists) else "0",
         "by_head": by_head if forward.q_heads > forward.kv_heads else "0",
@@ -67,11 +75,13 @@ def backward_chain(
     forward: Problem, wanted: Wanted, target: Target, deterministic: bool, flags: Flags
 ) -> Chain:
     forward = forward if flags.ragged_keys else replace(forward, keys=replace(forward.keys, starts=None))
-    gradients = differentiate(forward.outputs, {*wanted.operands, *wanted.tables})
+    pools = {x: node for x, node in wanted.operands.items() if is_pooled(forward) and axis_of(node) == "key"}
+    read = {node.attrs["array"] for node in wanted.operands.values()}
+    gradients = differentiate(forward.outputs, {*read, *wanted.tables}, holds_keys=not is_pooled(forward))
     axes = {"query": forward.queries, "key": forward.keys}
     results: list[Output | Scatter] = []
     before = []
-    for array, operand in wanted.operands.items():
+    for array, operand in (each for each in wanted.operands.items() if each[0] not in pools):
         name, stored = gradient_name(array), operand.attrs["stored"]
         results.append(Output(name, gradients.operands.get(array) or spread(0.0, operand.shape).node, stored))
         if starts := axes[axis_of(operand)].starts:
@@ -82,9 +92,11 @@ def backward_chain(
         )
         for table in dict.fromkeys(wanted.tables.values())
     ]
-    staging = Staging(
-        [*results, *(each for table in tables for each in table.scatters)], gradients.names, axes
-    )
+    tables += [_accumulate_pool(forward, *pool, gradients, deterministic) for pool in pools.items()]
+    results += [each for table in tables for each in table.scatters]
+    staging = Staging(results, gradients.names, axes, holds_keys=not is_pooled(forward))
+    if is_pooled(forward) and any(job.resident == "key" for job in staging.jobs):
+        raise ArgumentError(COMPUTES_ON_KEYS)
     packing = _Packing(forward, target)
     if flags.by_head:
         packing.split_groups(staging)
@@ -103,6 +115,17 @@ def backward_chain(
         tuple(each for table in tables for each in table.after),
         Transposition(_with_transposed_lists(forward), forward.keys) if lists else None,
     )
+
+
+def _accumulate_pool(
+    forward: Problem, array: str, operand: Node, gradients: Gradients, deterministic: bool
+) -> Accumulation:
+    """Both pools are one operand, whose gradient goes to the pool that each row came from."""
+    assert forward.keys.lists is not None
+    is_second = array != operand.attrs["array"] if forward.keys.lists.second_pool else None
+    gradient = gradients.operands.get(operand.attrs["array"])
+    reads = [read_of_pool(array, gradient, is_second)] if gradient else []
+    return accumulate(Table(gradient_name(array), operand.attrs["stored"], 4), reads, deterministic)
 
 
 def _with_transposed_lists(forward: Problem) -> Axis:
@@ -173,6 +196,11 @@ class _Packing:
             problem = self._problem(jobs)
             yield Stage(f"{problem.resident}_rows", problem, rows_schedule(problem))
             return
+        if scattering := [job for job in jobs if job.scatters_rows]:
+            problem = self._problem(scattering)
+            yield Stage("key_shares", problem, row_shares_schedule(problem, self._target))
+            if not (jobs := [job for job in jobs if not job.scatters_rows]):
+                return
         groups: list[tuple[Family, list[Job]]] = []
         if together := self._stage(_in_turn(jobs), families(self._target)[0]):
             yield together
@@ -220,6 +248,17 @@ def _by_columns(job: Job, width: int) -> Iterator[Job]:
         yield replace(job, written=replace(job.written, value=value, start=start))
 
 
+def _shaped_like(array: Array) -> Iterator[Array]:
+    """A result has every axis that is declared, so it has an optional one only under a condition."""
+    if all(extent.given != "optional" for extent in array.extents):
+        yield array
+        return
+    forms: list[tuple[Literal["always", "never"], str]] = [("always", "=="), ("never", "!=")]
+    for given, test in forms:
+        extents = tuple(replace(x, given=given) if x.given == "optional" else x for x in array.extents)
+        yield replace(array, extents=extents, when=f"{array.argument}_rank {test} {len(extents)}")
+
+
 def backward_signature(
     forward: Signature, outputs: Sequence[Output], wanted: Wanted, read: Collection[str]
 ) -> Signature:
@@ -248,7 +287,8 @@ def backward_signature(
             ]
     for array in (each for each in forward.arrays if each.name in wanted.operands):
         name = gradient_name(array.name)
-        declarations.append(replace(array, name=name, argument=name, access="write"))
+        for own in _shaped_like(array):
+            declarations.append(replace(own, name=name, argument=name, access="write"))
     for table, source in {table: source for source, table in wanted.tables.items()}.items():
         sizes = tuple(Extent(f"{source}_size{axis}") for axis in range(table.rank))
         declarations.append(Array(table.array, table.array, (table.stored,), sizes, "write"))

@@ -44,4 +44,4 @@ def sink_outside_lse(q: Value, k: Value, v: Value, at: Position) -> Value:
 def with_row_statistics(q: Value, k: Value, v: Value, at: Position) -> tuple[Value, Value, Value]:
     """The output, the highest score, and an LSE that is +inf where there is no key."""
     out, scores, lse = _with_sink_outside(q, k, v, at)
-    return out, scores.max(-1, keepdims=True), where(lse == -inf, inf, lse)
+    return out, scores.detach().max(-1, keepdims=True), where(lse == -inf, inf, lse)

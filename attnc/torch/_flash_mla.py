@@ -149,7 +149,6 @@ def _finished(out: Tensor, lse: Tensor, attn_sink: Tensor | None) -> tuple[Tenso
     return out, lse_with_infinity(lse)
 
 
-@torch.no_grad()
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -159,7 +158,10 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the highest score and the LSE, as `flash_mla.flash_mla_sparse_fwd` computes them."""
+    """Return the output, the highest score and the LSE, as `flash_mla.flash_mla_sparse_fwd` computes them.
+
+    Unlike the original's, the output and the LSE have gradients.
+    """
     check_rank(3, "[tokens, heads, depth]", q=q, kv=kv)
     check_rank(3, "[tokens, 1, n]", indices=indices)
     if kv.shape[1] != 1 or tuple(indices.shape[:2]) != (q.shape[0], 1):
@@ -179,7 +181,7 @@ def flash_mla_sparse_fwd(
     }
     names = {**_NAMES, "kv_cache": "kv", "scale": "sm_scale", "v_head_dim": "d_v"}
     out, highest, lse = in_terms_of(names, mla_decode, q[None], kv, None, None, **options)
-    return out[0], highest[0, ..., 0], lse[0, ..., 0]
+    return out[0], highest[0, ..., 0].detach(), lse[0, ..., 0]
 
 
 def _by_kv_head(q: Tensor, k_cache: Tensor) -> list[tuple[Tensor, Tensor]]:

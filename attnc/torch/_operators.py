@@ -31,6 +31,7 @@ Options = dict[str, Any]
 
 OWN_OPTIONS = ("out_order", "heads_outside", "keeps_lse", "deterministic")
 QKV_SCHEMA = "Tensor q, Tensor k, Tensor v"
+MLA_SCHEMA = "Tensor q, Tensor kv_cache"
 PACKED_SCHEMA = "str options, Tensor[] tensors, SymInt[] integers, float[] floats"
 
 _NOT_FUNCTIONAL = ("workspace", "stream", "return_partials")
@@ -86,13 +87,14 @@ def mla_decode(
 ) -> Any:
     """`attnc.mla_decode`, as an operator that `torch.compile` and `torch.export` can hold in a graph.
 
-    It takes the same arguments but `out`, `workspace`, `stream` and `return_partials`.
+    It takes the same arguments but `out`, `workspace`, `stream` and `return_partials`. With `indices` it has
+    gradients, which repeat bit for bit with `deterministic=True`.
     """
     _refuse_side_effects("mla_decode", options, ("out", *_NOT_FUNCTIONAL))
     options = {"page_table": page_table, "kv_lens": kv_lens, "scale": scale, **options}
     check_tensors(q=q, kv_cache=kv_cache)
     if can_call_directly((q, kv_cache), options):
-        return plain_mla_decode(q, kv_cache, **replayed(options))
+        return run_mla(q, kv_cache, options)
     packed = _packed((q, kv_cache, _like_values(q, options)), options)
     operator = torch.ops.attnc.mla_decode if options.get("program") is None else torch.ops.attnc.mla_program
     *outs, lse = operator(q, kv_cache, *packed)
@@ -103,6 +105,26 @@ def mla_decode(
 def _like_values(q: Tensor, options: Options) -> Tensor:
     """MLA's values are no array of their own."""
     return q[..., : options.get("v_head_dim") or LATENT]
+
+
+def run_mla(q: Tensor, kv_cache: Tensor, options: Options) -> Any:
+    options = replayed(options)
+    for name in ("keeps_lse", "deterministic"):
+        options.pop(name, None)
+    return plain_mla_decode(q, kv_cache, **options)
+
+
+def mla_facts(q: Tensor, options: Options) -> Facts:
+    q = _by_values(q, options)
+    return facts_of(q, _like_values(q, options), {**options, "cache": None})
+
+
+def _by_values(q: Tensor, options: Options) -> Tensor:
+    """Quantized rows have more bytes than values."""
+    is_quantized = not q.is_floating_point() or (
+        options.get("cache") == "fp8_token" and q.element_size() == 1
+    )
+    return q[..., :DEPTH] if is_quantized else q
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
@@ -392,7 +414,7 @@ def _fake_attention_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *packed: 
 
 
 def _mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
-    return _with_lse(q, plain_mla_decode(q, kv_cache, **replayed(unpack(*packed))))
+    return _with_lse(q, run_mla(q, kv_cache, unpack(*packed)))
 
 
 def _fake_mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor, Tensor]:
@@ -400,18 +422,22 @@ def _fake_mla_decode(q: Tensor, kv_cache: Tensor, *packed: Any) -> tuple[Tensor,
     return _new_output(q, _like_values(q, options).shape[-1:], options), _fake_lse(q, options)
 
 
+def _keeping_mla_lse(q: Tensor, options: Options) -> Options:
+    options = replayed(options)
+    keeps = options.get("keeps_lse") and mla_facts(q, options).has_lse
+    return {**options, "return_lse": True} if keeps else options
+
+
 def _mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
-    options = replayed(unpack(*packed))
-    options.pop("keeps_lse", None)
-    results = plain_mla_decode(q, kv_cache, **options)
+    options = _keeping_mla_lse(q, unpack(*packed))
+    results = run_mla(q, kv_cache, options)
     results = list(results) if isinstance(results, tuple) else [results]
     return results if options.get("return_lse") else [*results, _fake_lse(q, options)]
 
 
 def _fake_mla_program(q: Tensor, kv_cache: Tensor, *packed: Any) -> list[Tensor]:
-    options = replayed(unpack(*packed))
-    if not q.is_floating_point() or (options.get("cache") == "fp8_token" and q.element_size() == 1):
-        q = q[..., :DEPTH]  # quantized rows have more bytes than values
+    options = _keeping_mla_lse(q, unpack(*packed))
+    q = _by_values(q, options)
     return [*_new_outputs(q, _like_values(q, options), options), _fake_lse(q, options)]
 
 
@@ -426,5 +452,5 @@ def _define(
 _define("attention", QKV_SCHEMA, "(Tensor, Tensor)", _attention, _fake_attention)
 _define("program", QKV_SCHEMA, "Tensor[]", _program, _fake_program)
 _define("attention_into", f"Tensor(a!) out, {QKV_SCHEMA}", "Tensor", _attention_into, _fake_attention_into)
-_define("mla_decode", "Tensor q, Tensor kv_cache", "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)
-_define("mla_program", "Tensor q, Tensor kv_cache", "Tensor[]", _mla_program, _fake_mla_program)
+_define("mla_decode", MLA_SCHEMA, "(Tensor, Tensor)", _mla_decode, _fake_mla_decode)
+_define("mla_program", MLA_SCHEMA, "Tensor[]", _mla_program, _fake_mla_program)

@@ -33,7 +33,8 @@ class GradientTrials:
         results = job.kernel(job.default, inputs.trace)(**self._keywords, return_lse=has_lse)
         results = results if isinstance(results, tuple) else (results,)
         outs, lse = (results[:-1], results[-1]) if has_lse else (results, None)
-        operands = [self._keywords.pop(name) for name in "qkv"]
+        names = ("q", "kv_cache", "page_table", "kv_lens") if "kv_cache" in self._keywords else "qkv"
+        operands = [self._keywords.pop(name) for name in names]
         self._leading = tuple(random_gradients(outs, operands[0], arrays=self._arrays)), *operands, outs, lse
         self._defaults = by_name(self._call(job.default)())
 

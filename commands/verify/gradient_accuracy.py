@@ -18,9 +18,8 @@ import numpy as np
 
 from .accuracy import BASELINE_FACTOR, BASELINE_FACTOR_WITH_SCORE, PROVE_NOTHING, Verdict, _last_place
 from .arithmetic import arithmetic_for, dtype_name
-from .gradients import ExpectedGradient, ExpectedGradients
+from .gradients import OPERANDS, ExpectedGradient, ExpectedGradients
 
-OPERANDS = ("q", "k", "v")
 DEVIATIONS = 2
 CANCELLED = 2.0**-15  # of the largest of dQ, dK and dV
 FP32_SUM = 2.0**-20
@@ -45,7 +44,7 @@ def judge_gradients(
     sizes = [
         float(abs(gradient.exact).max())
         for name in OPERANDS
-        if 0 not in (gradient := expected.of[name]).exact.shape
+        if name in expected.of and 0 not in (gradient := expected.of[name]).exact.shape
     ]
     floor, worst, shows_something = CANCELLED * max(sizes, default=0), (0.0, 0.0), False
     for name in sorted(wanted & actual.keys()):

@@ -18,12 +18,15 @@ from attnc.compiler.lang.tracing import trace
 
 from .arithmetic import arithmetic_for, dtype_name
 from .arrays import NUMPY, Arrays
+from .latent import as_blocks
 from .lists import Listed
 from .programs import ProgramTwins
 from .reference import _MMA_TYPES, _Mathematics, _per_sequence, _spans
 from .scenario import Arguments, placed
 from .variants import Twins
 
+_CACHES = ("kv_cache", "extra_kv_cache")
+OPERANDS = ("q", "k", "v", *_CACHES)
 _LEAST_PIECES = 16  # of a sequence's queries, so that the errors of a sum's terms show their spread
 _KEPT_PER_SCORE = 8  # arrays that differentiation keeps, against the forward pass's one
 
@@ -39,7 +42,7 @@ class ExpectedGradient:
 
 @dataclass(frozen=True)
 class ExpectedGradients:
-    """By "q", "k", "v", "sinks" and the names of tables, each with its input's shape."""
+    """By those of `OPERANDS`, "sinks" and the names of tables, each with its input's shape."""
 
     of: dict[str, ExpectedGradient]
     dtypes: dict[str, str]
@@ -78,7 +81,8 @@ def count_softmaxes(arguments: Arguments) -> int:
         return 1
     given = with_named_tables(arguments, lambda array: array)
     spec: Arguments = {"mask": given.get("mask"), "score": given.get("score"), "sinks": "sinks" in given}
-    spec |= {"head_dim": given["q"].shape[-1], "v_head_dim": given["v"].shape[-1]}
+    spec |= {"head_dim": given["q"].shape[-1], "v_head_dim": given.get("v_head_dim", 512)}
+    spec |= {"v_head_dim": given["v"].shape[-1]} if "v" in given else {}
     with tables_given(given.get("tables")):
         return len(trace(given["program"], **spec).softmaxes)
 
@@ -104,6 +108,7 @@ class _Piece:
     places: dict[str, tuple[Any, ...]]  # of its tokens in q, k and v
     where: tuple[Any, ...]  # a mask's arguments
     times: Any = None  # how often each list names each key
+    order: Any = None  # for a list of tokens: which of the caches' `places` each of its keys is
     inputs: dict[str, Any] = field(default_factory=dict)  # in float64
 
 
@@ -111,7 +116,7 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
     """Take a scenario's arguments, as NumPy arrays or PyTorch tensors, and a gradient for each output."""
     q = arguments["q"]
     arithmetic, dtype = arithmetic_for(q), _MMA_TYPES.get(dtype_name(q), dtype_name(q))
-    inputs: Arguments = {name: arguments[name] for name in ("q", "k", "v", "sinks") if name in arguments}
+    inputs: Arguments = {name: arguments[name] for name in (*OPERANDS, "sinks") if name in arguments}
     inputs |= learned_tables(arguments)
     of = {
         name: ExpectedGradient(*(arithmetic.wide(np.zeros(array.shape)) for _ in range(5)))
@@ -126,7 +131,8 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
     random = np.random.default_rng(0)
     by_token = [*(d_out.reshape(*q.shape[:-2], math.prod(d_out.shape[-2:])) for d_out in d_outs)]
     by_token += [] if d_lse is None else [d_lse.swapaxes(-1, -2)]
-    for piece in _pieces(arguments, arithmetic.to_numpy(sum((each != 0).sum(-1) for each in by_token))):
+    pieces = _listed_pieces if "kv_cache" in arguments else _pieces
+    for piece in pieces(arguments, arithmetic.to_numpy(sum((each != 0).sum(-1) for each in by_token))):
         piece.inputs = {
             name: arithmetic.wide(array[piece.places.get(name, ...)]) for name, array in inputs.items()
         }
@@ -150,7 +156,7 @@ def expected_gradients(arguments: Arguments, d_outs: Sequence[Any], d_lse: Any =
             total.variance[place] += (baseline - exact) ** 2 + (stray / 2) ** 2  # a stray is two deviations
             total.matters[place] += abs(exact) + abs(stray)
     for name, total in of.items():
-        total.matters = (total.matters.sum(-1)[..., None] if name in ("q", "k", "v") else total.matters) != 0
+        total.matters = (total.matters.sum(-1)[..., None] if name in OPERANDS else total.matters) != 0
     dtypes = {name: dtype_name(array) for name, array in inputs.items()} | {"sinks": "float32"}
     return ExpectedGradients(of, dtypes, "score" in arguments or "program" in arguments)
 
@@ -182,6 +188,41 @@ def _pieces(arguments: Arguments, has_gradient: np.ndarray) -> Iterator[_Piece]:
             queries = (*[b] * (q.ndim - 3), arithmetic.indices(q_start + some))
             times = listed and arithmetic.wide(listed.times(b, some, heads, kv_len))
             yield _Piece({"q": queries, "k": keys, "v": keys}, where, times)
+
+
+def _listed_pieces(arguments: Arguments, has_gradient: np.ndarray) -> Iterator[_Piece]:
+    """One for each query of an MLA call, with only the rows that its lists name."""
+    q, given = arguments["q"], arguments.get
+    indices, starts = arithmetic_for(q).indices, given("cu_seqlens_q")
+    pools = [pool for pool in ("", "extra_") if f"{pool}kv_cache" in arguments]
+    caches, table = [arguments[f"{pool}kv_cache"] for pool in pools], given("page_table")
+    lists = (
+        x for pool in pools for x in as_blocks(given(f"{pool}indices"), given(f"{pool}index_lens"), starts)
+    )
+    listed, q_spans = Listed(tuple(lists), (1, 1)), _spans(q, starts, None, None)
+    slots = [len(cache) * cache.shape[1] for cache in caches]
+    kv_lens, q_offsets, kv_offsets = (
+        _per_sequence(given(name), len(q_spans)) for name in ("kv_lens", "q_offset", "kv_offset")
+    )
+    for b, (q_start, q_len) in enumerate(q_spans):
+        kv_len = kv_lens[b] if kv_lens else slots[0]
+        rows = np.flatnonzero((has_gradient[b] if q.ndim == 4 else has_gradient)[q_start : q_start + q_len])
+        for query, _, keys, in_second in listed.meetings(b, rows, 1, (kv_len, slots[-1])):
+            places, order = {"q": (*[b] * (q.ndim - 3), indices(q_start + query))}, np.zeros_like(keys)
+            for pool, cache in zip(pools, caches, strict=True):
+                size, own = cache.shape[1], keys[in_second == bool(pool)]
+                if table is not None and not pool:
+                    own = np.array(table[b].tolist(), np.int64)[own // size] * size + own % size
+                named, numbers = np.unique(own, return_inverse=True)
+                order[in_second == bool(pool)] = numbers + (len(places["kv_cache"][0]) if pool else 0)
+                places[f"{pool}kv_cache"] = indices(named // size), indices(named % size)
+            where = (
+                indices([[[b]]]),
+                indices(np.arange(q.shape[-2]))[:, None, None],
+                indices((q_offsets[b] if q_offsets else kv_len - q_len) + query)[None, :, None],
+                indices((kv_offsets[b] if kv_offsets else 0) + keys)[None, None, :],
+            )
+            yield _Piece(places, where, order=indices(order))
 
 
 def _differentiate(
@@ -221,6 +262,10 @@ def _attend(
         arguments.get("scale", depth**-0.5),
         inputs.get("sinks", arithmetic.wide([-math.inf] * heads)),
     )
+    if piece.order is not None:
+        rows = [x.reshape(len(x), 1, depth) for name, x in inputs.items() if name in _CACHES]
+        keys = arithmetic.module.concatenate(rows, 0)[piece.order]
+        inputs = {**inputs, "k": keys, "v": keys[..., : arguments.get("v_head_dim", 512)]}
     q, k, v = (inputs[name].swapaxes(0, 1) for name in "qkv")
     dropout = (arguments["dropout_p"], arguments["dropout_seed"]) if arguments.get("dropout_p") else None
     results = [

@@ -72,7 +72,7 @@ def has_fp8_mmas(cache: str, target: str) -> bool:
     return cache == "fp8_native" and target in TARGETS and TARGETS[target].mma == "tcgen05"
 
 
-def _as_blocks(lists: Any, lengths: Any, offsets: Any) -> list[np.ndarray]:
+def as_blocks(lists: Any, lengths: Any, offsets: Any) -> list[np.ndarray]:
     """Return a list of tokens and its lengths as the reference's `key_blocks` take them."""
     lists = np.array(lists.tolist(), np.int64).reshape(tuple(lists.shape))
     lengths = np.array(lists.shape[-1] if lengths is None else lengths.tolist())
@@ -113,12 +113,12 @@ def mla_reference(
         q = unscaled_queries(q)
     keys, depth = tokens(kv_cache, kv_scale), q.shape[-1]
     if indices is not None:
-        lists = _as_blocks(indices, index_lens, offsets := arguments.get("cu_seqlens_q"))
+        lists = as_blocks(indices, index_lens, offsets := arguments.get("cu_seqlens_q"))
         if arguments.get("page_table") is None:
             pool = keys.reshape(1, len(keys) * keys.shape[1], 1, depth)
             keys = arithmetic_for(q).module.broadcast_to(pool, (len(lists[0]), *pool.shape[1:]))
         if extra_kv_cache is not None:
-            lists += _as_blocks(extra_indices, extra_index_lens, offsets)
+            lists += as_blocks(extra_indices, extra_index_lens, offsets)
             extra = tokens(
                 extra_kv_cache, kv_scale if extra_kv_scale is None else extra_kv_scale, extra_cache
             )

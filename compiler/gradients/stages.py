@@ -33,6 +33,11 @@ class Job:
         return self.written.value, *getattr(self.written, "indices", ())
 
     @property
+    def scatters_rows(self) -> bool:
+        """Those of the streamed keys."""
+        return self.resident == "query" and self.written.value.shape[0] == KEYS
+
+    @property
     def reads(self) -> set[str]:
         return {node.attrs["array"] for node in in_order(*self.roots) if "array" in node.attrs}
 
@@ -58,8 +63,14 @@ class Staging:
     """The jobs, and the arrays that they pass on."""
 
     def __init__(
-        self, results: Sequence[Output | Scatter], names: Mapping[Node, str], axes: Mapping[str, Axis]
+        self,
+        results: Sequence[Output | Scatter],
+        names: Mapping[Node, str],
+        axes: Mapping[str, Axis],
+        holds_keys: bool = True,
     ) -> None:
+        """Unless a pass `holds_keys`, those that hold queries scatter their shares of the mixes over them."""
+        self._holds_keys = holds_keys
         self.jobs: list[Job] = []
         self.scratch: list[Scratch] = []
         self._axes, self._new, self._stored = axes, dict[Node, Node](), dict[tuple[Node, str], Node]()
@@ -77,6 +88,8 @@ class Staging:
             for node in [unscaled(each.value)]
             if node.op == "mix" and uses[node] == 1
         }
+        if not holds_keys:
+            direct.update(node for node in in_order(*roots) if node.op == "mix" and KEYS in node.shape)
         for node in in_order(*roots):
             rebuilt = replace(node, args=tuple(self._arguments(node)))
             self._new[node] = (
@@ -126,12 +139,14 @@ class Staging:
     def _job(self, result: Output | Scatter) -> Job:
         if result.value.shape != PAIRS:
             written = _rewritten(result, self._new)
+            if KEYS in result.value.shape and not self._holds_keys:
+                return Job(written, "query", True)
             return Job(written, axis_of(result.value), is_carried(unscaled(written.value)))
         assert isinstance(result, Scatter)
         written = _rewritten(result, {node: self._at_pairs(node) for node in (result.value, *result.indices)})
         # A thread holds many elements of few rows, so those of one address should lie along a row.
         by_query = any(node.op == "query" for node in in_order(*result.indices))
-        return Job(written, "query" if by_query else "key", True)
+        return Job(written, "query" if by_query or not self._holds_keys else "key", True)
 
     def _arguments(self, node: Node) -> Iterator[Node]:
         for arg in node.args:

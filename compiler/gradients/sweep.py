@@ -45,10 +45,14 @@ def gradient_name(array: str) -> str:
     return f"d_{array}"
 
 
-def differentiate(outputs: Sequence[Output], wanted: Collection[str]) -> Gradients:
-    """`wanted` names arrays that the program reads. Each output `x` has its gradient in the array `d_x`."""
+def differentiate(outputs: Sequence[Output], wanted: Collection[str], holds_keys: bool = True) -> Gradients:
+    """`wanted` names arrays that the program reads. Each output `x` has its gradient in the array `d_x`.
+
+    Unless some pass `holds_keys`, what is the same for all queries is left to a table's scatter to sum.
+    """
     values = without_repeats([output.value for output in outputs])
-    return _Sweep([replace(output, value=value) for output, value in zip(outputs, values)], wanted).run()
+    outputs = [replace(output, value=value) for output, value in zip(outputs, values)]
+    return _Sweep(outputs, wanted, holds_keys).run()
 
 
 def _array_like(output: Output, array: str, optional: bool = False) -> Value:
@@ -76,8 +80,8 @@ def _softmax_of(node: Node) -> tuple[Node | None, Node | None]:
 
 
 class _Sweep:
-    def __init__(self, outputs: Sequence[Output], wanted: Collection[str]) -> None:
-        self._outputs, self._found = outputs, Gradients()
+    def __init__(self, outputs: Sequence[Output], wanted: Collection[str], holds_keys: bool) -> None:
+        self._outputs, self._found, self._holds_keys = outputs, Gradients(), holds_keys
         self._nodes = list(in_order(*(output.value for output in outputs)))
         self._needed: set[Node] = set()
         for node in self._nodes:
@@ -162,7 +166,7 @@ class _Sweep:
         """Sum over the axes that `node` was broadcast along. A table's scatter sums over the last tokens."""
         if term is None or node not in self._needed:
             return
-        if term.shape == PAIRS and node.shape != PAIRS:
+        if term.shape == PAIRS and node.shape != PAIRS and (self._holds_keys or KEYS not in node.shape):
             term = term.through(total(term.unscaled, PAIRS, "query" if KEYS in node.shape else "key"))
         elif columns_of(term.shape) > 1 and node.columns == 1:
             term = term.through(total(term.unscaled, term.shape, "column"))

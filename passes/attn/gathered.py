@@ -28,6 +28,12 @@ class GatheredTiles(Tiles):
         self._indices, self._second_pool = [first, token, head], lists.second_pool
         self._is_second = lists.is_in_second(place)
 
+    @property
+    def where(self) -> dict[str, Val]:
+        """What attn.index gives for the rows' places."""
+        page, slot, _ = self._indices
+        return {"key_pool": self._is_second.to(page.element), "key_page": page, "key_slot": slot}
+
     def _copy(self, operand: attn.Operand, type_: ir.Type, columns: range, packing: int) -> Val:
         second, depth = self._second_pool, ceil_div(width_of(operand.value), packing)
         with in_step(None):

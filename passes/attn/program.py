@@ -15,7 +15,7 @@ from attnc.dialects.types import shape_of
 
 from ..registry import find
 from ..rewrite import TERMINATORS, producers
-from .states import Contribution, Mix, RowMaximum, RowSum, Scattered, Softmax, State, Sum
+from .states import Contribution, Mix, RowMaximum, RowShares, RowSum, Scattered, Softmax, State, Sum
 
 
 def width_of(value: ir.Value) -> int:
@@ -67,7 +67,8 @@ class Program:
         self.per_pair: list[ir.Operation] = []  # what varies along the streamed axis, and has no columns
         self._weights: dict[ir.Value, tuple[Softmax, ir.Value | None]] = {}  # a softmax's, times a factor
         self.row_scatters: list[attn.Scatter] = []  # those after the loop
-        for op in ops_in(blocks_of(function)[0]):
+        self.row_shares, shared = self._find_row_shares(function)
+        for op in (op for op in ops_in(blocks_of(function)[0]) if op not in shared):
             if op in added:
                 self.states.append(Contribution(added[op]))
             elif (scatter := attn.Scatter.match(op)) and self.streamed in shape_of(scatter.value.type):
@@ -84,6 +85,15 @@ class Program:
             del self.products[inner]
         self._check_outputs()
         self._name_steps()
+
+    def _find_row_shares(self, function: ir.Operation) -> tuple[RowShares | None, set[ir.Operation]]:
+        """Also return its own ops, which have no place before, in or after the loop's work on pairs."""
+        scatters = [x for x in find(function, attn.Scatter) if shape_of(x.value.type)[0] == self.streamed]
+        if not (scatters := [scatter for scatter in scatters if width_of(scatter.value) > 1]):
+            return None, set()
+        self.states.append(state := RowShares(scatters))
+        own = {op for op in state.ops if self.streamed in shape_of(op.result.type)}
+        return state, {*own, *(each.op for each in scatters), *(each.op for each in state.mixes)}
 
     def _sort(self, op: ir.Operation) -> None:
         value, shape = op.result, shape_of(op.result.type)

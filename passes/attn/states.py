@@ -21,6 +21,7 @@ from attnc.dialects.traversal import definer
 from attnc.dialects.types import f32, scalar, shape_of, tile_type
 from attnc.dialects.values import Val, broadcast, constant_of, elementwise, fma, select
 
+from ..rewrite import producers
 from .merging import MAXIMUM, SUM
 from .online_softmax import OnlineSoftmax, Weighed
 from .work_item import BLOCK_COLUMNS, Tiling
@@ -53,10 +54,12 @@ class Visit(Protocol):
     def add(self, array: str, value: Val, depth: int) -> None:
         """Add a tile to an array's rows for the streamed tokens."""
 
+    def add_row_shares(self, state: RowShares) -> None: ...
+
     def online(self, softmax: Softmax) -> OnlineSoftmax: ...
 
 
-def _unmasked(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+def unmasked(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     mask = attn.Mask.defining(value)
     return (mask.scores, mask.keep) if mask else (value, None)
 
@@ -97,7 +100,7 @@ class Softmax(State):
     def __init__(self, softmax: attn.Softmax) -> None:
         super().__init__(softmax.op)
         (self.scores, self.keep), self.factor, self.sink = (
-            _unmasked(softmax.scores),
+            unmasked(softmax.scores),
             softmax.factor,
             softmax.sink,
         )
@@ -143,7 +146,7 @@ class Sum(State):
     def __init__(self, op: ir.Operation, softmax: Softmax | None, factor: ir.Value | None) -> None:
         super().__init__(op)
         self.softmax, self.result = softmax, op.result  # a split hands over the value of `result`
-        self.factor, self.keep = (factor, softmax.keep) if softmax else _unmasked(op.operands[0])
+        self.factor, self.keep = (factor, softmax.keep) if softmax else unmasked(op.operands[0])
         self.inputs = [] if self.factor is None else [self.factor]
         if softmax:
             softmax.members.append(self)
@@ -252,7 +255,7 @@ class Scattered(State):
 
     def __init__(self, scatter: attn.Scatter) -> None:
         super().__init__(scatter.op)
-        self.value, self.keep = _unmasked(scatter.value)
+        self.value, self.keep = unmasked(scatter.value)
         self.inputs = [self.value, *scatter.indices]
 
     def start(self, tiling: Tiling) -> list[Val]:
@@ -263,6 +266,30 @@ class Scattered(State):
         with self.op.location, in_step(self.step("weights", visit.part)):
             value = visit.in_resident_rows(visit.masked(self.value, self.keep, 0.0))
             tile.scatter(scatter.array, scatter.kind, value, [visit.at(index) for index in scatter.indices])
+        return []
+
+
+class RowShares(State):
+    """Scatters of the streamed tokens' rows, each computed from mixes over the resident axis.
+
+    Each trip scatters its own share (`row_shares.py`), so the values must be linear in those mixes.
+    """
+
+    kind, parts, keep = "contribute", (), None
+
+    def __init__(self, scatters: list[attn.Scatter]) -> None:
+        super().__init__(scatters[0].op)
+        operands = [value for scatter in scatters for value in scatter.op.operands]
+        self.scatters, self.ops = scatters, producers(operands, stop=lambda x: bool(attn.Mix.defining(x)))
+        read = (*operands, *(value for op in self.ops for value in op.operands))
+        self.mixes = list(filter(None, map(attn.Mix.defining, dict.fromkeys(read))))
+        self.inputs = [unmasked(mix.weights)[0] for mix in self.mixes]
+
+    def start(self, tiling: Tiling) -> list[Val]:
+        return []
+
+    def update(self, visit: Visit, carried: list[Val]) -> list[Val]:
+        visit.add_row_shares(self)
         return []
 
 
@@ -277,7 +304,7 @@ class Contribution(State):
             raise error_at(output.op, "only a mix can be added to an array, and that must be FP32")
         super().__init__(mix.op)
         self.array, self.values, self.width = output.array, mix.values, shape_of(mix.mixed.type)[1]
-        self.weights, self.keep = _unmasked(mix.weights)
+        self.weights, self.keep = unmasked(mix.weights)
         self.inputs = [self.weights]
 
     def start(self, tiling: Tiling) -> list[Val]:

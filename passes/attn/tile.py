@@ -176,7 +176,7 @@ class _Tiler:
             place = place.own_rows(rows, tiling.tokens // tiling.ctas)
         frame, own = self.frames[number], item.rows(number)
         exists = own.token < tokens.length
-        if any(isinstance(state, Scattered) for state in program.states):  # a spare row would count twice
+        if program.row_shares or any(isinstance(x, Scattered) for x in program.states):  # or it counts twice
             exists &= own.real_head
         tiles = Tiles(frame, tiling, place, number, exists, heads=min(tiling.packed_heads, rows))
         for term in (term for terms in program.products.values() for term in terms):
@@ -185,6 +185,8 @@ class _Tiler:
                 tiles.factor(side, columns, term.rounded)
         for state in program.contributions:
             tiles.factor(state.values, state.columns(), attn.Mix(state.op).rounded)
+        for mix in program.row_shares.mixes if program.row_shares else ():
+            tiles.factor(mix.values, range(width_of(mix.values)), mix.rounded)
         for value in program.reduced_before:
             frame.known[value, None] = tiles.vector(value)
         return tiles

@@ -19,10 +19,12 @@ from attnc.dialects.types import f32, shape_of, tile_type
 from attnc.dialects.values import Val, broadcast, constant, select
 
 from .frames import Frame, read_vector
+from .gathered import GatheredTiles
 from .online_softmax import OnlineSoftmax, Weighed
 from .operands import Tiles
 from .program import array_of, unsliced, width_of
-from .states import Softmax
+from .row_shares import add_row_shares
+from .states import RowShares, Softmax
 from .work_item import Tiling
 
 MMA_DEPTH = 16
@@ -131,6 +133,11 @@ class Visit(Frame):
         tile.Add.build(
             value, place.batch, place.head, place.token, place.count, constant(0), array=array, depth=depth
         )
+
+    def add_row_shares(self, state: RowShares) -> None:
+        if not isinstance(self._streamed.rows, GatheredTiles):
+            raise error_at(state.op, "only rows that are gathered can be scattered to")
+        add_row_shares(state, self, self._streamed.rows)
 
     def _is_reduced_vector(self, value: ir.Value) -> bool:
         return value in self.program.data and self.program.resident not in shape_of(value.type)

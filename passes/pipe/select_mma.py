@@ -29,10 +29,11 @@ DEPTH_BYTES = 32  # contracted by one instruction
 def select_mma(kernel: Kernel) -> None:
     for role in kernel.find(pipe.Role):
         for dot in find(role.op, tile.Dot):
-            is_possible = not dot.left_transposed or kernel.mma == "wgmma"
-            _require(
-                dot.op, is_possible, "transposes its left operand, which needs wgmma", "use a second launch"
+            is_possible = not dot.left_transposed or (
+                kernel.mma != "tcgen05" and element_bytes(dot.a.type) == 2
             )
+            problem = "transposes its left operand, which needs 16 bits, and wgmma or mma.sync"
+            _require(dot.op, is_possible, problem, "use a second launch")
             if kernel.mma == "tcgen05":
                 raise error_at(
                     dot.op,
@@ -140,7 +141,8 @@ def _select_mma_sync(role: pipe.Role, dot: tile.Dot) -> None:
     _instruction_columns(dot, columns, 16)  # one ldmatrix feeds two instructions
     shape = [WARP_ROWS, 8, _instruction_depth(dot)]
     with before(dot.op):
-        value = pipe.MmaSync.emit(dot.value.type, *dot.op.operands, transposed=dot.transposed, shape=shape)
+        sides = {"transposed": dot.transposed, "left_transposed": dot.left_transposed}
+        value = pipe.MmaSync.emit(dot.value.type, *dot.op.operands, **sides, shape=shape)
     replace(dot.op, [value])
 
 

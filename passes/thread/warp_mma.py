@@ -136,7 +136,10 @@ class _Operands:
         self.thread, self.mma, self.element = thread, mma, element_of(mma.a.type)
         lane, piece = thread.cta.lane, VECTOR_BYTES // element_bytes(self.element)
         self.a_in_registers = is_tile(mma.a.type)
-        if not self.a_in_registers:
+        if mma.left_transposed:
+            place = lane % 8 + lane // 16 * 8, thread.warp * ROWS + lane // 8 % 2 * piece
+            self.a_addresses = SharedAddresses(thread, mma.a, *place)
+        elif not self.a_in_registers:
             self.a_addresses = SharedAddresses(
                 thread, mma.a, thread.warp * ROWS + lane % 16, lane // 16 * piece
             )
@@ -153,6 +156,8 @@ class _Operands:
         self.b_addresses = SharedAddresses(thread, mma.b, *b_place)
 
     def a(self, row: int, k: int) -> list[ir.Value]:
+        if self.mma.left_transposed:
+            return load_matrices(self.a_addresses.at(k, row), self.element, transposed=True)
         if not self.a_in_registers:
             return _rounded(load_matrices(self.a_addresses.at(row, k), self.element), self.element)
         fragment = self.thread.tile(self.mma.a)
@@ -208,7 +213,7 @@ def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
     result, operands = Fragment(mma.value.type, int), _Operands(thread, mma)
     sums = thread.scalars(thread.tile(mma.accumulator)) if mma.accumulator is not None else None
     sums = sums or [constant(0.0).ssa] * len(result.places)
-    for k in range(0, shape_of(mma.a.type)[1], mma.shape[2]):
+    for k in range(0, shape_of(mma.a.type)[not mma.left_transposed], mma.shape[2]):
         a = {row: operands.a(row, k) for row in range(0, result.shape[0], ROWS * thread.warps)}
         for column in range(0, result.shape[1], 2 * COLUMNS):
             b = operands.b(column, k)

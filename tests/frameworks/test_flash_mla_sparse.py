@@ -12,7 +12,7 @@ from attnc.commands.verify.latent import mla_reference
 from attnc.torch import flash_mla_sparse_fwd, flash_mla_with_kvcache
 
 from ..support.backends import assert_right
-from .common import compiled, integers, normal, thorough
+from .common import assert_as_accurate, compiled, integers, normal, thorough
 
 HEADS = 16
 
@@ -86,3 +86,38 @@ def test_refusals():
         flash_mla_with_kvcache(
             q[None], kv[None], None, None, 512, None, causal=True, indices=indices[None, :, 0]
         )
+
+
+@thorough
+@pytest.mark.parametrize("through", ["operator", "drop-in"])
+def test_gradients(device, through):
+    """The last token lists nothing."""
+    indices = torch.randint(-3, 15, (3, 1, 20), dtype=torch.int32, device=device)
+    indices[-1] = -1
+    inputs = normal(3, HEADS, 128), normal(12, 1, 128), torch.randn(HEADS)
+    d_out, d_lse = normal(3, HEADS, 64, device=device), torch.randn(2, HEADS, device=device)
+
+    def plain(q, kv, sinks):
+        keys = kv[indices[:2, 0].clamp(0, 11), 0]
+        scores = (q[:2] @ keys.mT * 0.1).masked_fill((indices[:2] < 0) | (indices[:2] > 11), -math.inf)
+        logits = torch.cat([scores, sinks[:, None].expand(2, -1, -1).to(q.dtype)], -1)
+        lse = (logits if through == "operator" else scores).to(sinks.dtype).logsumexp(-1)
+        return torch.cat([logits.softmax(-1)[..., :-1] @ keys[..., :64], 0 * q[2:, :, :64]]), lse
+
+    def ours(q, kv, sinks):
+        if through == "drop-in":
+            out, _, lse = flash_mla_sparse_fwd(q, kv, indices, 0.1, 64, sinks)
+            return out, lse[:2]
+        options = {"indices": indices.transpose(0, 1), "sinks": sinks, "v_head_dim": 64, "return_lse": True}
+        out, lse = attnc.torch.mla_decode(q[None], kv, None, None, scale=0.1, **options)
+        return out[0], lse[0].T[:2]
+
+    def gradients(function, dtype=None):
+        leaves = [each.to(device, dtype).requires_grad_() for each in inputs]
+        out, lse = function(*leaves)
+        return torch.autograd.grad((out, lse), leaves, (d_out.to(out.dtype), d_lse.to(lse.dtype)))
+
+    exact, baseline = gradients(plain, torch.float64), gradients(plain)
+    for function in (ours, compiled(ours, device)):
+        for each in zip(gradients(function), exact, baseline, strict=True):
+            assert_as_accurate(*each, factor=3)

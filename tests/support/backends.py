@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import attnc
-from attnc import _attention
+from attnc import _attention, _mla
 from attnc._targets import best_target
 from attnc.commands.verify.accuracy import judge
 from attnc.commands.verify.arithmetic import numpy_dtype
@@ -20,6 +20,7 @@ from attnc.commands.verify.gradients import (
     random_gradients,
     with_named_tables,
 )
+from attnc.commands.verify.latent_scenario import LatentScenario
 from attnc.commands.verify.scenario import Scenario, expected_for, placed
 from attnc.compiler.targets import TARGETS
 from attnc.dtypes import LONG_NAMES
@@ -126,7 +127,7 @@ class Backend:
         are for the backward call alone.
         """
         __tracebackhide__ = True
-        arguments = scenario.arguments() if isinstance(scenario, Scenario) else scenario
+        arguments = scenario.arguments() if isinstance(scenario, Scenario | LatentScenario) else scenario
         given = with_named_tables(arguments, self.put)
         has_lse = count_softmaxes(arguments) == 1
         results = self.call(given, kernel, return_lse=has_lse)
@@ -135,14 +136,14 @@ class Backend:
         drawn = random_gradients([self.get(each) for each in results], arguments["q"])
         d_outs, d_lse = d_outs or drawn[: len(outs)], drawn[-1] if has_lse and through_lse else None
 
-        arrays = [given.pop(name) for name in "qkv"]
+        is_latent = "kv_cache" in given
+        arrays = [given.pop(x) for x in (("q", "kv_cache", "page_table", "kv_lens") if is_latent else "qkv")]
         d_out, out = (each if len(each) > 1 else each[0] for each in (tuple(map(self.put, d_outs)), outs))
         options |= {"wanted": wanted, "d_lse": None if d_lse is None else self.put(d_lse)}
         with self.surroundings():
             if kernel is None:
-                found = _attention.attention_backward(
-                    d_out, *arrays, out, lse, **given, **options, **self.options
-                )
+                backward = _mla.mla_backward if is_latent else _attention.attention_backward
+                found = backward(d_out, *arrays, out, lse, **given, **options, **self.options)
             else:
                 given = {name: given[name] for name in given if name not in COMPILED_IN}
                 found = kernel.backward(d_out, *arrays, out, lse, **given, **options)

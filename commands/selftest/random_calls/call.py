@@ -11,6 +11,7 @@ import numpy as np
 
 from attnc import Attention, MLADecode, attention, compile, mla_decode, table
 from attnc._attention import attention_backward
+from attnc._mla import mla_backward
 from attnc.compiler.targets import find_target
 from attnc.dtypes import dtype_name
 from attnc.kernels.latent import find_format
@@ -115,7 +116,8 @@ class Call:
         with self.site.running(self.draw.seed):
             if self.draw.compiled:
                 return function.backward(**given)
-            return attention_backward(**given, deterministic=self.draw.deterministic)
+            backward = mla_backward if self.draw.cache else attention_backward
+            return backward(**given, deterministic=self.draw.deterministic)
 
     def workspace_bytes(self) -> int:
         kernel, given = self._bind(self.arguments)

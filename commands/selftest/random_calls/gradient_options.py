@@ -23,6 +23,8 @@ MOST_ELEMENTS = 1 << 23  # in one of q, k and v. The reference holds four copies
 
 @spec_option
 def backward(draw: Draw, random: Random) -> bool:
+    if draw.cache:
+        return bool(draw.indices) and draw.cache in ("bf16", "f16")
     is_plain = draw.kv_dtype in ("bf16", "f16", "f32") and not (
         draw.page_size or (draw.block_size and draw.program)
     )
@@ -37,9 +39,8 @@ def deterministic(draw: Draw, random: Random) -> bool:
 @spec_option
 def unwanted(draw: Draw, random: Random) -> list[str] | None:
     """The inputs that get no gradient."""
-    return sometimes(
-        random, 0.3 * draw.backward, random.sample(("q", "k", "v", "sinks"), random.randint(1, 2))
-    )
+    names = ("q", "kv_cache", "sinks") if draw.cache else ("q", "k", "v", "sinks")
+    return sometimes(random, 0.3 * draw.backward, random.sample(names, random.randint(1, len(names) // 2)))
 
 
 @call_option
@@ -73,7 +74,10 @@ def _differentiate(call: Call, way: str) -> Iterator[None]:
 
     def run() -> dict[str, np.ndarray]:
         gradients = call.run_backward(call.placed(viewed(drawn[0], way)), call.placed(by_lse), wanted)
-        return {name: call.arrays.get(gradient) for name, gradient in by_name(gradients).items()}
+        found = {name: call.arrays.get(gradient) for name, gradient in by_name(gradients).items()}
+        if "kv_cache" in found and call.arguments["kv_cache"].ndim > call.problem["kv_cache"].ndim:
+            found["kv_cache"] = found["kv_cache"][:, :, 0]
+        return found
 
     problems = judge_gradients(expected, found := run(), wanted).problems
     call.problems += [problem for problem in problems if not problem.startswith(PROVE_NOTHING)]
