@@ -124,6 +124,8 @@ class Schedule:
     tile_order: str = "heavy_first"
     work_queue: str = "dynamic"
     two_queues: bool = False
+    held_columns: int = 0
+    halve_depth: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("swap_operands", self.swap_operands, False, True)
@@ -179,6 +181,7 @@ class Schedule:
         _check_count("ctas_per_sm", self.ctas_per_sm, MAX_CTAS_PER_SM)
         _check_choice("prefetch_indices", self.prefetch_indices, False, True)
         self._check_cluster_splits()
+        self._check_held()
         self._check_roles()
 
     def _check_cluster_splits(self) -> None:
@@ -187,6 +190,18 @@ class Schedule:
         for field, only in (("work_queue", "none"), ("split_keys", False)):
             if self.cluster_splits > 1 and getattr(self, field) != only:
                 _refuse(field, getattr(self, field), f"{only!r} with cluster_splits")
+
+    def _check_held(self) -> None:
+        _check_count("held_columns", self.held_columns, 1024, least=0)
+        _check_choice("halve_depth", self.halve_depth, False, True)
+        if self.held_columns:
+            _check_count("held_columns", self.held_columns, 1024, unit=128 if self.fp8_mma else 64)
+        if self.swap_operands and (self.held_columns or self.halve_depth):
+            _refuse("swap_operands", self.swap_operands, "False with held_columns or halve_depth")
+        halving = ("ctas", 2), ("query_rows", 64), ("held_columns", 0), ("fp8_mma", False)
+        for field, only in halving if self.halve_depth else ():
+            if getattr(self, field) != only:
+                _refuse(field, getattr(self, field), f"{only!r} with halve_depth")
 
     def _check_roles(self) -> None:
         _check_items("roles", self.roles, Role, "Schedule.Role")
@@ -202,6 +217,9 @@ class Schedule:
         if self.fp8_mma and self.rescale_threshold and target.mma == "tcgen05":
             # A row's largest weight would no longer be exactly 1, and e4m3 would round it by up to 6%.
             _refuse("rescale_threshold", self.rescale_threshold, f"0 with fp8_mma on {target.name}")
+        for field, off in (("held_columns", 0), ("halve_depth", False)):
+            if getattr(self, field) and (self.mma or target.mma) != "tcgen05":
+                _refuse(field, getattr(self, field), f"{off!r} with MMAs that cannot read tensor memory")
         budgets = tuple(role.registers for role in self.roles if role.registers)
         for instruction, field, value, only in (
             ("cp.async.bulk", "copies", self.copies, "cp_async"),

@@ -116,10 +116,12 @@ class Read(SlotOp):
     slot = operand(SLOT)
     streamed = attribute(False)
     finds_maximum = attribute(False)  # of each thread's values, so that reducing them costs almost nothing
+    adds_halves = attribute(False)  # the slot has twice the columns, and its two halves are added
     values = result(ANY, "variadic")
 
     def verify(self) -> None:
-        self.require(_fits(self.slot, self.values), "the values must be what the slot holds")
+        fits = _fits(self.slot, self.values, 1 + self.adds_halves)
+        self.require(fits, "the values must be what the slot holds")
 
 
 @dialect.op("write")
@@ -336,9 +338,10 @@ class Fence(Op):
         self.require(self.kind in kinds, f"kind must be one of {', '.join(kinds)}")
 
 
-def _fits(slot: ir.Value, values: list[ir.Value]) -> bool:
-    shape = shape_of(values[0].type) if len(values) == 1 else (1, len(values))
-    return shape == shape_of(slot.type) and element_of(values[0].type) == element_of(slot.type)
+def _fits(slot: ir.Value, values: list[ir.Value], times: int = 1) -> bool:
+    rows, columns = shape_of(values[0].type) if len(values) == 1 else (1, len(values))
+    is_alike = element_of(values[0].type) == element_of(slot.type)
+    return is_alike and (rows, columns * times) == shape_of(slot.type)
 
 
 def slot_size(type_: ir.Type) -> int:
@@ -346,5 +349,6 @@ def slot_size(type_: ir.Type) -> int:
     assert is_slot(type_)
     shape, width = shape_of(type_), element_bytes(type_)
     if Slot.of(type_).space == "tmem":
-        return int(in_tensor_memory(width).offset(0, shape[1] * shape[0] // TMEM_LANES))
+        rows = TMEM_LANES if Slot.of(type_).plain else shape[0]
+        return int(in_tensor_memory(width).offset(0, shape[1] * rows // TMEM_LANES))
     return in_shared_memory(shape, width, Slot.of(type_).plain).size

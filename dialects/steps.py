@@ -17,6 +17,7 @@ KINDS = (
     PLAN,
     "load",
     "widen",
+    "hold",
     "scores",
     "weights",
     "sum",

@@ -294,6 +294,7 @@ class Gather(Op):
     array = attribute()
     second = attribute(None)
     start = attribute(0)
+    apart = attribute(0)  # how much later a cluster's second CTA starts. Neither starts before column 0
     depth = attribute()
     by_words = attribute(False)  # as in tile.load
     value = result(TILE)
@@ -350,13 +351,13 @@ class Product(Op):
     left_transposed = attribute(False)  # a.T in place of a. Both operands are then read from shared memory
     ctas = attribute(1)  # that share the product: each has its own rows of a, and half of b's columns
 
-    def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value) -> None:
+    def check_shapes(self, a: ir.Value, b: ir.Value, product: ir.Value, halved: bool = False) -> None:
         (rows, inner), (b_inner, columns) = (
             shape_of(a.type)[:: -1 if self.left_transposed else 1],
             shape_of(b.type)[:: -1 if self.transposed else 1],
         )
+        b_inner, columns = (b_inner * self.ctas, columns) if halved else (b_inner, columns * self.ctas)
         self.require(inner == b_inner, f"contracts {inner} columns with {b_inner}")
-        columns *= self.ctas
         self.require(shape_of(product.type) == (rows, columns), f"the result must be {rows}x{columns}")
         types = element_of(a.type), element_of(b.type)
         widens = types == (scalar("f16"), scalar("e4m3"))
@@ -368,10 +369,11 @@ class Dot(Product):
     a = operand()
     b = operand()
     accumulator = operand(TILE, "optional")
+    halved = attribute(False)  # each CTA has all of b's columns, and half of what is contracted
     value = result(TILE)
 
     def verify(self) -> None:
-        self.check_shapes(self.a, self.b, self.value)
+        self.check_shapes(self.a, self.b, self.value, self.halved)
 
 
 @dialect.op("mask", pure=True)

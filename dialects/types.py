@@ -102,7 +102,9 @@ class Slot:
     channel: str
     space: str  # "smem" or "tmem"
     column: int = 0
-    plain: bool = False  # its rows lie end to end, with no swizzle, so no MMA can read it
+    # In SMEM, its rows lie end to end, with no swizzle, so no MMA can read it. In TMEM, they are not folded:
+    # each group of lanes has whole rows, as an MMA of fewer than 128 rows needs of its left operand.
+    plain: bool = False
 
     @staticmethod
     def of(type_: ir.Type) -> Slot:

@@ -23,7 +23,8 @@ Fields = dict[str, Any]
 Change = tuple[str, list[Fields]]
 
 # The entry decides the first, the second changes the accuracy rule, and the others need roles of their own.
-_FIXED = ("split_keys", "fp8_mma", "key_tiles", "column_tiles", "swap_operands")
+_FIXED: tuple[str, ...] = ("split_keys", "fp8_mma", "key_tiles", "column_tiles", "swap_operands")
+_FIXED += ("held_columns", "halve_depth")
 _WITH_RULES = ("query_rows", "key_rows", "row_tiles", "ctas", "packed_heads", "load_columns", "split_tiles")
 _VALUES: dict[str, tuple[Any, ...]] = {
     "tile_order": ("heavy_first", "by_head"),

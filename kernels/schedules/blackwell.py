@@ -12,13 +12,19 @@ from .swapped import suits_tensor_memory, swapped_in_tensor_memory
 
 RESCALE_THRESHOLD = 8.0
 BOX_ROWS = 8  # TMA starts copies of fewer rows too slowly for the memory's rate
+MOST_HELD_COLUMNS = 384  # with 64 rows, they fill what an output of 512 and a tile of scores leave
 
 
 def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
     """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
     gathers = not needs.has_boxes_of(BOX_ROWS)
-    if needs.is_latent and needs.group > 64 and not (gathers or needs.joins_keys):
+    widens = needs.widens and not needs.is_plain_fp8
+    if needs.is_latent and needs.group > 64 and not (gathers or widens):
         yield blackwell_latent_pair
+    # Widening is dear enough that a pair which does it once pays even with half of its rows empty.
+    can_halve = needs.is_latent and needs.has_even_pieces and not needs.is_plain_fp8
+    if can_halve and needs.group > (32 if widens else 64):
+        yield blackwell_latent_halves
     if suits_tensor_memory(needs) and not (needs.is_latent and needs.is_plain_fp8):
         yield swapped_in_tensor_memory
     if needs.is_latent:
@@ -110,8 +116,15 @@ def blackwell(needs: Needs) -> Schedule:
 
 
 def blackwell_pair(needs: Needs) -> Schedule:
-    """Two CTAs share each MMA, and each loads half of K and V. Past depth 256, each has only 64 rows."""
+    """Two CTAs share each MMA, and each loads half of K and V.
+
+    Past depth 256, each has only 64 rows, and shared memory is the limit. So Q then lies in tensor
+    memory, if need be in place of a second tile of scores.
+    """
     folded = needs.deepest > 256
+    held = min(needs.depth // 64 * 64, MOST_HELD_COLUMNS) if folded and not needs.short else 0
+    has_one_slot = held + needs.value_depth + -needs.value_depth % 128 > 768 and not needs.widens
+    softmax, *others = _blackwell_roles(needs, row_tiles=1)
     weights = Ring(("narrow",), 1 if needs.widens else 2) if folded else Ring(("narrow",), 2, space="tmem")
     return Schedule(
         query_rows=64 if folded else 128,
@@ -119,12 +132,13 @@ def blackwell_pair(needs: Needs) -> Schedule:
         column_tiles=2 if needs.value_depth > 256 else 1,
         load_columns=256,
         ctas=2,
-        roles=_blackwell_roles(needs, row_tiles=1),
+        held_columns=held,
+        roles=(replace(softmax, steps=("hold",) * bool(held) + softmax.steps), *others),
         lagging=("load.v", "widen.v", "accumulate"),
         rings=(
             *_cache_rings(needs),
             Ring(("widen.k", "widen.v"), 4, shared=True),
-            Ring(("scores",), 2, space="tmem"),
+            Ring(("scores",), 1 if has_one_slot else 2, space="tmem"),
             weights,
         ),
         aliases=() if folded else (("narrow", "scores"),),
@@ -164,21 +178,7 @@ def blackwell_latent_pair(needs: Needs) -> Schedule:
     Each tile reads all of Q from shared memory, which is the limit, so tiles are as long as will fit. Keys
     and values take turns on the tensor cores, so one slot for each piece lets the other's be refilled.
     """
-    widens = needs.widens and not needs.is_plain_fp8
-    mixed = ("load.k.mixed", "widen.k.mixed")
-    roles = (
-        replace(role, steps=tuple(step.replace(".v", ".k.mixed") for step in role.steps))
-        for role in _blackwell_roles(replace(needs, widens=widens), row_tiles=1)
-    )
-    rings: tuple[Ring, ...]
-    if widens:
-        rings = (
-            Ring(("load.k",), 4, shared=True),
-            Ring(("widen.k",), 2, shared=True),
-            Ring(("load.k_rope",), 1),
-        )
-    else:
-        rings = (Ring(("narrow",), 2 if needs.is_plain_fp8 else 1),)
+    *roles, load = _blackwell_roles(replace(needs, widens=False), row_tiles=1)
     return Schedule(
         query_rows=64,
         key_rows=256 if needs.is_plain_fp8 else 128,
@@ -187,9 +187,50 @@ def blackwell_latent_pair(needs: Needs) -> Schedule:
         ctas=2,
         packed_heads=128,
         fp8_mma=needs.is_plain_fp8,
-        roles=tuple(roles),
-        lagging=(*mixed, "accumulate"),
-        rings=(*rings, Ring(("scores",), 2, space="tmem")),
+        roles=(*roles, replace(load, steps=("plan", "load", "load.k.mixed"))),
+        lagging=("load.k.mixed", "accumulate"),
+        rings=(Ring(("narrow",), 2 if needs.is_plain_fp8 else 1), Ring(("scores",), 2, space="tmem")),
         rescale_threshold=0.0 if needs.is_plain_fp8 else RESCALE_THRESHOLD,
+        work_queue="static",
+    )
+
+
+def blackwell_latent_halves(needs: Needs) -> Schedule:
+    """Each CTA has 64 heads, and half of every key's columns, so it copies and widens them just once.
+
+    Q lies in tensor memory, and passes through one slot on its way. Another warp loads keys meanwhile.
+    """
+    gathers = not needs.has_boxes_of(BOX_ROWS)
+    queries = (tile.step for tile in needs.tiles if tile.is_resident and tile.step.startswith("load"))
+    copiers = Role("keys", 1, ("load",), 112), *loaders(needs, 112)[1:]
+    if gathers:
+        copiers = (Role("keys", 2, tuple(step for role in copiers for step in role.steps), 112),)
+    rings: tuple[Ring, ...] = (Ring(("load.k",), 4),)
+    if needs.widens:
+        widens_rope = needs.joins_keys or any(tile.step == "widen.k_rope" for tile in needs.tiles)
+        rings = (
+            Ring(("load.k", "load.k_rope") if widens_rope else ("load.k",), 5, shared=True),
+            Ring(("widen.k", "widen.k_rope" if widens_rope else "load.k_rope"), 3),
+        )
+    return Schedule(
+        query_rows=64,
+        key_rows=64,
+        column_tiles=2,
+        load_columns=256,
+        ctas=2,
+        halve_depth=True,
+        packed_heads=128 if needs.group > 64 else 1,
+        copies="cp_async" if gathers else "tma",
+        roles=(
+            Role("softmax", 4, ("widen.q", "hold", "weights", "narrow", "sum", "totals"), 168),
+            Role("correction", 4, ("rescale", "finish"), 112),
+            *widener(needs, 120),
+            *copiers,
+            Role("mma", 1, ("scores", "accumulate"), 112),
+            Role("load", 1, ("plan", *queries), 112),
+        ),
+        lagging=("accumulate",),
+        rings=(*rings, Ring(("load.q",), 1, shared=True), Ring(("scores",), 1, space="tmem")),
+        rescale_threshold=RESCALE_THRESHOLD,
         work_queue="static",
     )

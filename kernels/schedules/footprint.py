@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from attnc.compiler.schedule import Ring, Schedule
 from attnc.compiler.targets import Target
 from attnc.dialects.steps import MIXED
 
-from .needs import SCALES, Needs, own_queries
+from .needs import SCALES, Needs, Tile, own_queries
 
 OTHER_BYTES = 1024  # barriers and the plan's messages
 OTHER_REGISTERS = 32  # addresses, row statistics and temporaries
@@ -29,17 +30,39 @@ class _Link(NamedTuple):
     is_plain: bool = False
 
 
+def _pieces(tile: Tile, schedule: Schedule) -> list[int]:
+    """Return how many columns a CTA has of each."""
+    held = min(schedule.held_columns * tile.is_resident, tile.columns)
+    ends = sorted({*range(0, tile.columns, schedule.load_columns or tile.columns), held, tile.columns})
+    widths = [stop - start for start, stop in pairwise(ends)]
+    return [64 * -(-x // 128) for x in widths] if schedule.halve_depth and not tile.is_resident else widths
+
+
+def _held_columns(needs: Needs, schedule: Schedule) -> int:
+    """Of tensor memory."""
+    total, width = 0, 1 if schedule.fp8_mma else needs.mma_bytes
+    for tile in (tile for tile in needs.tiles if tile.is_resident and tile.step.startswith("load")):
+        pieces = _pieces(tile, schedule)
+        for columns, end in zip(pieces, accumulate(pieces)):
+            if schedule.halve_depth or end <= schedule.held_columns:
+                total += 32 * -(-columns * width // (256 if schedule.halve_depth else 128))
+    return total * schedule.row_tiles
+
+
 def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
     """The tiles that cross between roles."""
     ctas = schedule.ctas if on_tmem else 1
+    key_sharers = 1 if schedule.halve_depth else ctas
     has_widener = any(role.name.startswith("widen") for role in schedule.roles)
     widens_in_place = schedule.swap_operands and not has_widener
     for tile in needs.tiles:
         if tile.step.startswith("widen") and (schedule.fp8_mma or (own_queries(needs) and not on_tmem)):
             continue
+        if tile.step.startswith("widen") and tile.is_resident and schedule.halve_depth:
+            continue  # the role that holds it does that
         if tile.is_plain:  # in a pair, each column tile has its own copy, and so has each half of the keys
-            heights = [schedule.key_rows] * (schedule.column_tiles if ctas > 1 else 1)
-            heights += [schedule.key_rows // ctas] * (ctas > 1 and needs.keys_are_values)
+            heights = [schedule.key_rows] * (schedule.column_tiles if key_sharers > 1 else 1)
+            heights += [schedule.key_rows // ctas] * (key_sharers > 1 and needs.keys_are_values)
             heights *= schedule.key_tiles * any(tile.step in role.steps for role in schedule.roles)
             yield from (_Link(tile.step, rows, tile.columns, tile.element_bytes, True) for rows in heights)
             continue
@@ -47,19 +70,23 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
             continue
         if schedule.swap_operands and on_tmem and tile.step.endswith(".v"):
             tile = tile._replace(columns=tile.columns + -tile.columns % 128)
-        rows = schedule.query_rows if tile.is_resident else schedule.key_rows // ctas
-        size = schedule.load_columns or tile.columns
+        rows = schedule.query_rows if tile.is_resident else schedule.key_rows // key_sharers
         for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
-            for start in range(0, tile.columns, size):
-                yield _Link(f"{tile.step}.{part}", rows, min(size, tile.columns - start), tile.element_bytes)
-        is_repeated = ctas > 1 or (schedule.swap_operands and on_tmem and tile.step.startswith("widen"))
+            for columns in _pieces(tile, schedule):
+                yield _Link(f"{tile.step}.{part}", rows, columns, tile.element_bytes)
+        is_repeated = key_sharers > 1 or (
+            schedule.swap_operands and on_tmem and tile.step.startswith("widen")
+        )
         if is_repeated and needs.keys_are_values and tile.step.endswith(".k"):
             share = needs.value_depth // (ctas * schedule.column_tiles)
             mixed = _Link(f"{tile.step}.{MIXED}", schedule.key_rows, share, tile.element_bytes)
             yield from [mixed] * schedule.column_tiles
     for part in range(schedule.row_tiles * schedule.key_tiles):
         pair = schedule.query_rows, schedule.key_rows
-        yield from [_Link(f"scores.{part}", *pair, 4)] * (needs.products if on_tmem else 0)
+        sums = schedule.key_rows * (1 + schedule.halve_depth)
+        yield from [_Link(f"scores.{part}", schedule.query_rows, sums, 4)] * (
+            needs.products if on_tmem else 0
+        )
         crosses = (
             on_tmem or schedule.swap_operands or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
         )
@@ -97,6 +124,9 @@ def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
     used["smem"] += (
         needs.row_values * 2 * 4 * max(schedule.query_rows * schedule.row_tiles, schedule.key_rows)
     )
+    if schedule.halve_depth:  # warps trade their sums, and many small rings have many barriers
+        used["smem"] += schedule.query_rows * schedule.key_rows * 4 + OTHER_BYTES
+    used["tmem"] += _held_columns(needs, schedule)
     for ring, size in slots.values():
         used[ring.space] += ring.depth * size
     return used

@@ -20,15 +20,15 @@ class Arithmetic(NamedTuple):
     fp8_mma: bool
     key_rows: int
     key_tiles: int
+    halve_depth: bool
     tmem_rows: int  # the fewer, the more threads share the sum of a row
 
     @staticmethod
     def of(schedule: Schedule, target: Target) -> Arithmetic:
         mma = schedule.mma or target.mma
         tmem_rows = schedule.query_rows if mma == "tcgen05" else 0
-        return Arithmetic(
-            mma, schedule.swap_operands, schedule.fp8_mma, schedule.key_rows, schedule.key_tiles, tmem_rows
-        )
+        fields = (getattr(schedule, name) for name in Arithmetic._fields[1:-1])
+        return Arithmetic._make((mma, *fields, tmem_rows))
 
 
 def row_by_row(schedule: Schedule) -> Schedule:

@@ -39,7 +39,7 @@ def walking(lists: Lists, schedule: Schedule) -> Schedule | None:
         is_folded = schedule.mma is None and schedule.query_rows < 128 and key_rows < schedule.key_rows
         in_tensor_memory = any(ring.space == "tmem" for ring in schedule.rings)
         return None if is_folded and in_tensor_memory else schedule.replace(key_rows=key_rows)
-    if schedule.ctas > 1 or schedule.row_tiles > 1:
+    if (schedule.ctas > 1 and not schedule.halve_depth) or schedule.row_tiles > 1:
         return None
     key_rows = min(GATHERED_KEYS, 1 << schedule.key_rows.bit_length() - 1)
     return schedule if schedule.copies == "cp_async" else _gathering(schedule.replace(key_rows=key_rows))

@@ -61,6 +61,7 @@ class Needs:
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
     lists: Lists | None = None
     joins_keys: bool = False  # from parts that are stored in two types
+    has_even_pieces: bool = False  # cut every 256 columns, each product's operands can be halved
     keeps_order: bool = False  # a row must meet every tile of keys in turn, in one accumulator
 
     @staticmethod
@@ -139,6 +140,9 @@ class Needs:
             or (problem.maps_tiles and any(map(is_marked, nodes))),
             lists=problem.keys.lists,
             joins_keys=any(map(_is_stored_key, streamed)),
+            has_even_pieces=all(
+                _is_in_even_pieces(x) for node in products for x in node.args if x.columns > 1
+            ),
             sees_old_keys=sees_old_keys(nodes),
             scores_by_function=any(
                 node.op in _SPECIAL_FUNCTIONS and node.shape == (QUERIES, KEYS) for node in nodes
@@ -229,6 +233,11 @@ def _factors_of_product(node: Node) -> list[str] | None:
 def _is_stored_key(node: Node) -> bool:
     """Whether it joins the parts of a latent key that are stored in two types."""
     return node.op == "concat" and list(map(_arrays, node.args)) == [["k"], ["k_rope"]]
+
+
+def _is_in_even_pieces(node: Node) -> bool:
+    (whole, first), rest = unsliced(node), node.columns % 256
+    return first % 256 == 0 and (not rest or (rest in (64, 128) and first + node.columns == whole.columns))
 
 
 def _joins(node: Node) -> bool:

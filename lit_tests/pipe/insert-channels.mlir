@@ -125,3 +125,33 @@ module attributes {attn.target = {mma = "tcgen05"}} {
     return
   }
 }
+
+// -----
+
+!whole = tensor<64x128xf16>
+!keys = tensor<32x64xf16>
+!sum = tensor<64x32xf32>
+
+// To the MMA, a held operand has half of its depth. Each CTA's sums have columns of their own until they are read.
+// CHECK-LABEL: @halved
+// CHECK:       "pipe.read"(%{{[^ ,)]+}}) {adds_halves = true} {{.*}} -> tensor<64x32xf32>
+// CHECK:       %[[HELD:[^ ]+]] = "pipe.wait"() : () -> memref<64x128xf16, {channel = "hold.q", space = "tmem"}>
+// CHECK:       %[[HALF:[^ ]+]] = "tile.slice"(%[[HELD]]) {{.*}} -> memref<64x64xf16, {channel = "hold.q", plain = true, space = "tmem"}>
+// CHECK:       %[[SUMS:[^ ]+]] = "pipe.acquire"() : () -> memref<64x64xf32,
+// CHECK-NEXT:  "pipe.dot_into"(%[[HALF]], %arg1, %[[SUMS]], %false) {ctas = 2 : i64, transposed = true}
+module attributes {attn.target = {mma = "tcgen05"}, attn.schedule = {halve_depth = true}} {
+  func.func @halved(%q: !whole, %k: !keys) {
+    "pipe.role"() ({
+      "pipe.send"(%q) {link = "hold.q"} : (!whole) -> ()
+      %got = "pipe.receive"() {link = "product"} : () -> !sum
+      gpu.yield %got : !sum
+    }) {name = "user", first_warp = 0, warps = 4} : () -> ()
+    "pipe.role"() ({
+      %held = "pipe.receive"() {link = "hold.q"} : () -> !whole
+      %product = "tile.dot"(%held, %k) {ctas = 2, halved = true, transposed = true} : (!whole, !keys) -> !sum
+      "pipe.send"(%product) {link = "product"} : (!sum) -> ()
+      gpu.yield
+    }) {name = "mma", first_warp = 4, warps = 1} : () -> ()
+    return
+  }
+}

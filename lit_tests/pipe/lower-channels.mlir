@@ -236,3 +236,32 @@ func.func @multicast(%issue: i1, %at: i32) attributes {cluster = 2} {
   }) {name = "reader", first_warp = 0, warps = 4} : () -> ()
   return
 }
+
+// cp.async signals its own CTA. The second CTA's MMA warp passes that on, and counts once in each.
+// CHECK-LABEL: @relay
+// CHECK:       {arrivals = 33 : i64, channel = "ring", side = "full"}
+// CHECK:       "pipe.barrier_arrive"(%{{[^ ,)]+}}) {after = "copies", side = "full"}
+// CHECK:       arith.cmpi ne
+// CHECK-NEXT:  scf.if
+// CHECK-NEXT:  "pipe.barrier_arrive"(%[[SLOT:[^ ,)]+]]) {side = "full"}
+// CHECK:       "pipe.barrier_wait"(%[[SLOT]],
+// CHECK-NEXT:  "pipe.fence"() {kind = "async_proxy"}
+// CHECK:       arith.cmpi ne
+// CHECK-NEXT:  scf.if
+// CHECK-NEXT:  "pipe.barrier_arrive"(%[[SLOT]]) {side = "full", to = "leader"}
+func.func @relay(%a: !left, %sum: !pair_into, %adds: i1, %column: i32, %valid: !valid) attributes {cluster = 2} {
+  "pipe.channel"() {name = "ring", space = "smem", depth = 1} : () -> ()
+  "pipe.role"() ({
+    %b = "pipe.acquire"() : () -> !slot
+    "pipe.gather"(%b, %column, %valid) {array = "x", depth = 64} : (!slot, i32, !valid) -> ()
+    "pipe.commit"(%b) : (!slot) -> ()
+    gpu.yield
+  }) {name = "loader", first_warp = 0, warps = 1} : () -> ()
+  "pipe.role"() ({
+    %b = "pipe.wait"() : () -> !slot
+    "pipe.tcgen05_mma"(%a, %b, %sum, %adds) {ctas = 2, shape = [256, 128, 16]} : (!left, !slot, !pair_into, i1) -> ()
+    "pipe.release"(%b) : (!slot) -> ()
+    gpu.yield
+  }) {name = "mma", first_warp = 1, warps = 1} : () -> ()
+  return
+}

@@ -54,11 +54,11 @@ class ItemLists:
             raise error_at(
                 None, "each head has its own lists, so they share no tile", "help: use packed_heads=1"
             )
-        if tiling.ctas > 1 and not self.are_tiles:
+        if tiling.ctas > 1 and not (self.are_tiles or tiling.halve_depth):
             message = (
                 f"blocks of {self.block} are gathered into tiles of {self.rows}, which a pair cannot share"
             )
-            raise error_at(None, message, "help: use ctas=1")
+            raise error_at(None, message, f"help: use ctas=1{', or halve_depth' * (tiling.mma_ctas > 1)}")
         self._row, has_row = self._find_row(kernel.axis("query").heads)
         self._limits = [item.streamed_end] * len(self._arrays)
         if self.second_pool:

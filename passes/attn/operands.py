@@ -7,6 +7,7 @@ import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from mlir import ir
@@ -18,11 +19,12 @@ from attnc.dialects.layout import WORD_BYTES, ceil_div, round_up
 from attnc.dialects.scale_order import INTERLEAVED_TOKENS, interleaved
 from attnc.dialects.steps import MIXED
 from attnc.dialects.types import element_bytes, f32, integer, scalar, tile_type
-from attnc.dialects.values import Val, broadcast, constant_of, lift, select
+from attnc.dialects.values import Val, broadcast, constant_of, elementwise, lift, select
 
 from ..analysis.work import page_of
 from ..rewrite import producers
 from .frames import Frame, Piece, TileFrame, shifted
+from .pairs import own_columns_of_concat
 from .program import array_of, unsliced, width_of
 from .work_item import BLOCK_COLUMNS, Tiling
 
@@ -48,7 +50,8 @@ class Place:
 class Tiles(TileFrame):
     """The values with columns at one place. Each piece is loaded, or computed, when it is first used.
 
-    `exists` says which rows are not past the end. With a `shift`, each CTA has columns of its own.
+    `exists` says which rows are not past the end. A cluster's second CTA has the columns that start
+    `apart` later than the first's.
     """
 
     def __init__(
@@ -58,15 +61,18 @@ class Tiles(TileFrame):
         place: Place,
         part: int | str,
         exists: Val,
-        shift: Val | None = None,
+        apart: int = 0,
+        is_resident: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(outer.program, outer.known, outer.indices, place.rows)
-        self._tiling, self.place, self._part, self.exists, self._shift = tiling, place, part, exists, shift
+        self._tiling, self.place, self._part, self.exists, self._apart = tiling, place, part, exists, apart
+        self._shift, self._is_resident = tile.cta_rank() * apart if apart else None, is_resident
         self._hints = [hint for hint in [options.pop("evict_first", None)] if hint is not None]
         self._options, self._step, self._unit = options, "", BLOCK_COLUMNS
         self._loaded: dict[tuple[str, range], Val] = {}
         self._factors: dict[tuple[ir.Value, range, str], Val] = {}
+        self.scales_from: Tiles | None = None  # at the same rows, if one copy of their scales serves both
 
     def for_values(self) -> Tiles:
         """The same loads, with computing of their own: swapped, keys and values lie in different threads.
@@ -82,8 +88,13 @@ class Tiles(TileFrame):
     def _pieces(self, whole: ir.Value, rounded: str | None = None) -> list[range]:
         in_bytes = rounded == "e4m3" and self._tiling.values_in_bytes
         end = round_up(width_of(whole), 2 * BLOCK_COLUMNS if in_bytes else self._unit)
-        size = self._tiling.load_columns or end
-        return [range(start, min(start + size, end)) for start in range(0, end, size)]
+        held = min(self._tiling.held_columns * self._is_resident, end)
+        ends = {*range(0, end, self._tiling.load_columns or end), held, end}
+        return [range(*each) for each in pairwise(sorted(ends))]
+
+    def is_piece(self, value: ir.Value, columns: range) -> bool:
+        whole, first = unsliced(value)
+        return shifted(columns, first) in self._pieces(whole)
 
     def cuts(self, value: ir.Value) -> set[int]:
         """Return the columns of `value` at which a piece starts."""
@@ -93,7 +104,8 @@ class Tiles(TileFrame):
     def factor(self, value: ir.Value, columns: range, rounded: str) -> Val:
         """Return some columns of a product's operand, which must lie in one piece."""
         whole, first = unsliced(value)
-        piece = wanted = shifted(columns, first)
+        wanted = shifted(columns, first)
+        piece = range(wanted.start, wanted.start + round_up(len(wanted), BLOCK_COLUMNS))
         if self._shift is None:
             piece = next(piece for piece in self._pieces(whole, rounded) if wanted.start in piece)
         if wanted.stop > piece.stop:
@@ -103,7 +115,9 @@ class Tiles(TileFrame):
                 "help: make load_columns a multiple of a column tile's width",
             )
         if (whole, piece, rounded) not in self._factors:
-            self._factors[whole, piece, rounded] = self._prepare(whole, piece, rounded)
+            self._factors[whole, piece, rounded] = self._held(
+                whole, piece, self._prepare(whole, piece, rounded)
+            )
         with in_step(None):
             return tile.columns(self._factors[whole, piece, rounded], shifted(wanted, -piece.start))
 
@@ -142,6 +156,13 @@ class Tiles(TileFrame):
         with whole.owner.operation.location, in_step(self._step):
             return value.to(scalar(rounded))
 
+    def _held(self, whole: ir.Value, piece: range, value: Val) -> Val:
+        """Every trip reads a resident operand, and from tensor memory that costs shared memory nothing."""
+        if not (self._is_resident and (self._tiling.halve_depth or piece.stop <= self._tiling.held_columns)):
+            return value
+        with whole.owner.operation.location, in_step(f"hold.{array_of(whole)}.{self._part}"):
+            return elementwise("arith.bitcast", [value])
+
     def _with_zeros(self, value: Val, ops: list[ir.Operation], piece: range) -> Val:
         """Rows and columns past the end are loaded as zeros. They must be zeros still: 0 * NaN is NaN."""
         keeps_zeros, width = _keeps_zeros(ops), width_of(ops[-1].result)
@@ -161,14 +182,19 @@ class Tiles(TileFrame):
         return in_step(self._step if op.result in self.program.data else None)
 
     def _leaf(self, op: ir.Operation, columns: range | None) -> Val:
-        if self._shift is not None and (tile.Concat.match(op) or attn.Reduce.match(op) or attn.Row.match(op)):
+        if self._apart and columns and tile.Concat.match(op):
+            with self._step_for(op):
+                return own_columns_of_concat(op, columns, self._apart, self.rows, self.at)
+        if self._apart and (attn.Reduce.match(op) or attn.Row.match(op)):
             raise error_at(
                 op, "in a pair, each CTA has only some columns of these values", "help: use ctas=1"
             )
         return super()._leaf(op, columns)
 
     def _first_column(self, columns: range) -> Val:
-        return lift(columns.start) if self._shift is None else self._shift + columns.start
+        """Only the second CTA wants columns that start before the array does for the first."""
+        first = lift(columns.start) if self._shift is None else self._shift + columns.start
+        return first.max(0) if columns.start < 0 else first
 
     def _load(self, operand: attn.Operand, columns: range) -> Val:
         if (operand.array, columns) not in self._loaded:
@@ -226,8 +252,9 @@ class Tiles(TileFrame):
             )
             if not self._copies_ahead(operand):
                 return select(self.exists, self._looked_up(operand, entry), 0.0)
-            if (key := (operand.array, range(count))) not in self._loaded:
-                self._loaded[key] = self._copy(
+            owner = self.scales_from or self
+            if (key := (operand.array, range(count))) not in owner._loaded:
+                owner._loaded[key] = owner._copy(
                     operand, tile_type((self.rows, count), element), key[1], operand.block
                 )
             if self._shift is not None or columns.stop > width_of(operand.value):
@@ -237,7 +264,7 @@ class Tiles(TileFrame):
         place += [self.exists] if operand.interleaved else []
         with operand.op.location, in_step(self._step):
             return tile.Pick.emit(
-                tile_type(shape, element), self._loaded[key], *(broadcast(x, shape) for x in place)
+                tile_type(shape, element), owner._loaded[key], *(broadcast(x, shape) for x in place)
             )
 
     def _looked_up(self, operand: attn.Operand, entry: Val) -> Val:

@@ -11,8 +11,9 @@ Rejects:  a schedule that names an array or a product that the program lacks.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice, product
 
 from mlir import ir
@@ -43,7 +44,7 @@ from .operands import Place, Tiles
 from .outputs import declare_partials
 from .program import Program, width_of
 from .states import Scattered, Softmax
-from .visit import Streamed, Visit, between, contracted_columns
+from .visit import ByColumns, Streamed, Visit, between, contracted_columns
 from .work_item import Tiling, WorkItem
 
 
@@ -178,7 +179,8 @@ class _Tiler:
         exists = own.token < tokens.length
         if program.row_shares or any(isinstance(x, Scattered) for x in program.states):  # or it counts twice
             exists &= own.real_head
-        tiles = Tiles(frame, tiling, place, number, exists, heads=min(tiling.packed_heads, rows))
+        heads = min(tiling.packed_heads, rows)
+        tiles = Tiles(frame, tiling, place, number, exists, is_resident=True, heads=heads)
         for term in (term for terms in program.products.values() for term in terms):
             side = program.sides(term)[0]
             for columns in between(tiles.cuts(side), contracted_columns(term)):
@@ -196,26 +198,33 @@ class _Tiler:
         axis, rows, ctas = self.kernel.axis(self.kernel.streamed), tiling.streamed_rows, tiling.mma_ctas
         pages = {field: axis.get(field) for field in ("page_table", "page_size")}
 
-        def tiles_at(place: Place, shift: Val | None = None, word: str = "") -> Tiles:
+        def tiles_at(place: Place, apart: int = 0, word: str = "") -> Tiles:
             row = tile.iota(place.rows, 1)
             position = advance(tokens.offset, advance(place.token - tokens.start, row))
             frame = self._at_position(self.frames[0], position, head)
             options = {**pages, "multicast": tiling.ctas > ctas, "evict_first": self.evict_first}
-            return Tiles(frame, tiling, place, f"{number}{word}", row < place.count, shift, **options)
+            return Tiles(frame, tiling, place, f"{number}{word}", row < place.count, apart, **options)
 
         count = (end - first).clamp(0, rows)
         place = Place(tokens.batch, head, tokens.start + first, count, rows)
-        whole = tiles_at(place)
-        contracted = whole if ctas == 1 else tiles_at(place.own_rows(rows // ctas, rows // ctas))
+        whole, divides_keys = tiles_at(place), ctas > 1 and not tiling.halve_depth
+        contracted = tiles_at(place.own_rows(rows // ctas, rows // ctas)) if divides_keys else whole
+        word = f".{MIXED}" * (self.program.mixes_keys and divides_keys)
+        by_columns = self._by_columns(whole, lambda apart: tiles_at(place, apart, word))
+        return Streamed(whole, contracted, by_columns, advance(first, tile.iota(1, rows)), end)
+
+    def _by_columns(self, whole: Tiles, halves: Callable[[int], Tiles]) -> ByColumns:
+        """Each CTA of a pair has half of some columns, from the first of them."""
+        if self.tiling.mma_ctas == 1:
+            return lambda columns: (whole, columns)
 
         @cache
-        def mixed(columns: range) -> tuple[Tiles, range]:
-            if ctas == 1:
-                return whole, columns
-            own = range(columns.start, columns.start + len(columns) // ctas)
-            return tiles_at(place, tile.cta_rank() * len(own), f".{MIXED}" * self.program.mixes_keys), own
+        def by_columns(columns: range) -> tuple[Tiles, range]:
+            tiles = halves(len(columns) // 2)
+            tiles.scales_from = whole if self.tiling.halve_depth else None
+            return tiles, columns[: len(columns) // 2]
 
-        return Streamed(whole, contracted, mixed, advance(first, tile.iota(1, rows)), end)
+        return by_columns
 
     def _listed(self, lists: ItemLists, place: Val, head: Val, number: int) -> Streamed:
         item = self.item
@@ -224,10 +233,11 @@ class _Tiler:
             return self._streamed(first, select(exists, item.streamed_end, 0), head, number)
         position = advance(item.sequence.streamed.offset, lists.tokens(place, tile.iota(lists.rows, 1)).token)
         frame = self._at_position(self.frames[0], position, head)
-        tiles = GatheredTiles(frame, self.tiling, lists, place, head, number)
+        tiles_at = partial(GatheredTiles, frame, self.tiling, lists, place, head, number)
+        tiles = tiles_at()
         token, exists = lists.tokens(place, tile.iota(1, lists.rows))
         gathered = exists, lists.has_holes(place)
-        return Streamed(tiles, tiles, lambda columns: (tiles, columns), token, item.streamed_end, gathered)
+        return Streamed(tiles, tiles, self._by_columns(tiles, tiles_at), token, item.streamed_end, gathered)
 
     def _at_position(self, resident: Frame, position: Val, head: Val) -> Frame:
         streamed = {"query": position, "head": head} if self.kernel.streamed == "query" else {"key": position}

@@ -22,12 +22,14 @@ from .frames import Frame, read_vector
 from .gathered import GatheredTiles
 from .online_softmax import OnlineSoftmax, Weighed
 from .operands import Tiles
+from .pairs import check_halves
 from .program import array_of, unsliced, width_of
 from .row_shares import add_row_shares
 from .states import RowShares, Softmax
 from .work_item import Tiling
 
 MMA_DEPTH = 16
+ByColumns = Callable[[range], tuple[Tiles, range]]  # for some columns, their source and this CTA's there
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Streamed:
 
     rows: Tiles
     contracted: Tiles
-    mixed: Callable[[range], tuple[Tiles, range]]  # for a column tile, its source and the columns there
+    mixed: ByColumns
     position: Val  # along a row, from the sequence's first token
     end: Val
     gathered: tuple[Val, Val] | None = None  # in place of `end`: which tokens exist, and whether one does not
@@ -181,12 +183,18 @@ class Visit(Frame):
             # These MMAs keep about 14 bits of a sum, so a large term blurs every column that comes after it.
             terms = sorted(terms, key=lambda term: -width_of(term.keys))
         total, type_, tiles = None, tile_type(self._shape, f32()), (self._resident, self._streamed.contracted)
+        ctas, halved = self.tiling.mma_ctas, self.tiling.halve_depth
         for term in terms:
-            sides = list(zip(tiles, self.program.sides(term)))
-            cuts = {cut for own, side in sides for cut in own.cuts(side)}
+            resident, streamed = self.program.sides(term)
+            cuts = tiles[0].cuts(resident) | tiles[1].cuts(streamed)
             for columns in between(cuts, contracted_columns(term)):
-                factors = [own.factor(side, columns, term.rounded) for own, side in sides]
+                source, own = tiles[1], columns
+                if halved:
+                    check_halves(term, columns, self._resident.is_piece(resident, columns))
+                    source, own = self._streamed.mixed(columns)
+                left = self._resident.factor(resident, columns, term.rounded)
+                factors = left, source.factor(streamed, own, term.rounded)
                 with term.op.location, in_step(step):
-                    total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=self.tiling.mma_ctas)
+                    total = tile.Dot.emit(type_, *factors, total, transposed=True, ctas=ctas, halved=halved)
         assert total is not None
         return total

@@ -55,6 +55,8 @@ class Tiling:
     repeats: int  # streamed heads for each resident one. They take turns in the loop
     group_parts: int  # each takes `repeats` of the streamed heads
     kv_heads: int
+    held_columns: int = 0  # of each resident operand, that are copied to tensor memory
+    halve_depth: bool = False
     block: int | None = None  # resident tokens that share their lists, if they are not whole items
 
     @staticmethod
@@ -74,6 +76,8 @@ class Tiling:
                 mix.values_rounded == "e4m3" or (mix.rounded == "e4m3" and kernel.mma == "tcgen05")
                 for mix in kernel.find(attn.Mix)
             ),
+            held_columns=schedule.get("held_columns", 0),
+            halve_depth=schedule.get("halve_depth", False),
             guess_maximum=schedule.get("guess_maximum", False),
             named_steps=frozenset(step for role in schedule.get("roles", []) for step in role["steps"]),
             swapped_warps=_weighing_warps(kernel) if schedule.get("swap_operands") else 0,

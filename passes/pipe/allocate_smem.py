@@ -42,7 +42,7 @@ def allocate_smem(kernel: Kernel) -> None:
 
 
 def _exchanged_words(role: pipe.Role) -> int:
-    """Return how many values a thread must show other warps, in reductions of rows that span warps."""
+    """Return how many values a thread must show other warps, to reduce rows that span them or add halves."""
     spanning = (
         reduction.value
         for reduction in find(role.op, tile.Reduce)
@@ -50,7 +50,8 @@ def _exchanged_words(role: pipe.Role) -> int:
         and shape_of(reduction.value.type)[1] == 1
         and any(digit.columns for digit in layout_of(reduction.source.type).warps)
     )
-    return max((extent(layout_of(value.type).registers) for value in spanning), default=0)
+    halves = (read.values[0] for read in find(role.op, pipe.Read) if read.adds_halves)
+    return max((extent(layout_of(value.type).registers) for value in (*spanning, *halves)), default=0)
 
 
 def _transposes_stores(role: pipe.Role) -> bool:

@@ -82,7 +82,7 @@ def _anchors(
     if tile.Transpose.match(op) and is_tile(op.result.type):
         return [(op.result, layout.transposed_fragments)]
     if gather := pipe.Gather.match(op):
-        return [(gather.valid, layout.row_per_thread if Slot.of(gather.slot.type).plain else layout.blocked)]
+        return [] if Slot.of(gather.slot.type).plain else [(gather.valid, layout.blocked)]  # words take any
     access = pipe.Read.match(op) or pipe.Write.match(op)
     if access is None or access.space != "tmem":
         return []
@@ -101,7 +101,8 @@ def _anchors(
         )
     if run:
         return [(access.values[0], layout.columns_on_rows(WARP_LANES, run))]
-    return [(access.values[0], layout.row_per_thread if rows == TMEM_LANES else layout.folded_rows(rows))]
+    is_folded = rows < TMEM_LANES and not Slot.of(access.slot.type).plain
+    return [(access.values[0], layout.folded_rows(rows) if is_folded else layout.row_per_thread)]
 
 
 def _is_in_whole_blocks(value: ir.Value) -> bool:

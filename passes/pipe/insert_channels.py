@@ -128,7 +128,9 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
     ring, first = _ring(kernel, send.link), send.values[0]
     shape = shape_of(first.type) if is_tile(first.type) else (1, len(send.values))
     is_product = tile.Dot.defining(first) and kernel.mma == "tcgen05"
-    space = "tmem" if is_product else ring.get("space", "smem")
+    is_held, is_halved = covers("hold", send.link), kernel.schedule.get("halve_depth", False)
+    space = "tmem" if is_product or is_held else ring.get("space", "smem")
+    shape = (shape[0], 2 * shape[1]) if is_product and tile.Dot(first.owner.operation).halved else shape
     is_plain = bool((load := tile.Load.defining(first) or tile.Gather.defining(first)) and load.by_words)
     is_small = is_plain or 1 in shape
     default_depth = (
@@ -146,7 +148,9 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
     if name not in channels_of(function):
         with ir.InsertionPoint(find(function, pipe.Role)[0].op), send.op.location:
             pipe.Channel.build(name=name, space=space, depth=ring.get("depth", default_depth))
-    slot_type = Slot(name, space, plain=is_plain).holding(shape, element_of(first.type))
+    slot_type = Slot(name, space, plain=is_plain or (is_held and not is_halved)).holding(
+        shape, element_of(first.type)
+    )
     return slot_type, send.link if ring.get("shared") else None
 
 
@@ -160,7 +164,8 @@ def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
             pipe.Fill.build(slot, *load.op.operands, **options)
         elif gather := tile.Gather.defining(value):
             source = {"array": gather.array, "second": gather.second, "depth": gather.depth}
-            pipe.Gather.build(slot, constant(gather.start), *gather.op.operands, **source)
+            start = (tile.cta_rank() * gather.apart + gather.start).max(0) if gather.apart else None
+            pipe.Gather.build(slot, start or constant(gather.start), *gather.op.operands, **source)
         elif tile.Dot.defining(value) and Slot.of(slot_type).space == "tmem":
             _multiply_into(value, slot.ssa)
         elif transpose and is_slot(transpose.source.type):
@@ -178,10 +183,23 @@ def _multiply_into(value: ir.Value, slot: ir.Value) -> None:
         raise error_at(slot.owner, "a dot into tensor memory can only add to another dot")
     with before(dot.op):
         adds = constant(dot.accumulator is not None)
-        placed = pipe.DotInto.build(dot.a, dot.b, slot, adds, transposed=dot.transposed, ctas=dot.ctas)
+        a = _as_halves(dot.a) if dot.halved else dot.a
+        placed = pipe.DotInto.build(a, dot.b, slot, adds, transposed=dot.transposed, ctas=dot.ctas)
     slot.owner.move_before(placed.op)
     if dot.accumulator is not None:
         _multiply_into(dot.accumulator, slot)
+
+
+def _as_halves(slot: ir.Value) -> ir.Value:
+    """A pair's MMA multiplies the first 64 lanes by one CTA's operand, and the rest by the other's.
+
+    Folded, those lanes hold the two halves of each row. So to the MMA, it is an operand of half the depth.
+    """
+    if not is_slot(slot.type):
+        raise error_at(slot.owner, "hold runs in the role that multiplies", "help: give it to a warpgroup")
+    (rows, columns), channel = shape_of(slot.type), Slot.of(slot.type).channel
+    type_ = Slot(channel, "tmem", plain=True).holding((rows, columns // 2), element_of(slot.type))
+    return tile.Slice.emit(type_, slot).ssa
 
 
 def _consume(receive: pipe.Receive, slot_type: ir.Type, item: str | None) -> None:
@@ -209,7 +227,7 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
     for user in dict.fromkeys(users(value)):
         if piece := tile.Slice.match(user):
             whole = Slot.of(slot.type)
-            place = Slot(whole.channel, whole.space, whole.column + piece.start)
+            place = Slot(whole.channel, whole.space, whole.column + piece.start, whole.plain)
             with before(user):
                 type_ = place.holding(shape_of(piece.value.type), element_of(slot.type))
                 view = tile.Slice.emit(type_, slot, start=piece.start)
@@ -228,7 +246,8 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
         # Every thread needs many elements of a vector that lies along the columns.
         is_streamed = shape_of(value.type)[0] == 1
         with after(slot.owner.operation):
-            copy = pipe.Read.emit(value.type, slot, streamed=is_streamed).ssa
+            adds_halves = shape_of(slot.type) != shape_of(value.type)
+            copy = pipe.Read.emit(value.type, slot, streamed=is_streamed, adds_halves=adds_halves).ssa
         value.replace_all_uses_with(copy)
         readers += _until_computed(copy) if is_streamed else [copy.owner.operation]
     return readers

@@ -18,7 +18,6 @@ from attnc.dialects import pipe, tile
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import only_if
 from attnc.dialects.creation import before, create
-from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import WARP_LANES
 from attnc.dialects.traversal import last_in, ops_in, walk
 from attnc.dialects.types import Slot, i32
@@ -172,7 +171,9 @@ class _RoleLowering:
         channel = self.channels[Slot.of(slot_type).channel]
         index, lap = _slot_and_lap(count, channel.depth)
         slot = pipe.SlotAt.emit(slot_type, index)
-        if side == "full" or not channel.self_timed:
+        if side == "full" and channel.name in self.multiplied_here & self.paired & self.gathered:
+            self._relay(slot, lap, channel.name)
+        elif side == "full" or not channel.self_timed:
             with self._only_leader(channel.name in self.multiplied_here & self.paired):
                 # A new barrier counts as past an odd phase, so the first lap finds every slot free.
                 pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
@@ -181,6 +182,22 @@ class _RoleLowering:
                 elif side == "full" and channel.name in self.gathered & self.in_async_proxy:
                     pipe.Fence.build(kind="async_proxy")  # the copying threads cannot: they do not wait
         return slot
+
+    def _relay(self, slot: Val, lap: Val, name: str) -> None:
+        """cp.async signals only its own CTA. So the second's MMA warp, which is idle, tells the first.
+
+        Both barriers expect that arrival, so it makes one at its own too.
+        """
+
+        def in_second_arrive(to: str) -> None:
+            with only_if(tile.cta_rank().ne(0)):
+                pipe.BarrierArrive.build(slot, side="full", to=to)
+
+        in_second_arrive("own")
+        pipe.BarrierWait.build(slot, lap, side="full")
+        pipe.Fence.build(kind="async_proxy")
+        in_second_arrive("leader")
+        self.arrivals[name, "full"] = 1
 
     def _only_leader(self, applies: bool) -> AbstractContextManager[None]:
         """The first CTA of a pair issues the MMAs of both, so their barriers are those in its memory."""
@@ -203,11 +220,8 @@ class _RoleLowering:
             pipe.Fence.build(kind="async_proxy")
         by_leader = name in self.paired and after == "mma"
         to = "all" if by_leader or name in self.multicast else "leader" if name in self.paired else "own"
+        to = "own" if after == "copies" else to
         with self._only_leader(by_leader):
             pipe.BarrierArrive.build(handover.slot, side=side, after=after, to=to)
         in_each_cta = {"mma": 1, "copies": self.role.warps * WARP_LANES, None: self.role.warps}[after]
-        if after == "copies" and to != "own":
-            raise error_at(
-                handover.op, f"cp.async cannot tell a CTA pair that {name} is full", "help: use TMA"
-            )
         self.arrivals[name, side] = in_each_cta * (1 if to == "own" or by_leader else self.ctas)

@@ -43,7 +43,8 @@ def _otherwise(value: ir.Value) -> ir.Value:
 
 
 def _can_reduce(read: pipe.Read) -> bool:
-    return read.space == "tmem" and not read.streamed and Val(read.values[0]).element == f32()
+    is_as_stored = not (read.streamed or read.adds_halves)
+    return read.space == "tmem" and is_as_stored and Val(read.values[0]).element == f32()
 
 
 def _reduce_on_each_side(reduction: tile.Reduce, unmasked: Val) -> None:

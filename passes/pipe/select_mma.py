@@ -172,7 +172,8 @@ def _select_tcgen05(role: pipe.Role, dot: pipe.DotInto) -> None:
     _require(
         dot.op, dot.ctas == 1 or columns <= MAX_COLUMNS, f"has {columns} columns", "use more column_tiles"
     )
-    is_folded_operand = rows < TMEM_LANES and is_slot(dot.a.type) and Slot.of(dot.a.type).space == "tmem"
+    left = Slot.of(dot.a.type) if is_slot(dot.a.type) else None
+    is_folded_operand = rows < TMEM_LANES and left and left.space == "tmem" and not left.plain
     _require(dot.op, not is_folded_operand, f"reads {rows} rows from tensor memory", "pass them through smem")
     _require(dot.op, is_slot(dot.a.type), "has its left operand in registers", "produce that in another role")
     shape = [rows * dot.ctas, _instruction_columns(dot, columns, 16 * dot.ctas), _instruction_depth(dot)]

@@ -192,7 +192,8 @@ def _tcgen05_mma(thread: Thread, mma: pipe.Tcgen05Mma) -> None:
     _, columns, depth = mma.shape
 
     def in_tmem(slot: ir.Value, column: int) -> ir.Value:
-        return tensor_pointer(thread.cta, slot_offset(thread, slot) + memory_layout(slot).offset(0, column))
+        within = memory_layout(slot).offset(0, Slot.of(slot.type).column + column)
+        return tensor_pointer(thread.cta, slot_offset(thread, slot) + within)
 
     a_in_smem = Slot.of(mma.a.type).space == "smem"
     a = SharedOperand(thread, mma.a, TCGEN05_UPPER_WORD, k_major=True) if a_in_smem else None

@@ -55,6 +55,12 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
         thread.values[reduction.value] = totals[0].ssa
 
 
+def meet(thread: Thread) -> None:
+    """Wait for the role's other warps, before and after reading what they put in its exchange."""
+    threads = constant(thread.warps * WARP_LANES).ssa
+    nvvm.barrier(None, barrier_id=constant(thread.role.exchange["barrier"]).ssa, number_of_threads=threads)
+
+
 def _across_warps(
     thread: Thread, combine: Callable[[Val, Val], Val], totals: list[Val], warps: Digits
 ) -> list[Val]:
@@ -65,10 +71,6 @@ def _across_warps(
         word = (owner + number * thread.warps) * WARP_LANES + thread.cta.lane
         return shared_pointer(thread.cta, word * WORD_BYTES + exchange["offset"])
 
-    def meet() -> None:
-        threads = constant(thread.warps * WARP_LANES).ssa
-        nvvm.barrier(None, barrier_id=constant(exchange["barrier"]).ssa, number_of_threads=threads)
-
     sharers, weight = [constant(0)], 1
     for digit in warps:
         counts = range(digit.size) if digit.columns else [thread.warp // weight % digit.size]
@@ -76,12 +78,12 @@ def _across_warps(
         weight *= digit.size
     for number, total in enumerate(totals):
         llvm.store(total.ssa, address(number, thread.warp))
-    meet()
+    meet(thread)
     parts = [
         [Val(llvm.load(total.type, address(number, sharer))) for sharer in sharers]
         for number, total in enumerate(totals)
     ]
-    meet()
+    meet(thread)
     return [reduce(combine, own) for own in parts]
 
 

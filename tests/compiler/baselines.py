@@ -55,6 +55,10 @@ def with_ring(schedule, step, **fields):
     return schedule.replace(rings=tuple(rings))
 
 
+HOLDING = with_role(BLACKWELL, "softmax", steps=("hold", *SOFTMAX))
+HALVED = with_ring(HOLDING, "narrow", space="smem").replace(query_rows=64, ctas=2, halve_depth=True)
+
+
 def compile_with(schedule, target, depth=64, heads=2, **fields):
     spec = attnc.Attention(q_heads=heads, kv_heads=1, head_dim=depth, **fields)
     return attnc.compile(spec, target, schedule)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from attnc.simulator import SimulationError
@@ -177,3 +178,15 @@ def is_caught(run, mutant, seeds=(0, 1, 2)):
 def mutants_of(case, trace):
     executed = {moment.ptx_line for moment in trace.moments}
     return list(mutants(case.ptx, executed))
+
+
+def without_named_barriers(case, trace):
+    """Delete each barrier of one role's warps that lies in the key loop, and so runs the most often."""
+    counts, lines = Counter(moment.ptx_line for moment in trace.moments), case.ptx.split("\n")
+    named = [at for at, line in enumerate(lines) if re.search(r"(bar|barrier)\.sync.*,", line)]
+    most = max(counts[at + 1] for at in named)
+    return [
+        Mutant("barrier", "delete", at + 1, "bar.sync", "\n".join([*lines[:at], "", *lines[at + 1 :]]))
+        for at in named
+        if counts[at + 1] == most
+    ]

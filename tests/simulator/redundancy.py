@@ -56,6 +56,11 @@ def reason(opcode, earlier, later):
         comes_before(side, "tcgen05.ld", ("tcgen05.st", "tcgen05.mma")) for side in (earlier, later)
     ):
         return IMPLIED
+    # Between two pieces of a held operand. The MMAs wait for all of them before the first is read.
+    if opcode.startswith(("tcgen05.fence", "tcgen05.wait::st")) and all(
+        comes_before(side, "tcgen05.st", ("tcgen05.ld", "tcgen05.mma")) for side in (earlier, later)
+    ):
+        return IMPLIED
     return None
 
 

@@ -5,14 +5,14 @@ from collections import Counter
 import pytest
 
 from ..support.inputs import decode, dense, latent
-from .mutation import is_caught, mutants_of
+from .mutation import is_caught, mutants_of, without_named_barriers
 from .own_case import OwnCase, backward_case
 from .redundancy import IMPLIED, explain
 
 LEAST_CAUGHT = {"sm_100a": 0.95, "sm_100a-pair": 0.95, "sm_100a-ws": 0.94, "sm_90a": 0.95}
 LEAST_CAUGHT |= {"sm_100a-backward": 0.9, "sm_90a-backward": 0.9}
 # docs/verification.md says which they are.
-MOST_IMPLIED = {"sm_100a-ws": 2, "sm_100a-backward": 5, "sm_90a-backward": 5}
+MOST_IMPLIED = {"sm_100a-ws": 2, "sm_100a-halved": 4, "sm_100a-backward": 5, "sm_90a-backward": 5}
 
 
 def prefill(target, depth, ctas=1):
@@ -33,6 +33,16 @@ def latent_decode():
     return [OwnCase("sm_100a", arguments) for arguments in (long_rows, many_tiles, sharp)]
 
 
+def halved_latent():
+    """A list of 656-byte tokens, so the MMAs read both what is widened and what cp.async wrote."""
+    calls = [
+        latent([400], q_len, heads=128, cache="fp8_flashmla", indices="slots", listed=listed)
+        for q_len, listed in ((1, 330), (5, 70))
+    ]
+    calls[0]["q"][..., ::2, 512:] *= 128  # only the rotary values are not rounded
+    return [OwnCase("sm_100a", arguments | {"num_splits": 1}, ctas=2) for arguments in calls]
+
+
 def swapped_decode():
     """An FP8 cache, which is widened into tensor memory."""
     sharp = decode([600], q_len=16, fp8_scales="tensor")
@@ -51,11 +61,12 @@ KERNELS = {
     "sm_100a-pair": (lambda: prefill("sm_100a", 256, ctas=2), "tcgen05.mma, cta_group::2", 40),
     "sm_100a-ws": (latent_decode, "tcgen05.mma.ws", 40),
     "sm_100a-swapped": (swapped_decode, "tcgen05.st, 16x128b", 5),
+    "sm_100a-halved": (halved_latent, "tcgen05.mma, cta_group::2, kind::f16, M=128, A in TMEM", 4),
     "sm_90a": (lambda: prefill("sm_90a", 128), "wgmma, ", 8),
     "sm_100a-backward": (lambda: [backward_case("sm_100a")], "tcgen05.mma, cta_group::1", 150),
     "sm_90a-backward": (lambda: [backward_case("sm_90a")], "TMA store, adding FP32", 150),
 }
-DEAR = ("sm_100a-swapped", "sm_90a-backward")
+DEAR = ("sm_100a-swapped", "sm_100a-halved", "sm_90a-backward")
 
 
 def sample(mutants, every):
@@ -100,3 +111,11 @@ def test_a_sample_of_mutants_is_caught_or_explained(kernel):
 @pytest.mark.parametrize("kernel", LEAST_CAUGHT)
 def test_nearly_all_mutants_are_caught_and_the_rest_explained(kernel):
     assert check_mutants(kernel, sampled=False) >= LEAST_CAUGHT[kernel]
+
+
+@pytest.mark.slow
+def test_warps_that_trade_sums_need_each_of_their_barriers():
+    case = halved_latent()[1]
+    mutants = without_named_barriers(case, case.run(trace=True).trace)
+    assert len(mutants) >= 4
+    assert not [str(mutant) for mutant in mutants if not is_caught(case.run, mutant)]
