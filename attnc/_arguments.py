@@ -128,6 +128,13 @@ def sort_arguments(
     return arrays, numbers
 
 
+def draft_tokens(q: Any, max_q_len: Any) -> int | None:
+    """Return 1 or 4, if no sequence has more queries. A quantized cache has quicker kernels then."""
+    shape: Any = getattr(q, "shape", ())
+    most = shape[1] if len(shape) == 4 else max_q_len
+    return None if type(most) is not int or most > 4 else 4 if most > 1 else 1
+
+
 def _tables(sources: Mapping[str, Source | Captured], tables: Any) -> dict[str, Any]:
     """Return the arrays that the program looks up."""
     if tables is None and all(source.array is not None for source in sources.values()):

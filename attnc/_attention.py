@@ -12,7 +12,7 @@ from attnc.kernels.formats import find_kv_format
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
-from ._arguments import block_arrays, sort_arguments
+from ._arguments import block_arrays, draft_tokens, sort_arguments
 from ._backward import Gradients
 from ._entries import Entries
 from ._kernel import Kernel, with_partials
@@ -86,7 +86,7 @@ def attention(
         checked_invariance(batch_invariant),
     )
     lists = None if key_blocks is None and block_size is None else _outline_of_lists(key_blocks, block_size)
-    drafts = _draft_tokens(q, max_q_len) if not (batch_invariant or fp8_mma) else None
+    drafts = draft_tokens(q, max_q_len) if not (batch_invariant or fp8_mma) else None
     form = _form_of(q, k, v, (*options, cache, bool(fp8_mma), out_dtype, target, lists, drafts))
     if dropout_p is not None:
         form = _with_dropout(form, dropout_p)
@@ -146,13 +146,6 @@ def _outline_of_lists(key_blocks: Any, block_size: Any) -> tuple[tuple[int, int]
     arrays = block_arrays(key_blocks)
     shape = getattr(arrays["key_blocks"], "shape", None) or describe("key_blocks", arrays["key_blocks"]).shape
     return checked_block_size(block_size), shape[-3] if len(shape) > 2 else 1, "full_blocks" in arrays
-
-
-def _draft_tokens(q: Any, max_q_len: Any) -> int | None:
-    """Return 1 or 4, if no sequence has more queries."""
-    shape: Any = getattr(q, "shape", ())
-    most = shape[1] if len(shape) == 4 else max_q_len
-    return None if type(most) is not int or most > 4 else 4 if most > 1 else 1
 
 
 def _form_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Form:

@@ -11,7 +11,7 @@ from attnc.kernels.latent import BYTE_DTYPES, DEPTH, FORMATS, FORMATS_OF_512, QU
 from attnc.runtime.arrays import Layout
 from attnc.runtime.frameworks import describe, outline
 
-from ._arguments import listed
+from ._arguments import draft_tokens, listed
 from ._backward import LatentGradients
 from ._kernel import MLAKernel
 from ._mla_spec import LatentEntries, MLADecode, trace_mla
@@ -67,9 +67,11 @@ def mla_decode(
     """
     kv_scale, invariance = listed("kv_scale", kv_scale), checked_invariance(batch_invariant)
     options = (cache, cu_seqlens_q is not None, sinks is not None, invariance, target)
-    form = _form_of(
-        q, kv_cache, kv_scale, (*options, *_lists(indices, page_table, extra_kv_cache), v_head_dim)
+    drafts, lists = (
+        None if invariance else draft_tokens(q, max_q_len),
+        _lists(indices, page_table, extra_kv_cache),
     )
+    form = _form_of(q, kv_cache, kv_scale, (*options, *lists, v_head_dim, drafts))
     kernel = _recall.kernel_for(form, tables, mask=mask, score=score, program=program)
     return kernel(
         q,
@@ -154,7 +156,7 @@ def _form_of(q: Any, kv_cache: Any, kv_scale: Any, options: tuple[Any, ...]) -> 
             return form
     except Exception:  # the checks below, or the kernel's, name the argument at fault
         key = None
-    cache, ragged, sinks, batch_invariant, target_name, indices, extra_page_size, v_head_dim = options
+    cache, ragged, sinks, batch_invariant, target_name, indices, extra_page_size, v_head_dim, drafts = options
     queries, rows = describe("q", q), describe("kv_cache", kv_cache)
     if len(queries.shape) != (3 if ragged else 4):
         raise ArgumentError(
@@ -173,7 +175,9 @@ def _form_of(q: Any, kv_cache: Any, kv_scale: Any, options: tuple[Any, ...]) -> 
         "cache": cache,
         "page_size": page_size,
         "ragged": ragged,
-        "max_q_len": None,
+        "max_q_len": drafts
+        if drafts and rows.dtype in BYTE_DTYPES and drafts * queries.shape[-2] <= 32
+        else None,
         "sinks": sinks,
         "batch_invariant": batch_invariant,
         "head_dim": depth,

@@ -43,3 +43,7 @@ def dtype_name(dtype: object) -> str:
     """Return the short name of any framework's dtype, or the framework's own name if it has none."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     return _SHORT_NAMES.get(name, name)
+
+
+# Block-scaled e2m1 values enter a product times this, which lets one multiplication widen and scale them.
+NIBBLE_FACTOR = 2.0**-8

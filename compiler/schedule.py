@@ -116,6 +116,7 @@ class Schedule:
     aliases: tuple[tuple[str, ...], ...] = ()  # (guest, host): the first may lie over the second
     take_turns: bool = False
     idle_warpgroups: bool = False
+    late_fences: bool = False
     rescale_threshold: float = 0.0
     guess_maximum: bool = False
     guess_headroom: float = 0.0
@@ -170,6 +171,7 @@ class Schedule:
         if self.guess_maximum and not self.rescale_threshold:
             _refuse("rescale_threshold", self.rescale_threshold, "a positive one with guess_maximum")
         _check_choice("take_turns", self.take_turns, False, True)
+        _check_choice("late_fences", self.late_fences, False, True)
         _check_choice("idle_warpgroups", self.idle_warpgroups, False, True)
         _check_choice("last_keys_first", self.last_keys_first, False, True)
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")

@@ -133,6 +133,25 @@ def mma_fragments(shape: Shape, warps: int) -> Layout:
     return Layout(registers, lanes, (Digit(warps, 16, 0),)).fitted(shape)
 
 
+def nibble_fragments(shape: Shape, warps: int) -> Layout:
+    """As `mma_fragments` for an operand, with the columns in the order in which nibbles widen cheaply.
+
+    A lane has 16 adjacent bytes of each 64. Its pairs are four columns apart, as the halves of a word are.
+    """
+    rows, columns = shape
+    registers = (
+        *(
+            Digit(2, 0, 4),
+            Digit(2, 8, 0),
+            Digit(4, 0, 1),
+            Digit(4, 0, 8),
+            Digit(ceil_div(columns, 128), 0, 128),
+        ),
+        Digit(ceil_div(rows, 16 * warps), 16 * warps, 0),
+    )
+    return Layout(registers, (Digit(4, 0, 32), Digit(8, 1, 0)), (Digit(warps, 16, 0),)).fitted(shape)
+
+
 def transposed_fragments(shape: Shape, warps: int) -> Layout:
     return mma_fragments(shape[::-1], warps).transposed()
 

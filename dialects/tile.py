@@ -222,6 +222,15 @@ class Unpack(Op):
         self.require(len(sizes) == 1, "a row must keep its number of bits")
 
 
+@dialect.op("scale_nibbles", pure=True)
+class ScaleNibbles(Op):
+    """e2m1 `codes` times `scales` times 2^-8. The scales have e4m3's values, so 16 bits hold that exactly."""
+
+    codes = operand()
+    scales = operand(TILE)
+    value = result(TILE)
+
+
 @dialect.op("pick", pure=True)
 class Pick(Op):
     """source[row, column], elementwise, or zero where not `valid`. The source is loaded `by_words`."""

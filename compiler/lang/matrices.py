@@ -129,6 +129,10 @@ def _factored(value: Value, may_have: int | None) -> tuple[Value, list[tuple[str
         allowed = set(factor.shape) <= {1, may_have}
         return allowed and not any(each.op in ("operand", "row") for each in in_order(factor))
 
+    def is_stored(node: Node) -> bool:
+        """An array, or one times its block scales."""
+        return all(map(is_stored, node.args)) if node.op == "mul" else node.op in ("operand", "constant")
+
     while node.op in ("mul", "div") and (
         is_factor(node.args[1]) or (node.op == "mul" and is_factor(node.args[0]))
     ):
@@ -136,8 +140,7 @@ def _factored(value: Value, may_have: int | None) -> tuple[Value, list[tuple[str
         factors.append((node.op, Value(factor)))
         node, further = unsliced(inner)
         start += further
-    is_stored = all(each.op == "operand" for each in (node.args if node.op == "mul" else [node]))
-    if not (is_stored and factors):
+    if not (is_stored(node) and factors):
         return Value(value.node), []
     return _sliced(Value(node), (Ellipsis, slice(start, start + value.node.columns))), factors[::-1]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from attnc.dtypes import LARGEST_QUANTIZED
+from attnc.dtypes import LARGEST_QUANTIZED, NIBBLE_FACTOR
 
 from ..graph import QUERIES
 from .value import Value, apply, lookup, make
@@ -47,9 +47,7 @@ def quantized_operand(
     """Its values, times the e4m3 scale of each `block` of columns, times its own scale if it has one."""
     value = operand(array, rows, columns, stored)
     if block:
-        value = apply(
-            "mul",
-            value,
-            operand(f"{array}_block_scale", rows, columns, "e4m3", block, interleaved=interleaved),
-        )
+        scales = operand(f"{array}_block_scale", rows, columns, "e4m3", block, interleaved=interleaved)
+        value = apply("mul", value, apply("mul", scales, NIBBLE_FACTOR))
+        return apply("mul", value, apply("mul", scale_of(array, rows), 1 / NIBBLE_FACTOR))
     return apply("mul", value, scale_of(array, rows)) if stored in LARGEST_QUANTIZED else value

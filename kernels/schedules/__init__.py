@@ -25,14 +25,20 @@ from .swapped import (
     suits_wgmma,
     swapped_in_registers,
     swapped_in_tensor_memory,
+    swapped_latent,
+    swapped_nibbles,
 )
 from .synchronous import synchronous_families
 
 
 def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedule]]:
     """The quickest first."""
-    if {"mma_sync": suits_swapping(needs), "wgmma": suits_wgmma(needs)}.get(target.mma):
+    if suits_swapping(needs) and target.mma == "mma_sync":
         yield partial(swapped_in_registers, target=target)
+    if suits_wgmma(needs) and target.mma == "wgmma":
+        is_in_nibbles = needs.has_4_bit_values and needs.value_depth % 128 == 0
+        in_registers = partial(swapped_nibbles if is_in_nibbles else swapped_in_registers, target=target)
+        yield swapped_latent if needs.is_latent else in_registers
     if needs.is_f32 or "cp.async.bulk" not in target.instructions:
         return
     if target.mma == "mma_sync":

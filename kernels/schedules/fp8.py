@@ -40,7 +40,7 @@ def hopper_fp8(needs: Needs) -> Schedule:
             Ring(("widen.k", "widen.v"), 2),
             Ring(("load.q",), 1 if needs.deepest > 128 else 2),
         ),
-        take_turns=True,
+        take_turns=False,  # they cost 1% here
         evict_first_mib=EVICT_FIRST_MIB if needs.short else 0,
     )
 

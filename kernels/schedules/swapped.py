@@ -8,7 +8,7 @@ from attnc.compiler.schedule import Ring, Role, Schedule
 from attnc.compiler.targets import Target
 
 from .entries import whole_group
-from .needs import Needs, loaders, widener
+from .needs import SCALES, Needs, loaders, widener
 
 RESCALE_THRESHOLD = 8.0
 TILE_BYTES = 16 << 10
@@ -47,8 +47,9 @@ def suits_tensor_memory(needs: Needs) -> bool:
 
 def suits_wgmma(needs: Needs) -> bool:
     """Widening through shared memory limits a quantized cache. But each tile of rows widens it again."""
-    has_few_rows = needs.most_queries is not None and whole_group(needs.group) * needs.most_queries <= 32
-    is_light = needs.deepest <= 256 and needs.has_boxes_of(8)
+    most = 16 if needs.is_latent else 32
+    has_few_rows = needs.most_queries is not None and whole_group(needs.group) * needs.most_queries <= most
+    is_light = (needs.is_latent and not needs.is_plain_fp8 or needs.deepest <= 256) and needs.has_boxes_of(8)
     return needs.has_narrow_keys and has_few_rows and is_light and suits_swapping(needs)
 
 
@@ -95,6 +96,61 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
             *(Ring((tile.step,), 4) for tile in needs.tiles if tile.is_plain),
             Ring(("narrow",), 2),
             Ring(("plan",), 1 if gathers else 4),
+        ),
+        rescale_threshold=RESCALE_THRESHOLD,
+    )
+
+
+def swapped_nibbles(needs: Needs, target: Target) -> Schedule:
+    """With a quarter of the bytes, issuing the conversions is the limit, so each SM has two CTAs to issue
+    from.
+
+    mma.sync lets the keys' columns stay in the order in which they widen.
+    """
+    schedule = swapped_in_registers(needs, target)
+    scores, output, *others = schedule.roles
+    copiers = [role for role in others if role.name != SCALES]
+    copiers += [
+        Role(f"{SCALES}{n}", 1, (x.step,)) for n, x in enumerate(x for x in needs.tiles if x.is_plain)
+    ]
+    is_small = schedule.query_rows == 8 and needs.deepest <= 128 and len(copiers) == 4
+    if not is_small:
+        return schedule.replace(mma="mma_sync", late_fences=True)
+    return schedule.replace(
+        mma="mma_sync",
+        late_fences=True,
+        ctas_per_sm=2,
+        roles=(
+            replace(scores, registers=88),
+            replace(output, registers=104),
+            *(replace(x, registers=48) for x in copiers),
+        ),
+        rings=tuple(replace(x, depth=2) if x.steps[0] in ("load.k", "load.v") else x for x in schedule.rings),
+    )
+
+
+def swapped_latent(needs: Needs) -> Schedule:
+    """Two warpgroups widen each tile once, for both products. They are the limit, so they never fence."""
+    copiers = loaders(needs, 56)
+    return Schedule(
+        query_rows=_rows(needs, 8, 16, tokens=1),
+        key_rows=64,
+        column_tiles=2,
+        load_columns=256,
+        swap_operands=True,
+        late_fences=True,
+        roles=(
+            Role("scores", 4, ("scores", "weights", "narrow", "sum", "totals"), 96),
+            Role("output", 4, ("rescale", "accumulate", "finish"), 120),
+            Role("widen", 8, ("widen",), 96),
+            *copiers,
+        ),
+        rings=(
+            Ring(("load.k",), 3, shared=True),
+            Ring(("load.k_rope", "widen.k", "widen.k_rope"), 2),
+            *(Ring((tile.step,), 4) for tile in needs.tiles if tile.is_plain),
+            Ring(("load.q", "narrow"), 1),
+            Ring(("plan",), 4),
         ),
         rescale_threshold=RESCALE_THRESHOLD,
     )

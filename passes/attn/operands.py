@@ -20,6 +20,7 @@ from attnc.dialects.scale_order import INTERLEAVED_TOKENS, interleaved
 from attnc.dialects.steps import MIXED
 from attnc.dialects.types import element_bytes, f32, integer, scalar, tile_type
 from attnc.dialects.values import Val, broadcast, constant_of, elementwise, lift, select
+from attnc.dtypes import NIBBLE_FACTOR
 
 from ..analysis.work import page_of
 from ..rewrite import producers
@@ -134,11 +135,6 @@ class Tiles(TileFrame):
 
     def _prepare(self, whole: ir.Value, piece: range, rounded: str) -> Val:
         operand, self._step = attn.Operand.defining(whole), f"widen.{array_of(whole)}.{self._part}"
-        tiling = self._tiling
-        if MIXED in self._step and piece.start and tiling.mma != "tcgen05" and tiling.streamed_tiles == 1:
-            self._step += (
-                f".{piece.start // (tiling.load_columns or piece.start)}"  # it may have its own role
-            )
         if rounded == "e4m3" and not (operand and operand.stored == "e4m3"):
             message = f"{array_of(whole)} is not plain e4m3"
             raise error_at(whole.owner.operation, message, "help: use fp8_mma=False")
@@ -147,7 +143,10 @@ class Tiles(TileFrame):
         elif exact := _exact_product(whole, rounded):
             factors, codes = self._scales(exact[1], piece), self._load(exact[0], piece)
             with whole.owner.operation.location, in_step(self._step):
-                return codes.to(scalar(rounded)) * factors.to(scalar(rounded))
+                factors = factors.to(scalar(rounded))
+                if exact[2]:
+                    return tile.ScaleNibbles.emit(factors.type, codes, factors)
+                return codes.to(scalar(rounded)) * factors
         else:
             ops = producers([whole], stop=lambda value: width_of(value) == 1)
             for scales in (each for each in map(attn.Operand.match, ops) if each and each.block):
@@ -283,14 +282,20 @@ def where_scale_lies(scales: attn.Operand, token: Val, entry: Val) -> tuple[Val,
     return interleaved(token, entry, _scale_count(scales)) if scales.interleaved else (token, entry)
 
 
-def _exact_product(value: ir.Value, rounded: str) -> tuple[attn.Operand, attn.Operand] | None:
-    """If `value` is e2m1 codes times e4m3 scales, return those: 16 bits hold every such product exactly."""
+def _exact_product(value: ir.Value, rounded: str) -> tuple[attn.Operand, attn.Operand, bool] | None:
+    """If `value` is e2m1 codes times e4m3 scales, return those: 16 bits hold every such product exactly.
+
+    The last result is whether the scales are first multiplied by `NIBBLE_FACTOR`.
+    """
     op = value.owner.operation
     if op.name != "arith.mulf" or rounded not in ("f16", "bf16"):
         return None
-    codes, scales = map(attn.Operand.defining, op.operands)
+    first, second = op.operands
+    inner = second.owner.operation
+    has_factor = inner.name == "arith.mulf" and constant_of(inner.operands[1]) == NIBBLE_FACTOR
+    codes, scales = map(attn.Operand.defining, (first, inner.operands[0] if has_factor else second))
     is_exact = codes and scales and (codes.stored, scales.stored) == ("e2m1", "e4m3") and scales.block
-    return (codes, scales) if codes and scales and is_exact else None
+    return (codes, scales, has_factor) if codes and scales and is_exact else None
 
 
 def _keeps_zeros(ops: list[ir.Operation]) -> bool:

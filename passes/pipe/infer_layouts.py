@@ -67,11 +67,18 @@ def _families(ops: list[ir.Operation]) -> list[list[ir.Value]]:
 def _swapped_anchors(mma: pipe.Wgmma | pipe.MmaSync) -> list[tuple[ir.Value, Arrangement]]:
     if element_of(mma.a.type) != element_of(mma.b.type):
         return [(mma.value, layout.swapped_fragments)]
-    holds_values = is_tile(mma.b.type) and not mma.transposed
-    arrange = layout.columns_on_rows(16, 2 if holds_values else 1)
-    if holds_values and any(element_bits(op.results[0].type) == 4 for op in producers([mma.b])):
-        arrange = layout.columns_on_rows(WARP_LANES, 4)
-    return [(mma.value, arrange), (mma.b, arrange if holds_values else layout.mma_fragments)]
+    makers = producers([mma.b]) if is_tile(mma.b.type) else []
+    is_nibbles = any(element_bits(op.results[0].type) == 4 for op in makers)
+    if is_tile(mma.b.type) and not mma.transposed:
+        arrange = layout.columns_on_rows(WARP_LANES, 4) if is_nibbles else layout.columns_on_rows(16, 2)
+        return [(mma.value, arrange), (mma.b, arrange)]
+    # mma.sync takes the queries from registers, so they can follow the keys' columns in any order.
+    is_free = isinstance(mma, pipe.MmaSync) and not any(
+        tile.Slice.match(x) or tile.Concat.match(x) for x in makers
+    )
+    reorders = is_nibbles and is_free and shape_of(mma.b.type)[1] % 128 == 0
+    of_keys = layout.nibble_fragments if reorders else layout.mma_fragments
+    return [(mma.value, layout.columns_on_rows(16, 1)), (mma.b, of_keys)]
 
 
 def _anchors(

@@ -27,13 +27,16 @@ from ..analysis.slots import accessed_slots, channels_used_by, paired_channels
 from ..registry import Kernel, channels_of, find, register_pass
 from ..rewrite import clone, replace
 
+_ASYNC = pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
+
 
 @register_pass("lower-channels")
 def lower_channels(kernel: Kernel) -> None:
+    is_late = kernel.schedule.get("late_fences", False)
     for function in kernel.functions:
         roles = find(function, pipe.Role)
         arrivals: Counter[tuple[str, str]] = Counter()
-        for lowering in [_RoleLowering(function, role) for role in roles]:
+        for lowering in [_RoleLowering(function, role, is_late) for role in roles]:
             arrivals.update(lowering.run())
         for (channel, side), count in sorted(arrivals.items()):
             with before(roles[0].op):
@@ -78,7 +81,7 @@ def _slot_and_lap(count: Val, depth: int) -> tuple[Val, Val]:
 
 
 class _RoleLowering:
-    def __init__(self, function: ir.Operation, role: pipe.Role) -> None:
+    def __init__(self, function: ir.Operation, role: pipe.Role, fences_late: bool) -> None:
         self.role, self.channels = role, channels_of(function)
         self.ctas = get_attribute(function, "cluster", 1)
         self.multiplied_here = channels_used_by(role.op, pipe.Tcgen05Mma)
@@ -88,12 +91,19 @@ class _RoleLowering:
         }
         self.gathered_here = channels_used_by(role.op, pipe.Gather)
         self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
-        self.in_async_proxy = channels_used_by(
-            function, pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
-        )
+        self.in_async_proxy = channels_used_by(function, *_ASYNC)
         self.gathered = channels_used_by(function, pipe.Gather)
         self.paired = paired_channels(function)
         self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
+        # By side, the channels whose proxy fence follows the wait. It may lie anywhere between the accesses.
+        self.fenced_late = {
+            "full": channels_used_by(function, pipe.Write, pipe.CopyTransposed),
+            "empty": channels_used_by(function, pipe.Read, pipe.CopyTransposed)
+            & channels_used_by(function, pipe.TmaLoad),
+        }
+        if not fences_late or self.ctas > 1:
+            self.fenced_late = {"full": set(), "empty": set()}
+        self.async_here = channels_used_by(role.op, *_ASYNC)
         self.counters: dict[tuple[str, str], _Counter] = {}  # by channel and end: a role may be at both
         self.arrivals: dict[tuple[str, str], int] = {}
 
@@ -181,6 +191,8 @@ class _RoleLowering:
                     pipe.Fence.build(kind="tmem_after_sync")
                 elif side == "full" and channel.name in self.gathered & self.in_async_proxy:
                     pipe.Fence.build(kind="async_proxy")  # the copying threads cannot: they do not wait
+                elif channel.name in self.fenced_late[side] & self.async_here and channel.space == "smem":
+                    pipe.Fence.build(kind="async_proxy")
         return slot
 
     def _relay(self, slot: Val, lap: Val, name: str) -> None:
@@ -215,7 +227,7 @@ class _RoleLowering:
         after = "mma" if name in self.multiplied_here else "copies" if name in self.gathered_here else None
         if handover.space == "tmem" and not after:
             pipe.Fence.build(kind="tmem_before_sync")
-        elif name in self.copied_here[side] and name in self.in_async_proxy:
+        elif name in self.copied_here[side] - self.fenced_late[side] and name in self.in_async_proxy:
             # TMA and MMAs use the async proxy, which a barrier alone does not order with ordinary accesses.
             pipe.Fence.build(kind="async_proxy")
         by_leader = name in self.paired and after == "mma"

@@ -69,8 +69,8 @@ def _check(dot: Product, result: ir.Value, row_unit: int, column_unit: int, take
 def _in_registers(role: pipe.Role, dot: tile.Dot, family: str) -> None:
     is_wgmma, rows = family == "wgmma", shape_of(dot.value.type)[0]
     unit = WARPGROUP_WARPS if is_wgmma else 1
-    suits = role.warps in (unit, 2 * unit, 4 * unit) and role.first_warp % unit == 0
-    remedy = "give it one or two whole warpgroups" if is_wgmma else "give it 1, 2 or 4"
+    suits = role.warps in (unit, 2 * unit, 4 * unit, 8) and role.first_warp % unit == 0
+    remedy = "give it one or two whole warpgroups" if is_wgmma else "give it 1, 2, 4 or 8"
     _require(dot, suits, f"runs in {role.name}, which has {role.warps} warps from {role.first_warp}", remedy)
     # wgmma transposes no bytes.
     takes_bytes = is_wgmma and dot.transposed and is_slot(dot.b.type)

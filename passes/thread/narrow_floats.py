@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 from mlir import ir
 from mlir.dialects import nvvm
 
-from attnc.dialects.types import i32, integer, scalar
+from attnc.dialects import tile
+from attnc.dialects.types import element_of, i32, integer, scalar
 from attnc.dialects.values import Val, constant, lift, select
+from attnc.dtypes import NIBBLE_FACTOR
 
-from .thread import Nibbles, Thread, join, reinterpret
+from .thread import Half, Nibbles, Thread, join, lowers, reinterpret
 
 # The bits of e2m1's magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 _E2M1_BITS = {
     "f16": (0x0000, 0x3800, 0x3C00, 0x3E00, 0x4000, 0x4200, 0x4400, 0x4600),
     "bf16": (0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0),
 }
+_MANTISSA_BITS = {"f16": 10, "bf16": 7}
+_BIAS_GAPS = {"f16": 2.0**14, "bf16": 2.0**126}  # between the exponents of these types and of e2m1
 
 
 def _pair_of(element: ir.Type) -> ir.Type:
@@ -53,9 +60,7 @@ def narrow_to_e4m3(thread: Thread, low: ir.Value, high: ir.Value) -> ir.Value:
 def widen(thread: Thread, pair: ir.Value | Nibbles, source: ir.Type, element: ir.Type) -> Val:
     if isinstance(pair, Nibbles):
         half = element if element.width == 16 else scalar("f16")
-        convert = _widen_e2m1_apart if pair.apart else _widen_e2m1
-        words = thread.once((pair.word, str(half)), lambda: convert(Val(pair.word), half))
-        return Val(reinterpret(words[pair.number].ssa, _pair_of(half))).to(element)
+        return _times(*_nibbles(thread, pair, half, 1.0)).to(element)
     return (widen_e4m3(thread, pair) if source == scalar("e4m3") else _widen_e5m2(pair)).to(element)
 
 
@@ -77,11 +82,12 @@ def _widen_e5m2(pair: ir.Value) -> Val:
     return Val(reinterpret(permute(both, constant(0), 0x1404).ssa, _pair_of(scalar("f16"))))
 
 
-def _widen_e2m1(word: Val, half: ir.Type) -> list[Val]:
+def _widen_e2m1(word: Val, half: ir.Type, factor: float) -> list[Val]:
     """Return a word for each byte. Four values' magnitudes are one selector, into a table of eight bytes."""
+    exponent = int(math.log2(factor)) << _MANTISSA_BITS[str(half)]
 
     def looked_up(selector: Val, shift: int) -> Val:
-        table = bytes(bits >> shift & 0xFF for bits in _E2M1_BITS[str(half)])
+        table = bytes(bits and bits + exponent >> shift & 0xFF for bits in _E2M1_BITS[str(half)])
         low, high = (_word(int.from_bytes(table[at : at + 4], "little")) for at in (0, 4))
         return permute(low, high, selector) if any(table) else constant(0)
 
@@ -93,11 +99,8 @@ def _widen_e2m1(word: Val, half: ir.Type) -> list[Val]:
     return words
 
 
-def _widen_e2m1_apart(word: Val, half: ir.Type) -> list[Val]:
-    """Return a word for each of the four places in a half.
-
-    With its magnitude at the foot of the exponent, a value is too small by the difference of the biases.
-    """
+def _spread_e2m1(word: Val, half: ir.Type) -> list[Val]:
+    """Return a word for each of the four places in a half, with magnitudes at the foot of the exponent."""
 
     def in_bf16(some: Val, at: int) -> Val:
         # A product moves sign and magnitude at once, and on the FMA units: logic has half of their rate.
@@ -106,6 +109,34 @@ def _widen_e2m1_apart(word: Val, half: ir.Type) -> list[Val]:
     def in_f16(some: Val, at: int) -> Val:
         return some << 12 - at & _word(0x80008000) | some << 9 - at & 0x0E000E00
 
-    move, factor = (in_bf16, 2.0**126) if half == scalar("bf16") else (in_f16, 2.0**14)
-    moved = (move(some, at) for some in (word, word >> 8) for at in (0, 4))
-    return [Val(reinterpret(each.ssa, _pair_of(half))) * join([constant(factor, half)] * 2) for each in moved]
+    move = in_bf16 if half == scalar("bf16") else in_f16
+    return [move(some, at) for some in (word, word >> 8) for at in (0, 4)]
+
+
+def _nibbles(thread: Thread, pair: Nibbles, half: ir.Type, factor: float) -> tuple[Val, float]:
+    """Return two values, and what they must still be multiplied by to be the codes' times `factor`."""
+    word = Val(pair.word)
+    convert = partial(_spread_e2m1, word, half) if pair.apart else partial(_widen_e2m1, word, half, factor)
+    bits = thread.once((pair.word, str(half), factor), convert)[pair.number]
+    return Val(reinterpret(bits.ssa, _pair_of(half))), _BIAS_GAPS[str(half)] * factor if pair.apart else 1.0
+
+
+def _times(pair: Val, factor: float) -> Val:
+    return pair if factor == 1 else pair * join([constant(factor, ir.VectorType(pair.type).element_type)] * 2)
+
+
+@lowers(tile.ScaleNibbles)
+def _scale_nibbles(thread: Thread, scaled: tile.ScaleNibbles) -> None:
+    codes, scales, half = thread.tile(scaled.codes), thread.tile(scaled.scales), element_of(scaled.value.type)
+
+    def product(first: int) -> ir.Value:
+        values, rest = _nibbles(thread, thread.element(codes, first).pair, half, NIBBLE_FACTOR)
+        factors = thread.pair(thread.element(scales, first), thread.element(scales, first + 1))
+        return (values * thread.once((factors, rest), lambda: _times(Val(factors), rest))).ssa
+
+    def compute(register: int) -> Half:
+        first = register - register % 2
+        with scaled.op.location:
+            return Half(thread.once((scaled.op, first), lambda: product(first)), register % 2)
+
+    thread.defer(scaled.op, compute)

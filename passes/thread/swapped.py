@@ -20,6 +20,7 @@ from attnc.dialects.layout import (
     WORD_BYTES,
     Digit,
     mma_fragments,
+    nibble_fragments,
 )
 from attnc.dialects.traversal import users
 from attnc.dialects.types import Slot, element_bytes, element_of, i32, is_tile, layout_of, scalar, shape_of
@@ -51,10 +52,36 @@ def _first_columns(result: Fragment) -> list[int]:
     return [column for _, column in result.places[:: result.shape[0] // 2]]
 
 
+def _is_reordered(thread: Thread, type_: ir.Type) -> bool:
+    is_wide = is_tile(type_) and shape_of(type_)[1] >= 128
+    return is_wide and layout_of(type_) == nibble_fragments(shape_of(type_), thread.warps)
+
+
+def _reordered_queries(thread: Thread, queries: ir.Value) -> list[list[ir.Value]]:
+    """Return the right operands of each step, with the columns in the order of `nibble_fragments`."""
+    (rows, columns), lane = shape_of(queries.type), thread.cta.lane
+    addresses = SharedAddresses(thread, queries, lane // 4, lane % 4 * 32)
+    steps: list[list[ir.Value]] = []
+    for first, within in product(range(0, columns, 128), range(0, 32, 8)):
+        loaded = [_four_words(addresses.at(row, first + within)) for row in range(0, rows, COLUMNS)]
+        steps += [
+            [permute(words[step], words[step + 2], by).ssa for words in loaded for by in (0x5410, 0x7632)]
+            for step in range(2)
+        ]
+    return steps
+
+
+def _four_words(address: ir.Value) -> list[Val]:
+    return [*map(Val, words_of(llvm.load(ir.VectorType.get([4], i32()), address, alignment=VECTOR_BYTES)))]
+
+
 def _held_words(thread: Thread, mma: Mma, column: int, k: int) -> list[ir.Value]:
     """Return one instruction's left operand, from keys or values in registers."""
     fragment = thread.tile(mma.b)
-    first = fragment.register_at[(column, k) if mma.transposed else (k, column)]
+    if _is_reordered(thread, mma.b.type):
+        first = fragment.register_at[column, 0] + k // 2
+    else:
+        first = fragment.register_at[(column, k) if mma.transposed else (k, column)]
     return thread.words(fragment, range(first, first + 8))
 
 
@@ -92,11 +119,14 @@ def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
         address = lefts.at(column, k) if mma.transposed else lefts.at(k, column)
         return load_matrices(address, element, transposed=not mma.transposed)
 
-    for k in range(0, shape_of(mma.a.type)[1], mma.shape[2]):
-        firsts = range(0, rows, at_once * COLUMNS)
-        right = [
-            word for row in firsts for word in load_matrices(rights.at(row, k), element, count=2 * at_once)
-        ]
+    reordered = _reordered_queries(thread, mma.a) if _is_reordered(thread, mma.b.type) else None
+    for step, k in enumerate(range(0, shape_of(mma.a.type)[1], mma.shape[2])):
+        places = (rights.at(row, k) for row in range(0, rows, at_once * COLUMNS))
+        right = (
+            reordered[step]
+            if reordered
+            else [word for at in places for word in load_matrices(at, element, count=2 * at_once)]
+        )
         for column in _first_columns(result):
             words = left(column, k)
             for number, row in enumerate(range(0, rows, COLUMNS)):
@@ -215,14 +245,30 @@ def _read_nibble_pairs(thread: Thread, read: pipe.Read) -> None:
     """A lane has one byte of each word. Four lanes read the same four words, and each gathers its bytes."""
     fragment = Fragment(read.values[0].type, int)
     addresses = SharedAddresses(thread, read.slot, thread.origin(fragment.layout)[0], constant(0))
-    own, vector = thread.cta.lane % 4 * 0x11 + 0x40, ir.VectorType.get([4], i32())
+    own = thread.cta.lane % 4 * 0x11 + 0x40
     elements: dict[tuple[int, int], Element] = {}
     for row, first in (place for place in fragment.places if place[1] % WARP_LANES == 0):
-        a, b, c, d = map(Val, words_of(llvm.load(vector, addresses.at(row, first), alignment=VECTOR_BYTES)))
+        a, b, c, d = _four_words(addresses.at(row, first))
         word = permute(permute(a, b, own), permute(c, d, own), 0x5410).ssa
         for byte, half in product(range(4), range(2)):
             elements[row, first + 8 * byte + half] = Half(Nibbles(word, byte), half)
     thread.define(read.values[0], [elements[place] for place in fragment.places])
+
+
+@lowers(pipe.Read, when=lambda thread, read: _is_reordered(thread, read.values[0].type))
+def _read_reordered(thread: Thread, read: pipe.Read) -> None:
+    fragment = Fragment(read.values[0].type, int)
+    addresses = SharedAddresses(thread, read.slot, *thread.origin(fragment.layout))
+    firsts = (place for place in fragment.places if place[1] % 128 == 0)
+    words = {
+        (row, first + 8 * number): word.ssa
+        for row, first in firsts
+        for number, word in enumerate(_four_words(addresses.at(row, first)))
+    }
+    pairs = (
+        Nibbles(words[row, column - column % 8], column % 4, apart=True) for row, column in fragment.places
+    )
+    thread.define(read.values[0], [Half(pair, register % 2) for register, pair in enumerate(pairs)])
 
 
 @lowers(

@@ -115,8 +115,9 @@ class Fragment:
 
     @cached_property
     def has_pairs(self) -> bool:
-        """Whether its registers go two by two, as adjacent columns or as a tile's adjacent rows."""
-        return self.run % 2 == 0 or (self.shape[1] > 1 and self.layout.registers[:1] == (Digit(2, 1, 0),))
+        """Whether its registers go two by two, as columns or as a tile's adjacent rows."""
+        first = self.layout.registers[:1]
+        return self.run % 2 == 0 or (self.shape[1] > 1 and first in ((Digit(2, 1, 0),), (Digit(2, 0, 4),)))
 
 
 @dataclass

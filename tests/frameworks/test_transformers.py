@@ -317,6 +317,8 @@ def test_generate_batch(device, name, ragged_calls, monkeypatch):
     model, prompts = random_model(name, device), [torch.randint(2, 96, (n,)).tolist() for n in (5, 40, 17)]
     ours = converted(model, torch.bfloat16, "attnc")
     batching = {"block_size": 16, "num_blocks": 32, "max_batch_tokens": 24, "return_logprobs": True}
+    if name == "gpt-oss":  # its eager experts wait for the host, so no graph can hold them
+        batching["use_cuda_graph"] = False
     results = ours.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
