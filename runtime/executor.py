@@ -22,7 +22,7 @@ from .driver import Gpu, open_gpu
 from .entry import Architecture, Entry, Launches
 from .frameworks import FRAMEWORKS, Framework, describe, stream_handle, unusable
 from .packing import PackedLaunch
-from .repeat import WORKSPACE_ALIGNMENT, Repeat, can_repeat, checks_contents, make_repeat
+from .repeat import WORKSPACE_ALIGNMENT, Keep, Repeat, can_repeat, checks_contents, make_repeat
 from .resize import Bound, Dimension, dimensions, family_of, make_resizer
 from .signature import Signature
 from .simulation import Simulation, current_simulation
@@ -80,7 +80,7 @@ class Executor:
         self._repeats: dict[Hashable, tuple[Repeat, ...]] = {}  # the latest first
         self._families: dict[Hashable, _Family] = {}
         self._resizing: dict[Hashable, tuple[Repeat, ...]] = {}  # by the arguments' names
-        self._last: Repeat = lambda arrays, numbers, stream: None
+        self._last: Repeat = lambda *_: None
 
     def workspace_bytes(self, arrays: dict[str, Any], numbers: Numbers) -> int:
         arrays = {name: array for name, array in arrays.items() if name != "workspace"}
@@ -110,15 +110,19 @@ class Executor:
             return results
         return self._run_in_full(arrays, numbers, stream, inspect, kind)
 
-    def run_again(self, arrays: dict[str, Any], numbers: Numbers, stream: Any) -> Any:
+    def run_again(
+        self, arrays: dict[str, Any], numbers: Numbers, stream: Any, keep: Keep | None = None
+    ) -> Any:
         """Like `run`, but it returns None, and launches nothing, if no short path takes the call."""
-        if (results := self._last(arrays, numbers, stream)) is not None:
+        if (results := self._last(arrays, numbers, stream, keep)) is not None:
             return results
-        return self._run_another(arrays, numbers, stream, _kind_of(arrays, numbers))
+        return self._run_another(arrays, numbers, stream, _kind_of(arrays, numbers), keep)
 
-    def _run_another(self, arrays: dict[str, Any], numbers: Numbers, stream: Any, kind: Hashable) -> Any:
+    def _run_another(
+        self, arrays: dict[str, Any], numbers: Numbers, stream: Any, kind: Hashable, keep: Keep | None = None
+    ) -> Any:
         for repeat in self._repeats.get(kind, ()) + self._resizing.get(tuple(arrays), ()):
-            if repeat is not self._last and (results := repeat(arrays, numbers, stream)) is not None:
+            if repeat is not self._last and (results := repeat(arrays, numbers, stream, keep)) is not None:
                 self._last = repeat
                 return results
         return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from .arrays import dense_strides
@@ -19,8 +20,13 @@ from .frameworks import FRAMEWORKS, stream_handle
 from .symbolic import Held, define, value_of
 
 WORKSPACE_ALIGNMENT = 256
-# Takes a call's arrays, numbers and stream. Returns the results, or None if it has launched nothing.
-Repeat = Callable[[dict[str, Any], Numbers, Any], Any]
+# Takes a call's arrays, numbers and stream, and perhaps a `Keep`. Returns the results, or None if it has
+# launched nothing.
+Repeat = Callable[..., Any]
+# Is given a function that launches the same call again, and the arguments' addresses. That function takes an
+# array like the first, then addresses, and checks nothing: its caller must know that the layouts are the
+# same.
+Keep = Callable[[Callable[..., Any], list[int]], None]
 
 _CHECK = "ATTNC_CHECK"
 
@@ -89,8 +95,7 @@ def make_repeat(
     framework, workspace, lock = FRAMEWORKS[type(first)], variables["workspace"], threading.Lock()
     written = [given[result.argument] for result in call.results.values() if result.argument]
     shapes = held(changing.shapes)
-    locked = [
-        *(_resizing(resizer, given, held) if resizer else []),
+    launching = [
         *(
             f"new{n}, new{n}_at = {held(framework.allocator(first, dtype))}(given0, {shapes}[{n}])"
             for n, (_, dtype) in enumerate(changing.new.values())
@@ -98,23 +103,37 @@ def make_repeat(
         *([f"{workspace}_at += -{workspace}_at % {WORKSPACE_ALIGNMENT}"] if workspace_bytes else []),
         *_launching(gpu, launches, changing, variables, held),
     ]
+
+    def with_lock(locked: list[str]) -> list[str]:
+        return [
+            f"if {_may_check(held)} and {held(checks_contents)}(): return None",
+            "switched = False",
+            f"if not {held(lock.acquire)}(False): return None",
+            "try:",
+            *(f"    {line}" for line in locked),
+            "finally:",
+            f"    {held(lock.release)}()",
+            f"    if switched: {held(gpu.leave)}()",
+            f"return {', '.join(variables[name] for name in call.results)}",
+        ]
+
+    current, sizes = (
+        f"current = {held(framework.current_stream)}({gpu.number})",
+        f"{held(resizer.last if resizer else [None])}[0]",
+    )
+    addresses = ", ".join(f"{variable}_at" for variable in given.values())
+    again = [current, *with_lock([f"if sizes is not {sizes}: return None", *launching])]
+    unchecked = held(define(f"sizes, given0, {addresses}", again, held))
+    keeping = f"if keep: keep({held(partial)}({unchecked}, {sizes}), [{addresses}])"
     lines = [
         f"if len(arrays) != {len(arrays)}: return None",
         *([] if resizer else [f"if numbers != {held(numbers)}: return None"]),
         *_matching(arrays, given, written, resizer.measures if resizer else {}, held),
-        f"current = {held(framework.current_stream)}({gpu.number})",
+        current,
         f"if stream is not None and {held(stream_handle)}(stream) != current: return None",
-        f"if {_may_check(held)} and {held(checks_contents)}(): return None",
-        "switched = False",
-        f"if not {held(lock.acquire)}(False): return None",
-        "try:",
-        *(f"    {line}" for line in locked),
-        "finally:",
-        f"    {held(lock.release)}()",
-        f"    if switched: {held(gpu.leave)}()",
-        f"return {', '.join(variables[name] for name in call.results)}",
+        *with_lock([*(_resizing(resizer, given, held) if resizer else []), *launching, keeping]),
     ]
-    return define("arrays, numbers, stream", lines, held)
+    return define("arrays, numbers, stream, keep=None", lines, held)
 
 
 def _matching(

@@ -6,7 +6,7 @@ Each returns None for a call that is anything more. The drop-in then checks, con
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -27,12 +27,19 @@ _kernels: dict[Hashable, Any] = {}
 _appends: dict[Hashable, Any] = {}
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Function, score: Function, **arguments: Any) -> Any:
-    """The functions must be self-contained, and nothing may be watching. None if `attention` refuses."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Function, score: Function, keep: Any = None, **arguments: Any
+) -> Any:
+    """The functions must be self-contained, and nothing may be watching. None if `attention` refuses.
+
+    If a short path takes the call, `keep` is given its arrays, then what `repeat.Keep` takes.
+    """
     try:
         if kernel := _kernels.get((mask, score)):
             arrays, numbers = sort_arguments(kernel._sources, q, k, v, **arguments)
-            if (results := kernel._executor.run_again(arrays, numbers, None)) is not None:
+            if (
+                results := kernel._executor.run_again(arrays, numbers, None, keep and partial(keep, arrays))
+            ) is not None:
                 return results
         results = attention(q, k, v, mask=mask, score=score, **arguments)
     except ArgumentError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .. import lang, scores
 from ..errors import ArgumentError
 from ..torch import _conventions, _direct, _materialized, _operators
 from . import _chosen, _ragged, _visibility
+from ._masks import Mask
 
 _USE_EAGER = 'use attn_implementation="eager"'
 BY_QUERY = ("position_bias", "indices", "block_indices")  # keywords that only a dense batch can take
@@ -42,6 +43,15 @@ def attention(
     position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
+    keep = None
+    is_short = type(attention_mask) is Mask and position_bias is None and not dropout
+    if is_short and not torch.compiler.is_compiling() and (pattern := attention_mask.pattern).tensor is None:
+        tensors = (query, key, value) if s_aux is None else (query, key, value, s_aux)
+        flags = is_causal, getattr(module, "is_causal", None), s_aux is None, torch.is_grad_enabled()
+        traits = type(module), id(getattr(module, "config", None)), scaling, softcap, *flags, *keywords
+        if (out := pattern.next_layer.attend(traits, keywords, tensors)) is not None:
+            return out, None
+        keep = partial(pattern.next_layer.keep, traits, keywords, tensors)
     read_by_eager = refuse_keywords(module, keywords)
     _conventions.check_rank(4, "[batch, heads, tokens, depth]", query=query, key=key, value=value)
     query, key, value = _conventions.autocast(query, key, value)
@@ -56,7 +66,8 @@ def attention(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     cap = scores.softcap(softcap) if softcap else None
     if plain and has_only_mask and not dropout and _direct.is_plain(q, k, v):
-        out = _direct.attend(q, k, v, score=cap, scale=scaling, sinks=s_aux, **plain)
+        # Whether a layer that is not causal attends across depends on more than its traits.
+        out = _direct.attend(q, k, v, score=cap, keep=is_causal and keep, scale=scaling, sinks=s_aux, **plain)
         if out is not None:
             return out, None
 

@@ -5,6 +5,7 @@ Documents are given as ids, `[batch, tokens]`, or as None where no row has more 
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from ..errors import ArgumentError
 # A model passes keywords that it does not know down to its attention, but may keep `position_ids` to itself.
 # This one holds them, after the configuration of the part whose tokens they number.
 POSITIONS = "attnc_position_ids"
+# Its `positions` were just found to start no document. The mask that is being made takes them, so that its
+# layers need not wait for the GPU to be told again.
+unpacked = threading.local()
 
 
 def from_positions(positions: Any, padding: Tensor | None, batch: int, tokens: int) -> Tensor | None:

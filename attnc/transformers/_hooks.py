@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 from transformers.generation.continuous_batching import cache, continuous_api, initialization
@@ -156,6 +157,8 @@ def _finding_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
         if config._attn_implementation != NAME or is_ready or ids is not None:
             return found
         ids = _documents.from_positions(position_ids, padding, inputs_embeds.shape[0], queries)
+        if not torch.compiler.is_compiling():
+            _documents.unpacked.positions = position_ids if ids is None else None
         if ids is not None:
             ids = _documents.by_position(ids, q_offset, kv_offset + keys)
         return is_ready, padding, ids, queries, keys, q_offset, kv_offset

@@ -17,7 +17,9 @@ from .. import masks
 from ..errors import TraceError
 from ..torch import _materialized, _recording
 from ..torch._packing import Packed
+from . import _documents
 from ._bands import Band, band_of
+from ._next_layer import NextLayer
 
 # Methods that read no element.
 _ABOUT_SHAPE = (
@@ -42,6 +44,7 @@ class Pattern:
         self.is_full = self.function is masking_utils.bidirectional_mask_function
         is_eager = not torch.compiler.is_compiling() and type(torch.empty(0)) is Tensor
         self.band = band_of(self.function) if is_eager else None
+        self.unpacked = vars(_documents.unpacked).pop("positions", None) if is_eager else None
         real: list[Tensor] = []
         if self.padding is not None:
             padding = masking_utils.prepare_padding_mask(self.padding, self.shape[3], self.kv_offset)
@@ -62,6 +65,7 @@ class Pattern:
         self.ready: tuple[Any, ...] | None = None  # the last layer's recording and device, and its options
         # The last layer's markers of documents, and the recording that also keeps those apart.
         self.packed: tuple[list[Any], Packed | None] | None = None
+        self.next_layer = NextLayer()
         # Once this exists it may have been edited, so it is the mask from then on.
         self.tensor: Tensor | None = None
 

@@ -138,7 +138,7 @@ def _with_documents(pattern: Pattern, layer: Layer) -> Packed | None:
 
 def any_documents(pattern: Pattern, layer: Layer) -> Tensor | None:
     ids = _stated_documents(layer)
-    if ids is not None or layer.attends_across:
+    if ids is not None or layer.attends_across or layer.positions is pattern.unpacked:
         return ids
     batch, _, queries, _ = layer.shape
     return _documents.from_positions(layer.positions, pattern.padding, batch, queries)

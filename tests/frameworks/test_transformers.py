@@ -45,10 +45,12 @@ MODELS = {
 }
 
 
-def random_model(name, device):
+def random_model(name, device, copies=1):
     """Its weights are FP32 values that BF16 and FP16 hold."""
     kind, fields = MODELS[name]
-    config = getattr(transformers, kind)(**SMALL | fields)
+    fields = SMALL | fields
+    fields |= {key: fields[key] * copies for key in ("num_hidden_layers", "layer_types") if key in fields}
+    config = getattr(transformers, kind)(**fields)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
@@ -542,3 +544,24 @@ def test_a_part_with_its_own_attention_keeps_it():
         model = transformers.AutoModel.from_config(config, attn_implementation="attnc")
     assert type(model.language_model.h[0].self_attention).__name__ == "FalconAttention"
     assert model.vision_tower.config._attn_implementation == "attnc"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gpt-oss", "gemma2"])
+def test_later_layers_take_a_short_path_to_the_same_bits(name, monkeypatch):
+    """The layers of these models differ in their windows and sinks."""
+    from attnc.transformers._next_layer import NextLayer
+
+    model = converted(random_model(name, "cuda", copies=3), torch.bfloat16, "attnc")
+    tokens, attend, taken = torch.randint(2, 96, (2, 40), device="cuda"), NextLayer.attend, []
+
+    def noting(*arguments):
+        taken.append(attend(*arguments))
+        return taken[-1]
+
+    with torch.no_grad():
+        monkeypatch.setattr(NextLayer, "attend", lambda *_: None)
+        expected = model(tokens).logits
+        monkeypatch.setattr(NextLayer, "attend", noting)
+        assert torch.equal(model(tokens).logits, expected)
+    assert sum(out is not None for out in taken) >= 4
