@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import product
 from typing import Any
 
-import numpy as np
 from mlir import ir
 from mlir.dialects import llvm
 
@@ -21,19 +20,22 @@ from ..rewrite import producers
 from .slots import shared_pointer, slot_offset
 from .thread import Below, Element, Fragment, Thread, from_words, lowers, register_type, words_of
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "arith.addi": np.add,
-    "arith.subi": np.subtract,
-    "arith.muli": np.multiply,
-    "arith.divui": np.floor_divide,
-    "arith.remui": np.mod,
-    "arith.minsi": np.minimum,
-    tile.Broadcast.op_name: np.asarray,
+# NumPy's names. It is imported only for kernels that pick, as that takes a twentieth of a compile.
+_ARITHMETIC = {
+    "arith.addi": "add",
+    "arith.subi": "subtract",
+    "arith.muli": "multiply",
+    "arith.divui": "floor_divide",
+    "arith.remui": "mod",
+    "arith.minsi": "minimum",
+    tile.Broadcast.op_name: "asarray",
 }
 
 
-def _numbers(index: ir.Value) -> np.ndarray | None:
-    """Return a tile of indices, if they depend on nothing but their places in it."""
+def _numbers(index: ir.Value) -> Any:
+    """Return a tile of indices, if they depend on nothing but their places in it. Otherwise None."""
+    import numpy as np
+
     known: dict[ir.Value, Any] = {}
     for op in producers([index]):
         value, iota = op.results[0], tile.Iota.match(op)
@@ -43,7 +45,7 @@ def _numbers(index: ir.Value) -> np.ndarray | None:
         elif op.name == "arith.constant":
             known[value] = constant_of(value)
         elif op.name in _ARITHMETIC and all(operand in known for operand in op.operands):
-            known[value] = _ARITHMETIC[op.name](*(known[operand] for operand in op.operands))
+            known[value] = getattr(np, _ARITHMETIC[op.name])(*(known[operand] for operand in op.operands))
         else:
             return None
     return np.broadcast_to(known[index], shape_of(index.type)) if index in known else None
@@ -54,6 +56,8 @@ def _runs(thread: Thread, pick: tile.Pick) -> tuple[int, list[tuple[int, int]]] 
 
     With them, for each register: the first register of its run, and its own element's number in the run.
     """
+    import numpy as np
+
     rows, columns = _numbers(pick.row), _numbers(pick.column)
     if rows is None or columns is None:
         return None
@@ -118,9 +122,7 @@ def _pick(thread: Thread, pick: tile.Pick) -> None:
         kept = dict(words)
         for (leader, number), condition in dict.fromkeys(zip(members, valid or ())):
             at, bits = (leader, number // per_word), (1 << 8 * size) - 1 << 8 * size * (number % per_word)
-            kept[at] &= select(
-                Val(thread.scalar(condition)), -1, np.uint32(bits).astype(np.int32).item() ^ -1
-            )
+            kept[at] &= select(Val(thread.scalar(condition)), -1, ~(bits - (bits >> 31 << 32)))
         return list(kept.values())
 
     if valid:  # only a sequence's last tile has any to clear
