@@ -8,7 +8,7 @@ from itertools import product
 from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
-from attnc.dialects import pipe
+from attnc.dialects import pipe, warp
 from attnc.dialects.control import only_if
 from attnc.dialects.creation import create
 from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
@@ -208,8 +208,17 @@ def multiply(
     return [vector.extract(after, [], list(place)) for place in product((0, 1), repeat=2)]
 
 
+def _repeats_reads(thread: Thread, mma: pipe.MmaSync) -> bool:
+    """Whether an earlier product read the same columns of its right operand, in the same way."""
+    slot = Slot.of(mma.b.type)
+    reads = "fragments of", thread.values[mma.b], slot.channel, slot.column, mma.transposed
+    return bool(thread.once(reads, lambda: mma.value) != mma.value)
+
+
 @lowers(pipe.MmaSync)
 def _mma_sync(thread: Thread, mma: pipe.MmaSync) -> None:
+    if _repeats_reads(thread, mma):  # or the first product's fragments are kept for this one, and spill
+        warp.reconverge()
     result, operands = Fragment(mma.value.type, int), _Operands(thread, mma)
     sums = thread.scalars(thread.tile(mma.accumulator)) if mma.accumulator is not None else None
     sums = sums or [constant(0.0).ssa] * len(result.places)
