@@ -127,7 +127,7 @@ def mla_backward(
     given = arguments.get
     options = (cache, given("cu_seqlens_q") is not None, given("sinks") is not None, False, target)
     lists = _lists(given("indices"), page_table, given("extra_kv_cache"))
-    form = _form_of(q, kv_cache, listed("kv_scale", given("kv_scale")), (*options, *lists, v_head_dim))
+    form = _form_of(q, kv_cache, listed("kv_scale", given("kv_scale")), (*options, *lists, v_head_dim, None))
     fields = {**form.fields, "backward": True, "deterministic": bool(deterministic or batch_invariant)}
     kernel: MLAKernel[LatentEntries] = _recall.kernel_for(
         _recall.new_form(None, fields, form.target), given("tables"), mask=mask, score=score, program=program
