@@ -123,7 +123,7 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
     shape = (len(sequences), len(rows), problem.q_heads)
     (out, baseline), lse = np.empty((2, *shape, output.columns)), np.empty(shape)
     for index, b in enumerate(sequences):
-        kv_len = int(lengths[b])
+        keys, kv_len = inputs.key_positions(b)
         for kv_head in range(problem.kv_heads):
             heads = slice(kv_head * group, (kv_head + 1) * group)
             positions = {
@@ -131,12 +131,13 @@ def expected_of(job: Job, inputs: Inputs, number: int = 0) -> Expected:
                 "kv_head": kv_head,
                 "head": np.arange(problem.q_heads)[heads, None, None, None],
                 "query": (kv_len - work.q_len + rows)[None, :, None, None],
-                "key": np.arange(kv_len)[None, None, :, None],
+                "key": keys[None, None, :, None],
                 "q_len": work.q_len,
                 "kv_len": kv_len,
                 "q_offset": kv_len - work.q_len,
                 "kv_offset": 0,
                 "query_start": 0,
+                "in_second_list": False,
                 "scale": inputs.scale,
                 "dropout_p": inputs.arguments.get("dropout_p", 0.0),
             }

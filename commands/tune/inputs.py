@@ -22,6 +22,7 @@ from ..verify.latent_scenario import LatentScenario
 from ..verify.reference import tokens_of
 from ..verify.scenario import SCALES, Scenario
 from .job import Job, Workload
+from .lists import slots_of, with_lists
 
 
 def _scenario_of(job: Job, work: Workload) -> Scenario | LatentScenario:
@@ -57,8 +58,10 @@ class Inputs:
 
     def __init__(self, job: Job, work: Workload, arrays: Arrays) -> None:
         self.work, self._job, self._arrays = work, job, arrays
-        self.arguments = given = _scenario_of(job, work).arguments(arrays)
-        self._cache, _ = given.pop("cache", None), given.pop("out_dtype", None)
+        given = _scenario_of(job, work).arguments(arrays)
+        self._page_table = given.get("page_table")
+        self.arguments = given = with_lists(job.spec, given, work.q_len, work.lengths, arrays)
+        self._cache, *_ = [given.pop(name, None) for name in ("cache", "out_dtype", "v_head_dim")]
         self.scale = given.setdefault("scale", given["q"].shape[-1] ** -0.5)
 
         def on_host(value: Any) -> np.ndarray:
@@ -98,12 +101,20 @@ class Inputs:
         rows, outputs = self.arguments["q"].shape[:-1], self._job.problem.outputs[: len(self.trace.outputs)]
         return tuple(self._arrays.full((*rows, each.value.columns), np.nan, each.stored) for each in outputs)
 
+    def key_positions(self, sequence: int) -> tuple[np.ndarray, int]:
+        """Return those that functions see for a sequence's keys, and where they end."""
+        spec, length = self._job.spec, int(self.work.lengths[sequence])
+        if not (isinstance(spec, MLADecode) and spec.indices == "slots"):
+            return np.arange(length), length
+        slots = slots_of(self._arrays.get(self._page_table)[sequence], spec.page_size, np.arange(length))
+        return slots, len(self.arguments["kv_cache"]) * spec.page_size
+
     def operands(self, sequence: int, rows: np.ndarray, kv_head: int, heads: slice) -> dict[str, np.ndarray]:
         """Return in float64 some rows of `heads` as [heads, rows, depth], and their keys as [keys, depth]."""
         spec, given, q = self._job.spec, self.arguments, self._queries
         arithmetic, lengths = arithmetic_for(q), self.work.lengths
         queries = q[sequence * self.work.q_len :] if spec.ragged else q[sequence]
-        pages = given["page_table"][sequence] if spec.page_size else None
+        pages = None if self._page_table is None else self._page_table[sequence]
 
         def tokens(array: Any) -> Any:
             start = int(lengths[:sequence].sum())

@@ -92,6 +92,7 @@ class Job:
         entries, total_q = self._entries(_ANY_SCHEDULE), work.batch * q_len
         ragged_keys = spec.ragged and spec.page_size is None
         keys = max(work.kv_lens) + -max(work.kv_lens) % (spec.page_size or 1)
+        keys *= work.batch if getattr(spec, "indices", None) == "slots" else 1  # each has the whole pool
         # As in a call, the longest of ragged sequences is known only to be no longer than them all.
         situation = Situation(
             work.batch,

@@ -198,15 +198,18 @@ def placed(arguments: Arguments, put: Callable[[np.ndarray], Any]) -> Arguments:
 
 def first_sequence(arguments: Arguments) -> Arguments:
     """Return the arguments of a batch that has only sequence 0."""
-    kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "key_blocks", "q_offset", "kv_offset", "q"), 1)
+    kept = dict.fromkeys(("q_lens", "kv_lens", "page_table", "key_blocks", "q_offset", "kv_offset"), 1)
+    kept |= dict.fromkeys(by_query := ("q", "indices", "extra_indices"), 1)
     if "page_table" not in arguments:
         kept |= dict.fromkeys(BY_KEY, 1)
     kept |= {name: 1 for name in SCALES if getattr(arguments.get(name), "ndim", 0) == 2}
-    for offsets, names in (("cu_seqlens_q", ("q",)), ("cu_seqlens_k", BY_KEY)):
+    for offsets, names in (("cu_seqlens_q", by_query), ("cu_seqlens_k", BY_KEY)):
         if offsets in arguments:
             kept |= {offsets: 2, **dict.fromkeys(names, int(arguments[offsets][1]))}
     arrays = (name for name in kept if getattr(arguments.get(name), "ndim", 0))
-    return arguments | {name: arguments[name][: kept[name]] for name in arrays}
+    first = arguments | {name: arguments[name][: kept[name]] for name in arrays}
+    lists = first.get("key_blocks")
+    return first | {"key_blocks": tuple(each[:1] for each in lists)} if isinstance(lists, tuple) else first
 
 
 def expected_for(arguments: Arguments, target: str = "", **options: Any) -> Expected:

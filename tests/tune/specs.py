@@ -38,6 +38,18 @@ four_bits = attnc.Attention(**_SMALL, cache="nvfp4_vllm", page_size=16, max_q_le
 fp8 = attnc.Attention(**_SMALL, dtype="e4m3", fp8_mma=True)
 invariant = attnc.Attention(**_SMALL, max_q_len=1, batch_invariant=True)
 tf32 = attnc.Attention(**_SMALL, dtype="f32", mask=attnc.masks.sliding_window(40))
+blocks = attnc.Attention(**_SMALL, mask=attnc.masks.causal(), block_size=(64, 32), full_blocks=True)
+latent_slots = attnc.MLADecode(
+    heads=16,
+    page_size=16,
+    head_dim=64,
+    v_head_dim=32,
+    indices="slots",
+    extra_page_size=2,
+    ragged=True,
+    max_q_len=2,
+    score=lambda s, b, h, q_idx, kv_idx: s + (q_idx - kv_idx) % 3,
+)
 latent = attnc.MLADecode(heads=16)
 latent_blocks = attnc.MLADecode(heads=16, cache="fp8_block64", ragged=True, max_q_len=2)
 latent_fp8 = attnc.MLADecode(heads=16, cache="fp8_native")

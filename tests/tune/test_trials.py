@@ -23,6 +23,8 @@ PLAIN = {
     "tf32": {"mask": lambda b, h, q, k: (k <= q) & (q - k <= 40)},
     "four_bits": {"cache": "nvfp4_vllm"},
     "fp8": {"fp8_mma": True},
+    "blocks": {"mask": lambda b, h, q, k: k <= q, "block_size": (64, 32)},
+    "latent_slots": {"cache": "bf16", "v_head_dim": 32, "score": lambda s, b, h, q, k: s + (q - k) % 3},
     "latent": {"cache": "bf16"},
     "latent_blocks": {"cache": "fp8_block64"},
     "latent_fp8": {"cache": "fp8_native", "fp8_mmas": True},
@@ -40,7 +42,7 @@ def test_the_graphs_reference_agrees_with_the_plain_one(name, tmp_path):
     tuned = job(name, kv_lens=(150, 90), target="sm_100a", **tables_for(name, tmp_path))
     inputs = Inputs(tuned, tuned.workload, NUMPY)
     ours = expected_of(tuned, inputs)
-    plain = (mla_reference if name.startswith("latent") else reference)(**inputs.arguments, **PLAIN[name])
+    plain = (mla_reference if name.startswith("latent") else reference)(**inputs.arguments | PLAIN[name])
     np.testing.assert_array_equal([ours.sequences, ours.tokens], [plain.sequences, plain.tokens])
     np.testing.assert_allclose(ours.out, plain.out, atol=1e-5)
     np.testing.assert_allclose(ours.lse, plain.lse, atol=1e-5)
