@@ -9,6 +9,8 @@ from attnc.runtime.frameworks import FRAMEWORKS
 
 from .c_interface import Ghost, c_call, c_gradients
 
+IN_C = {"q": "q", "k": "k", "v": "v", "sinks": "sinks", "kv_cache": "k", "extra_kv_cache": "extra_k"}
+
 
 class BackwardFromC:
     """It writes into views with gaps, from a dirty workspace. `on_array` sees each array that C gets."""
@@ -31,8 +33,11 @@ class BackwardFromC:
         self._on_array(address, layout.span_bytes)
         return Ghost(dtype_name(value.dtype), layout.shape, address, layout.strides)
 
-    def backward(self, d_out, q, k, v, out, lse, d_lse, wanted, **arguments):
-        backend, gaps = self._backend, []
+    def backward(self, d_out, *arrays, d_lse, wanted, **arguments):
+        backend, gaps, (*operands, out, lse) = self._backend, [], arrays
+        arguments |= zip(
+            "qkv" if len(operands) == 3 else ("q", "kv_cache", "page_table", "kv_lens"), operands
+        )
 
         def fresh(like):
             like = backend.get(like)
@@ -40,13 +45,14 @@ class BackwardFromC:
             gaps.append(memory[..., 1, :])
             return memory[..., 0, :]
 
-        inputs = {"q": q, "k": k, "v": v, "sinks": arguments.get("sinks")}
-        own = {name: fresh(array) for name, array in inputs.items() if array is not None}
+        own = {name: fresh(arguments[name]) for name in IN_C if arguments.get(name) is not None}
         tables = {name: fresh(array) for name, array in arguments.get("tables", {}).items()}
         d_outs = {f"d_out{n or ''}": x for n, x in enumerate(d_out if isinstance(d_out, tuple) else [d_out])}
-        given = d_outs | {f"d_{name}": x for name, x in own.items()} | {"d_lse": d_lse, "d_tables": tables}
+        given = (
+            d_outs | {f"d_{IN_C[name]}": x for name, x in own.items()} | {"d_lse": d_lse, "d_tables": tables}
+        )
         gradients = c_gradients(**self._ghost(given))
-        call = c_call(self._ghost(inputs | arguments | {"out": out, "lse": lse}))
+        call = c_call(self._ghost(arguments | {"out": out, "lse": lse}))
         size = self._launcher.backward_workspace_bytes(self._handle, call, gradients)
         workspace = backend.put(np.full(size + 1, 255, np.uint8))[1:]
         self._launcher.backward(self._handle, call, gradients, self._ghost(workspace).address, size)

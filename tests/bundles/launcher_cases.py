@@ -14,6 +14,7 @@ import pytest
 
 import attnc
 from attnc.commands.cli import main
+from attnc.commands.verify.latent_scenario import LatentScenario
 from attnc.dtypes import dtype_name
 from attnc.kernels.latent import FORMATS
 from attnc.lang import where
@@ -295,6 +296,16 @@ def gradients_from_c(gpus, folder, arguments, **options):
         return backend.check_gradients(arguments, from_c, **options), gpus.events()
     finally:
         gpus.allocations.clear()
+
+
+@pytest.mark.slow
+def test_backward_pass_through_lists_of_tokens(gpus, tmp_path):
+    shared = {"heads": 16, "page_size": 4, "indices": "slots", "extra_page_size": 5}
+    spec = attnc.MLADecode(**shared, head_dim=32, v_head_dim=16, backward=True)
+    attnc.compile(spec, "sm_90a").save(tmp_path / "listed")
+    scenario = LatentScenario((1, 1), (14, 9), **shared, depth=32, v_depth=16, listed=20)
+    found, _ = gradients_from_c(gpus, tmp_path / "listed", scenario.arguments())
+    assert set(found) == {"q", "kv_cache", "extra_kv_cache"}
 
 
 def test_backward_pass_of_two_outputs_and_a_table(gpus, tmp_path):

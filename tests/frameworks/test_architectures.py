@@ -17,7 +17,9 @@ SAMPLE = {
     "distilbert": "prefill packed",  # keeps its positions to itself
     "doge": "prefill decode packed",  # makes a bias of its mask
     "git": "prefill",  # only its vision part uses the interface
+    "glm_moe_dsa": "prefill decode packed",
     "layoutlm": "prefill packed",  # makes its own mask of padding
+    "minimax_m3_vl_text": "prefill decode packed",  # an indexer chooses blocks
     "modernbert": "prefill packed",  # a window on both sides
     "moshi": "prefill decode packed",  # makes no mask without padding
     "opt": "prefill decode packed",  # always makes a mask of padding
