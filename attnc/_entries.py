@@ -19,6 +19,7 @@ from attnc.compiler.targets import Target
 from attnc.kernels import latent
 from attnc.kernels.latent import CacheFormat
 from attnc.kernels.lists import EXTRA
+from attnc.kernels.schedules.clusters import cluster_limits
 from attnc.kernels.schedules.entries import Variant, entry_rules
 from attnc.kernels.signatures import (
     PARTIALS,
@@ -79,12 +80,14 @@ class Entries(EntrySet):
         self.target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
+        variant = Variant.named("short+clusters")
         rules = entry_rules(
             q_heads=spec.q_heads,
             kv_heads=spec.kv_heads,
             max_q_len=spec.max_q_len,
             latent=cache_format is not None,
             batch_invariant=spec.batch_invariant,
+            clusters=None if schedule else cluster_limits(self._problem_of(variant), target),
         )
         self.rules = {flag: rules[flag] for flag in Variant._fields}
         self._choice = Choice(list(self.rules.values()))
@@ -117,7 +120,9 @@ class Entries(EntrySet):
         spec = self._batch
         q_len = spec.max_q_len or _TYPICAL_LENGTH
         typical = Situation(_TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT)
-        return self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
+        chosen = self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
+        # Users start their schedules from this one's, and one in clusters would refuse many of their changes.
+        return chosen._replace(split_keys=True, in_clusters=False) if chosen.in_clusters else chosen
 
     @lazy_property
     def _variants(self) -> dict[str, Variant]:
@@ -140,10 +145,10 @@ class Entries(EntrySet):
         ]
         return {variant.name: variant for variant in (self.main, *variants)}
 
-    def inputs(self, variant: Variant) -> Inputs:
+    def _problem_of(self, variant: Variant) -> Problem:
         queries, keys = self.signature.axes["query"], self.signature.axes["key"]
         values = attached([output.value for output in self._outputs])
-        problem = Problem(
+        return Problem(
             tuple(replace(output, value=value) for output, value in zip(self._outputs, values)),
             queries,
             keys if variant.ragged_keys else replace(keys, starts=None),
@@ -152,6 +157,9 @@ class Entries(EntrySet):
             most_queries=self._batch.max_q_len,
             maps_tiles=not variant.short_queries,
         )
+
+    def inputs(self, variant: Variant) -> Inputs:
+        problem = self._problem_of(variant)
         schedule = (
             self._schedule
             or tuned.find(problem, self.target, variant.name)

@@ -177,9 +177,6 @@ class Schedule:
         _check_choice("tile_order", self.tile_order, "heavy_first", "by_head")
         _check_choice("work_queue", self.work_queue, "dynamic", "static", "none")
         _check_choice("two_queues", self.two_queues, False, True)
-        for field, only in (("work_queue", "dynamic"), ("share_gap", None)) if self.two_queues else ():
-            if getattr(self, field) != only:
-                _refuse(field, getattr(self, field), f"{only!r} with two_queues")
         _check_count("ctas_per_sm", self.ctas_per_sm, MAX_CTAS_PER_SM)
         _check_choice("prefetch_indices", self.prefetch_indices, False, True)
         self._check_cluster_splits()

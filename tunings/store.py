@@ -96,7 +96,13 @@ def default_for(problem: Problem, target: Target, entry_name: str) -> Schedule:
     from attnc.kernels.schedules.entries import Variant
 
     entry = Variant.named(entry_name)
-    return default_schedule(problem, target, short_queries=entry.short_queries, split_keys=entry.split_keys)
+    return default_schedule(
+        problem,
+        target,
+        short_queries=entry.short_queries,
+        split_keys=entry.split_keys,
+        in_clusters=entry.in_clusters,
+    )
 
 
 def latest(

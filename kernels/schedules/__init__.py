@@ -12,11 +12,12 @@ from attnc.compiler.schedule import Schedule
 from attnc.compiler.targets import Target
 
 from .blackwell import blackwell_families
+from .clusters import cluster_schedule
 from .entries import whole_group
 from .footprint import fits, shrunk
 from .fp8 import blackwell_fp8, hopper_fp8
 from .generic import generic, smallest
-from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8
+from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8, hopper_swapped, swaps_on_hopper
 from .invariance import PAGE_SIZES, Arithmetic, row_by_row
 from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
@@ -39,6 +40,8 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
         is_in_nibbles = needs.has_4_bit_values and needs.value_depth % 128 == 0
         in_registers = partial(swapped_nibbles if is_in_nibbles else swapped_in_registers, target=target)
         yield swapped_latent if needs.is_latent else in_registers
+    if target.mma == "wgmma" and swaps_on_hopper(needs):
+        yield partial(hopper_swapped, target=target)
     if needs.is_f32 or "cp.async.bulk" not in target.instructions:
         return
     if target.mma == "mma_sync":
@@ -116,13 +119,16 @@ def default_schedule(
     *,
     short_queries: bool = False,
     split_keys: bool = False,
+    in_clusters: bool = False,
     swapped: bool = False,
 ) -> Schedule:
     """With `swapped`, return the schedule that swaps operands, even where that is not the default."""
     needs = Needs.of(problem, short_queries)
     by_token, lists = problem.batch_invariant == "tokens", needs.lists
     schedule = (_token_invariant if by_token else _first_that_fits)(needs, target)
-    if swapped:
+    if in_clusters:
+        schedule = cluster_schedule(problem, target) or schedule
+    elif swapped:
         schedule = _swapped(needs, target)
     elif lists and not short_queries and not by_token:
         narrow = _first_that_fits(replace(needs, short=True), target).replace(
@@ -144,6 +150,11 @@ def default_schedule(
         else schedule.packed_heads,
         share_gap=(3 if needs.is_latent else 1) if shares and not lists else None,
         split_keys=split_keys,
+        prefetch_indices=target.mma == "wgmma" and short_queries,
+        # A decode among prefills leaves the tensor cores to other SMs only if its spare warpgroups idle.
+        two_queues=bool(
+            schedule.idle_warpgroups and problem.queries.starts and problem.page_size and not lists
+        ),
         last_keys_first=needs.scores_by_position and not by_token,
         polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )

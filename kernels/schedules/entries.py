@@ -16,6 +16,9 @@ SHORT_ROWS = 64  # queries are short if those of a whole group of heads fit in t
 LONG_ROWS = 128
 # Below these cache lengths, the launch that combines splits costs more than splitting saves.
 SPLIT_SHORT_FROM, SPLIT_LONG_FROM = 512, 4096
+# Larger clusters are slower: a GPC seldom has room for them. A CTA reads about 110 keys of depth 128 a
+# microsecond, so with more keys than these, it pays to plan equal shares over all the SMs.
+MOST_CLUSTER_SPLITS, KEYS_A_CLUSTER_CTA = 8, 512
 SMALLEST_POSITIVE_SCALE = 1e-12  # other terms of a score may be divided by it
 
 
@@ -24,6 +27,7 @@ class Variant(NamedTuple):
 
     short_queries: bool
     split_keys: bool
+    in_clusters: bool
     positive_scale: bool
     ragged_keys: bool
 
@@ -31,6 +35,7 @@ class Variant(NamedTuple):
     def name(self) -> str:
         flags = {
             "split": self.split_keys,
+            "clusters": self.in_clusters,
             "ragged_keys": self.ragged_keys,
             "any_scale": not self.positive_scale,
         }
@@ -39,17 +44,53 @@ class Variant(NamedTuple):
     @classmethod
     def named(cls, name: str) -> Variant:
         flags = name.split("+")
-        return cls("short" in flags, "split" in flags, "any_scale" not in flags, "ragged_keys" in flags)
+        return cls(
+            "short" in flags,
+            "split" in flags,
+            "clusters" in flags,
+            "any_scale" not in flags,
+            "ragged_keys" in flags,
+        )
+
+
+class ClusterLimits(NamedTuple):
+    """What the rules must know of a kernel that has an entry in clusters."""
+
+    queries: int  # of a sequence, that fit in that entry's tile
+    window: int | None
 
 
 def whole_group(group: int) -> int:
     return min(1 << (group - 1).bit_length(), SHORT_ROWS)
 
 
+def _suits_clusters(limits: ClusterLimits, kv_heads: int) -> str:
+    """The host knows only the most keys that a sequence may have, so that bounds the time of any lengths."""
+    items, keys = (
+        f"batch * {kv_heads}",
+        f"min(max_kv_len, {limits.window})" if limits.window else "max_kv_len",
+    )
+    sizes = [MOST_CLUSTER_SPLITS >> shift for shift in range(MOST_CLUSTER_SPLITS.bit_length() - 1)]
+    size = f"({''.join(f'{each} if {items} * {each} <= sm_count else ' for each in sizes)}1)"
+    # Where the clusters fill much of the GPU, equal shares are shorter only if the lengths are unequal.
+    factor = f"((4 if batch == 1 else 2) if 3 * {items} * {size} >= sm_count else 1)"
+    most_keys = f"{KEYS_A_CLUSTER_CTA} * {size} * {factor}"
+    is_plain = (
+        f"not num_splits and scale >= {SMALLEST_POSITIVE_SCALE} and sm_count >= {2 * MOST_CLUSTER_SPLITS}"
+    )
+    return f"{is_plain} and max_q_len <= {limits.queries} and {keys} <= {most_keys}"
+
+
 def entry_rules(
-    *, q_heads: int, kv_heads: int, max_q_len: int | None, latent: bool, batch_invariant: bool | str
+    *,
+    q_heads: int,
+    kv_heads: int,
+    max_q_len: int | None,
+    latent: bool,
+    batch_invariant: bool | str,
+    clusters: ClusterLimits | None,
 ) -> dict[str, str]:
-    """Return a formula for each field of `Variant`. The arguments are the spec's."""
+    """Return a formula for each field of `Variant`. The arguments but the last are the spec's."""
     short_tokens = SHORT_ROWS // whole_group(q_heads // kv_heads)
     short = "1" if latent else f"min(max_q_len, total_q // batch) <= {short_tokens}"
     if batch_invariant == "tokens":  # its long and short entries give the same bits
@@ -63,9 +104,11 @@ def entry_rules(
         long_pays = f"({may_idle}) and max_kv_len >= max({SPLIT_LONG_FROM}, 2 * max_q_len)"
         pays = f"max_kv_len >= {SPLIT_SHORT_FROM} if {short} else {long_pays}"
         split = f"return_partials or (num_splits > 1 if num_splits else ({pays}))"
+    in_clusters = _suits_clusters(clusters, kv_heads) if clusters else "0"
     return {
         "short_queries": short,
-        "split_keys": split,
+        "split_keys": f"({split}) and not ({in_clusters})" if clusters else split,
+        "in_clusters": in_clusters,
         "positive_scale": f"scale >= {SMALLEST_POSITIVE_SCALE}",
         "ragged_keys": "ragged_keys",
     }

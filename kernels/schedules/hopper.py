@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from attnc.compiler.schedule import Ring, Role, Schedule
+from attnc.compiler.targets import Target
 
+from .entries import whole_group
 from .needs import SOFTMAX, Needs, loaders, own_queries, widener
+from .swapped import suits_swapping, swapped_in_registers
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.
 RESCALE_THRESHOLD = 12.0
@@ -82,6 +85,7 @@ def hopper(needs: Needs) -> Schedule:
             Ring(("load.q",), 1 if needs.deepest > 128 or needs.widens else 2),
         ),
         take_turns=True,
+        idle_warpgroups=warpgroups > 1 and not needs.reads_arrays,
         rescale_threshold=RESCALE_THRESHOLD,
         # A guess starts only when PV is over, so it pays only if another warpgroup has MMAs to fill the gap.
         guess_maximum=warpgroups > 1,
@@ -89,6 +93,18 @@ def hopper(needs: Needs) -> Schedule:
         evict_first_mib=EVICT_FIRST_MIB if needs.short else 0,
         box_rows=16 if needs.short and not needs.keys_are_values else None,
     )
+
+
+def swaps_on_hopper(needs: Needs) -> bool:
+    """With few rows a swapped item starts and ends sooner, and a long one reads as fast."""
+    has_few_rows = needs.most_queries is not None and whole_group(needs.group) * needs.most_queries <= 16
+    is_light = needs.deepest <= 128 and not needs.widens and needs.has_boxes_of(8)
+    return has_few_rows and is_light and suits_swapping(needs)
+
+
+def hopper_swapped(needs: Needs, target: Target) -> Schedule:
+    schedule = swapped_in_registers(needs, target)
+    return schedule if needs.widens else schedule.replace(evict_first_mib=EVICT_FIRST_MIB, box_rows=16)
 
 
 def hopper_gather(needs: Needs) -> Schedule:

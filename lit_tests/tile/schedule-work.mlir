@@ -36,9 +36,10 @@ module attributes {attn.query = {capacity = "tokens"}, attn.schedule = {work_que
 // CHECK-LABEL: @dynamic
 // CHECK-SAME:  overlaps = true
 // CHECK:       "tile.argument"() {formula = "l2_bytes // {{[0-9]+}}"}
-// CHECK:       %[[LAST:[^ ]+]] = arith.subi %[[TILES:[^ ,:)]+]], %c1_i32
-// CHECK:       %[[ROW:[^ ]+]] = arith.remui %{{[^ ,)]+}}, %[[TILES]]
-// CHECK:       %[[BLOCK:[^ ]+]] = arith.subi %[[LAST]], %[[ROW]]
+// CHECK:       %[[ORDER:[^ :]+]]:2 = scf.if
+// CHECK:       } else {
+// CHECK:       %[[LAST:[^ ]+]] = arith.subi %{{[^ ,:)]+}}, %c1_i32
+// CHECK:       %[[BLOCK:[^ ]+]] = arith.subi %[[LAST]], %[[ORDER]]#1
 // CHECK:       "tile.store"(%[[BLOCK]],
 // CHECK:       %[[CTAS:[^ ]+]] = nvvm.read.ptx.sreg.nctaid.x
 // CHECK:       "tile.await_launch"

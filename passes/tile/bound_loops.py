@@ -28,11 +28,16 @@ def bound_loops(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
         facts = get_attribute(loop.op, tile.STREAM)
         if facts["masked"] and not facts.get("listed"):  # lists have no order
-            _bound(loop)
+            _bound(
+                loop,
+                is_whole=not (
+                    kernel.schedule.get("split_keys") or kernel.schedule.get("cluster_splits", 1) > 1
+                ),
+            )
     erase_dead_code(kernel.module.operation)
 
 
-def _bound(loop: ForLoop) -> None:
+def _bound(loop: ForLoop, is_whole: bool) -> None:
     masks = find(loop.op, tile.Mask)
 
     def narrow(lower: Val, upper: Val, _: Val) -> list[Val]:
@@ -47,6 +52,7 @@ def _bound(loop: ForLoop) -> None:
         return [new_lower, new_upper, (per_lane > 1) & (width > 0) & (width * 2 <= upper - lower)]
 
     with planning(loop):
-        start = [loop.lower, loop.upper, Val(loop.lower) < Val(loop.upper)]
+        # One ballot classes a warp's worth of tiles, so only their splits need them narrowed.
+        start = [loop.lower, loop.upper, Val(loop.upper) - Val(loop.lower) > WARP_LANES * is_whole]
         lower, upper, _ = while_loop(start, lambda _lower, _upper, again: again, narrow)
     loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa

@@ -42,7 +42,7 @@ COUNTER = "claimed"
 def schedule_work(kernel: Kernel) -> None:
     for work in kernel.find(tile.Work):
         with before(work.op), in_step(PLAN):
-            is_mixed = kernel.schedule.get("two_queues") and kernel.axis(work.resident).get("starts")
+            is_mixed = _has_two_queues(kernel) and kernel.axis(work.resident).get("starts")
             kind = _ClusterEach if work.cluster_splits > 1 else _TwoQueues if is_mixed else _Scheduler
             scheduler = kind(kernel, work)
             start = scheduler.start()
@@ -50,6 +50,11 @@ def schedule_work(kernel: Kernel) -> None:
                 while_loop(start, scheduler.has_item, scheduler.run_item)
         work.op.erase()
     erase_dead_code(kernel.module.operation)
+
+
+def _has_two_queues(kernel: Kernel) -> bool:
+    claims_all = kernel.schedule.get("work_queue") == "dynamic" and kernel.schedule.get("share_gap") is None
+    return bool(kernel.schedule.get("two_queues") and claims_all)
 
 
 def _before_all() -> Cursor:
@@ -141,10 +146,21 @@ class _Scheduler:
             return [number // tiles, number % tiles]
         heads = work.head_blocks if work.resident == "key" else self.kernel.axis("key").heads
         cached_tokens = tile.argument(f"l2_bytes // {L2_SHARE * work.streamed_bytes}")
-        cached_heads = (cached_tokens // tile.sequence(batch, work.streamed).max(1)).clamp(1, heads)
-        section = cached_heads * (work.head_blocks // heads)
+        tokens = tile.sequence(batch, work.streamed)
+
+        def in_sections() -> list[Val]:
+            cached_heads = (cached_tokens // tokens.max(1)).clamp(1, heads)
+            return self._in_sections(number, tiles, cached_heads * (work.head_blocks // heads))
+
+        # One section takes no division, and four in a row would delay a short item's first copy.
+        in_one = [number % work.head_blocks, number // work.head_blocks]
+        head_block, place = if_else((tiles > 1) & (tokens > cached_tokens // heads), in_sections, in_one)
+        return [head_block, place if work.resident == "key" else tiles - 1 - place]
+
+    def _in_sections(self, number: Val, tiles: Val, section: Val) -> list[Val]:
+        """Return the item's head block, and how many tiles of that come before it."""
         # The one narrower section comes first, so that the last has enough short tiles to end evenly.
-        leading = constant(work.head_blocks) % section
+        leading = constant(self.work.head_blocks) % section
         is_leading = number < leading * tiles
         width, number = (
             select(is_leading, leading, section),
@@ -152,7 +168,7 @@ class _Scheduler:
         )
         row = number // width
         head_block = select(is_leading, 0, leading) + row // tiles * width + number % width
-        return [head_block, row % tiles if work.resident == "key" else tiles - 1 - row % tiles]
+        return [head_block, row % tiles]
 
 
 class _ClusterEach(_Scheduler):

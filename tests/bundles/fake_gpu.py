@@ -122,7 +122,8 @@ class FakeGpus:
     def _on_launch(self, image, function, sizes, stream, pointers):
         try:
             entry, is_ptx, compiled = self._identify(image)
-            (launch,) = (each for each in compiled.plan.launches if each.function == function.decode())
+            wanted = function.decode(), sizes[7]
+            (launch,) = (each for each in compiled.plan.launches if (each.function, each.cluster) == wanted)
             lengths = [_BYTES[each.kind] if isinstance(each, Scalar) else 128 for each in launch.parameters]
             parameters = [ctypes.string_at(pointers[i], length) for i, length in enumerate(lengths)]
             grid, block, cluster = (tuple(sizes[start : start + 3]) for start in (0, 3, 7))

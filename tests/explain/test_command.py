@@ -139,7 +139,7 @@ def test_the_maps_account_for_all_memory(target):
 
 def test_lengths_choose_the_entry_and_the_tiles(run):
     text = run("specs.py:decode", "--target", "sm_90a", "--kv-len", "1000")
-    assert "entry short+split" in text and "1 query by 1,000 keys" in text and "0 empty, 1 partial" in text
+    assert "entry short+clusters" in text and "1 query by 1,000 keys" in text and "0 empty, 1 partial" in text
     assert "The limit is memory" in text
 
 

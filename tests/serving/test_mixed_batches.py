@@ -20,11 +20,13 @@ BATCHES = {
 
 
 @cache
-def kernel_for(target, split_keys, two_queues=True):
+def kernel_for(target, split_keys, two_queues=True, **changes):
     fields = {"q_heads": 8, "kv_heads": 2, "head_dim": 128, "page_size": 16, "ragged": True, "sinks": True}
     spec = attnc.Attention(**fields, mask=attnc.masks.causal())
     default = attnc.compile(spec, target).report.schedule
-    return attnc.compile(spec, target, default.replace(split_keys=split_keys, two_queues=two_queues))
+    return attnc.compile(
+        spec, target, default.replace(split_keys=split_keys, two_queues=two_queues, **changes)
+    )
 
 
 def batch(name):
@@ -57,6 +59,7 @@ def test_the_order_changes_no_bit(sm_count):
 
 
 @pytest.mark.parametrize("fields", [{"work_queue": "static"}, {"share_gap": 1}], ids=str)
-def test_it_needs_the_queue(fields):
-    with pytest.raises(attnc.Error, match="with two_queues"):
-        kernel_for("sm_90a", False).report.schedule.replace(**fields)
+def test_other_ways_to_deal_items_overrule_it(fields):
+    changed = kernel_for("sm_90a", True, **fields)
+    assert not any("claimed_short" in formula for formula in changed._entries.main_entry().plan.formulas())
+    Sized(4).check(batch("chunks first"), kernel=changed)
