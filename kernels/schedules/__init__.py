@@ -27,7 +27,7 @@ from .swapped import (
     swapped_in_registers,
     swapped_in_tensor_memory,
     swapped_latent,
-    swapped_nibbles,
+    swapped_quantized,
 )
 from .synchronous import synchronous_families
 
@@ -37,9 +37,7 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
     if suits_swapping(needs) and target.mma == "mma_sync":
         yield partial(swapped_in_registers, target=target)
     if suits_wgmma(needs) and target.mma == "wgmma":
-        is_in_nibbles = needs.has_4_bit_values and needs.value_depth % 128 == 0
-        in_registers = partial(swapped_nibbles if is_in_nibbles else swapped_in_registers, target=target)
-        yield swapped_latent if needs.is_latent else in_registers
+        yield swapped_latent if needs.is_latent else partial(swapped_quantized, target=target)
     if target.mma == "wgmma" and swaps_on_hopper(needs):
         yield partial(hopper_swapped, target=target)
     if needs.is_f32 or "cp.async.bulk" not in target.instructions:

@@ -101,30 +101,27 @@ def swapped_in_registers(needs: Needs, target: Target) -> Schedule:
     )
 
 
-def swapped_nibbles(needs: Needs, target: Target) -> Schedule:
-    """With a quarter of the bytes, issuing the conversions is the limit, so each SM has two CTAs to issue
-    from.
+def swapped_quantized(needs: Needs, target: Target) -> Schedule:
+    """On Hopper, issuing the conversions is the limit. So with 8 rows, each SM has two CTAs to issue from.
 
-    mma.sync lets the keys' columns stay in the order in which they widen.
+    mma.sync starts before a whole tile is widened, and lets nibbles stay in the order in which they widen.
     """
-    schedule = swapped_in_registers(needs, target)
-    scores, output, *others = schedule.roles
-    copiers = [role for role in others if role.name != SCALES]
-    copiers += [
-        Role(f"{SCALES}{n}", 1, (x.step,)) for n, x in enumerate(x for x in needs.tiles if x.is_plain)
-    ]
-    is_small = schedule.query_rows == 8 and needs.deepest <= 128 and len(copiers) == 4
-    if not is_small:
-        return schedule.replace(mma="mma_sync", late_fences=True)
+    schedule = swapped_in_registers(needs, target).replace(late_fences=True)
+    (scores, output, *others), scales = schedule.roles, [tile for tile in needs.tiles if tile.is_plain]
+    is_small = schedule.query_rows == 8 and needs.deepest <= 128
+    if not needs.has_4_bit_values:
+        two_ctas = {"mma": "mma_sync", "ctas_per_sm": 2, "key_rows": 128 if needs.deepest <= 64 else 64}
+        return schedule.replace(**two_ctas) if is_small else schedule
+    if needs.value_depth % 128:
+        return schedule
+    if not (is_small and len(scales) == 2):
+        return schedule.replace(mma="mma_sync")
+    copiers = [replace(role, registers=48) for role in others if role.name != SCALES]
+    copiers += [Role(f"{SCALES}{number}", 1, (tile.step,), 48) for number, tile in enumerate(scales)]
     return schedule.replace(
         mma="mma_sync",
-        late_fences=True,
         ctas_per_sm=2,
-        roles=(
-            replace(scores, registers=88),
-            replace(output, registers=104),
-            *(replace(x, registers=48) for x in copiers),
-        ),
+        roles=(replace(scores, registers=88), replace(output, registers=104), *copiers),
         rings=tuple(replace(x, depth=2) if x.steps[0] in ("load.k", "load.v") else x for x in schedule.rings),
     )
 
