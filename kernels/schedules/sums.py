@@ -261,7 +261,7 @@ def _with_mma_sync(sizes: Sizes, warps: int, count: int, rings: tuple[Ring, ...]
 def _generic(problem: Problem, target: Target) -> Schedule | None:
     sizes = Sizes.of(problem)
     for warps, count, least in _generic_forms(sizes):
-        if rings := sizes.rings((16 * warps, count), target.smem_bytes, least):
+        if rings := sizes.rings((16 * warps, count), target.sure_smem_bytes, least):
             return _with_mma_sync(sizes, warps, count, rings)
     return None
 
