@@ -111,6 +111,22 @@ def _swapped(needs: Needs, target: Target) -> Schedule:
     return next((each for each in shrunk(needs, preferred) if fits(needs, each, target)), least)
 
 
+def _for_blocks(wide: Schedule, rows: int, needs: Needs, target: Target) -> Schedule:
+    """Only so many rows share a list, and a tile should not be half empty."""
+
+    def height(schedule: Schedule) -> int:
+        return schedule.query_rows * schedule.row_tiles
+
+    narrow = _first_that_fits(replace(needs, short=True), target).replace(evict_first_mib=0, box_rows=None)
+    if wide.mma and not narrow.mma:
+        return narrow
+    if height(wide) < 2 * rows:
+        return wide
+    # With mma.sync, the tile for few queries is one warp's, and there are sizes between the two.
+    others = (each for each, does_fit in _candidates(needs, target) if does_fit and each.mma and wide.mma)
+    return next((each for each in others if height(narrow) < height(each) < 2 * rows), narrow)
+
+
 def default_schedule(
     problem: Problem,
     target: Target,
@@ -129,11 +145,7 @@ def default_schedule(
     elif swapped:
         schedule = _swapped(needs, target)
     elif lists and not short_queries and not by_token:
-        narrow = _first_that_fits(replace(needs, short=True), target).replace(
-            evict_first_mib=0, box_rows=None
-        )
-        is_half_empty = 2 * shared_rows(lists, needs.group) <= schedule.query_rows * schedule.row_tiles
-        schedule = narrow if is_half_empty or (schedule.mma and not narrow.mma) else schedule
+        schedule = _for_blocks(schedule, shared_rows(lists, needs.group), needs, target)
     # Where some sequences may have few queries, heads share a tile so that the cache is read once.
     # With fewer tokens in each, fewer tiles are partial too, which pays when masking one reads arrays.
     group = needs.group

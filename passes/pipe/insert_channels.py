@@ -47,8 +47,9 @@ def insert_channels(kernel: Kernel) -> None:
         sends = find(function, pipe.Send)
         _check_transposed_operands(function)
         slots = {send.link: _declare(kernel, function, send) for send in sends}
+        has_many_parts = kernel.schedule.get("key_tiles", 1) > 2  # whose sums would not all fit in registers
         for receive in find(function, pipe.Receive):
-            _consume(receive, *slots[receive.link])
+            _consume(receive, *slots[receive.link], has_many_parts and covers("finish", receive.link))
         for send in sends:
             _produce(send, *slots[send.link])
         erase_dead_code(function)
@@ -202,12 +203,12 @@ def _as_halves(slot: ir.Value) -> ir.Value:
     return tile.Slice.emit(type_, slot).ssa
 
 
-def _consume(receive: pipe.Receive, slot_type: ir.Type, item: str | None) -> None:
+def _consume(receive: pipe.Receive, slot_type: ir.Type, item: str | None, streamed: bool) -> None:
     block = receive.op.block
     with before(receive.op):
         slot = pipe.Wait.emit(slot_type, item=item).ssa
         if is_tile(receive.values[0].type):
-            readers = _read_in_place(receive.values[0], slot)
+            readers = _read_in_place(receive.values[0], slot, streamed)
             receive.op.erase()
         else:
             read = pipe.Read.build(slot, results=[value.type for value in receive.values])
@@ -221,7 +222,7 @@ def _consume(receive: pipe.Receive, slot_type: ir.Type, item: str | None) -> Non
         pipe.Release.build(slot)
 
 
-def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
+def _read_in_place(value: ir.Value, slot: ir.Value, streamed: bool = False) -> list[ir.Operation]:
     """Point the MMAs that use `value` at `slot`, and other users at a copy. Return what reads the slot."""
     readers = []
     for user in dict.fromkeys(users(value)):
@@ -244,7 +245,7 @@ def _read_in_place(value: ir.Value, slot: ir.Value) -> list[ir.Operation]:
             readers.append(user)
     if users(value):
         # Every thread needs many elements of a vector that lies along the columns.
-        is_streamed = shape_of(value.type)[0] == 1
+        is_streamed = streamed or shape_of(value.type)[0] == 1
         with after(slot.owner.operation):
             adds_halves = shape_of(slot.type) != shape_of(value.type)
             copy = pipe.Read.emit(value.type, slot, streamed=is_streamed, adds_halves=adds_halves).ssa

@@ -69,3 +69,18 @@ def test_hopper_can_stand_in_for_sm_120a(spec):
     real, stand_in = (entries_of(spec, target) for target in ("sm_120a", "sm_120a_on_sm_90a"))
     assert real.inputs(real.main)[2] == stand_in.inputs(stand_in.main)[2]
     assert [TARGETS["sm_120a_on_sm_90a"].runs_on(each) for each in ((9, 0), (12, 0))] == [True, False]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
+@pytest.mark.parametrize("queries", [16, 64, 128])
+def test_a_tile_of_mma_sync_is_as_tall_as_a_listed_block(target, queries):
+    entries = entries_of(attnc.Attention(q_heads=1, kv_heads=1, block_size=(queries, 128)), target)
+    assert entries.inputs(entries.main)[2].query_rows == min(queries, 64 if target == "sm_80" else 128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "depth"), [("bf16", 128), ("bf16", 256), ("bf16", 512), ("f32", 256)])
+def test_the_backward_pass_fits_the_smallest_gpu(dtype, depth):
+    spec = attnc.Attention(q_heads=1, kv_heads=1, head_dim=depth, dtype=dtype, backward=True)
+    entry = next(iter(attnc.compile(spec, "sm_80").backward_entries.values()))
+    assert 0 < max(launch.shared_bytes for launch in entry.plan.launches) <= SMALLEST
