@@ -16,7 +16,6 @@ MOST_HELD_COLUMNS = 384  # with 64 rows, they fill what an output of 512 and a t
 
 
 def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
-    """cp.async can signal no barrier of another CTA, so a pair whose MMAs read what is loaded needs TMA."""
     gathers = not needs.has_boxes_of(BOX_ROWS)
     widens = needs.widens and not needs.is_plain_fp8
     if needs.is_latent and needs.group > 64 and not (gathers or widens):
@@ -27,14 +26,9 @@ def blackwell_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
         yield blackwell_latent_halves
     if suits_tensor_memory(needs) and not (needs.is_latent and needs.is_plain_fp8):
         yield swapped_in_tensor_memory
-    if needs.is_latent:
-        single = blackwell_latent
-    elif needs.deepest > (256 if gathers else 192) and needs.suits_pairs:
-        yield blackwell_pair
-        return
-    else:
-        single = blackwell
-    yield (lambda each: gathering(each, single(each))) if gathers else single
+    is_deep = needs.deepest > (256 if gathers else 192) and needs.suits_pairs
+    family = blackwell_latent if needs.is_latent else blackwell_pair if is_deep else blackwell
+    yield (lambda each: gathering(each, family(each))) if gathers else family
 
 
 def gathering(needs: Needs, schedule: Schedule) -> Schedule:
@@ -42,6 +36,8 @@ def gathering(needs: Needs, schedule: Schedule) -> Schedule:
     math = [role for role in schedule.roles if role.name in ("softmax", "correction", "widen", "mma")]
     *warpgroups, mma = math
     if len(warpgroups) > 2:
+        if schedule.ctas > 1:  # its softmax has few scores, and its copies have many addresses
+            *warpgroups, mma = (replace(x, registers=budget) for x, budget in zip(math, (176, 112, 112, 112)))
         copiers = [Role("load", 2, ("load", "load.v"), mma.registers)]
     else:
         warpgroups = [replace(role, registers=budget) for role, budget in zip(warpgroups, (208, 96))]
