@@ -98,6 +98,11 @@ CHECKS: dict[str, Check | GradientCheck] = {
     "FP8 Q, K and V": _prefill(dtype="e4m3", fp8_scales="head", mask="causal"),
     "FP8 MMAs": _prefill(dtype="e4m3", fp8_scales="sequence", fp8_mma=True, mask="causal"),
     "decode, NVFP4 cache": _serving([1] * 4, fp8_scales="head", kv_format="nvfp4_trtllm"),
+    "prefill, NVFP4 cache": _prefill(fp8_scales="head", kv_format="nvfp4", mask="causal"),
+    "decode, depth 512, pages of 1": _serving([1] * 4, depth=512, page_size=1),
+    "mask with an exact map": _prefill(mask="user-stripes"),
+    "lists of blocks": _prefill(block_size=(128, 64), mask="causal"),
+    "decode over lists of blocks": _serving([1] * 4, block_size=(1, 16), listed=20),
     "FP32 prefill": _prefill(dtype="f32", mask="causal"),
     "FP32 decode": _serving([1] * 4, dtype="f32"),
     "merge of partial results": replace(_serving([2] * 4, num_splits=5, sinks=True), merged=True),
@@ -112,5 +117,12 @@ CHECKS: dict[str, Check | GradientCheck] = {
     "MLA, native FP8, 16 heads": _mla([2] * 4, cache="fp8_native", sinks=True),
     "MLA, FP8 token scales": _mla([1] * 4, cache="fp8_token", heads=64),
     "MLA, 656-byte tokens": _mla([1] * 4, cache="fp8_flashmla", heads=128),
+    "MLA, 656 bytes, 16 heads": _mla([1] * 4, cache="fp8_flashmla"),
+    "MLA, 640-byte queries": _mla([2] * 4, cache="fp8_token", heads=128, quantized_q=True),
+    "MLA, lists of tokens": _mla([2] * 4, heads=128, indices="slots", listed=500, mask=None),
+    "MLA, lists in two caches": _mla(
+        [1] * 4, cache="fp8_flashmla_v4", heads=64, indices="slots", extra_page_size=2, mask=None
+    ),
+    "MLA, lists, 16 heads": _mla([1] * 4, cache="fp8_flashmla", indices="positions", listed=300),
     **GRADIENT_CHECKS,
 }

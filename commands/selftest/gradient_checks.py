@@ -59,5 +59,6 @@ GRADIENT_CHECKS = {
     "gradients, deterministic": GradientCheck(_scenario(score="alibi", sinks=True), deterministic=True),
     "gradients with dropout": GradientCheck(_scenario(dropout_p=0.2)),
     "gradients of a program": GradientCheck(_scenario(program="differential")),
+    "gradients, lists of blocks": GradientCheck(_scenario(block_size=(128, 128))),
     "gradients for sm_80": GradientCheck(_scenario(), target="sm_80"),
 }
