@@ -35,7 +35,10 @@ FAMILIES = (
     *("D1", "D1-fp8", "D5", "D6"),
     *("M1", "M2", "M1-fp8", "M2-fp8", "M1-656"),
 )
-ROOFLINE = ("P3", "P6", "D1", "D1-fp8", "D1-page1", "M1", "M2", "M2-fp8", "M1-656", "MLA-fp8_flashmla-128")
+ROOFLINE = (
+    *("P3", "P6", "F2", "D1", "D1-fp8", "D1-nvfp4", "D1-page1"),
+    *("M1", "M2", "M2-fp8", "M1-656", "MLA-fp8_flashmla-128", "S1", "S3"),
+)
 POLYNOMIAL_SHARES = (0.0, 0.125, 0.25, 0.375, 0.5)
 
 
@@ -140,6 +143,7 @@ def roofline(names: list[str], target: str) -> None:
         cache = f", `{case.cache}`" if case.cache else ""
         figures = f"{1000 * found.per_pair:,.0f}", f"{found.roofline_share:.2f}"
         title = f"MLA, {case.q_heads} heads{cache}" if cache else case.title
+        title += ", listed" * bool(case.listed)
         print_row(name, title, f"{rows} × {schedule.key_rows}", UNITS[found.limit], *figures)
 
 
