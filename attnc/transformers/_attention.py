@@ -44,6 +44,8 @@ def attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     keep = None
+    if isinstance(s_aux, Tensor):
+        s_aux = s_aux.float()  # no short path converts them
     is_short = type(attention_mask) is Mask and position_bias is None and not dropout
     if is_short and not torch.compiler.is_compiling() and (pattern := attention_mask.pattern).tensor is None:
         tensors = (query, key, value) if s_aux is None else (query, key, value, s_aux)

@@ -553,9 +553,6 @@ def test_later_layers_take_a_short_path_to_the_same_bits(name, monkeypatch):
     from attnc.transformers._next_layer import NextLayer
 
     model = converted(random_model(name, "cuda", copies=3), torch.bfloat16, "attnc")
-    for parameter_name, parameter in model.named_parameters():
-        if parameter_name.endswith("sinks"):  # others would be converted at each call
-            parameter.data = parameter.data.float()
     tokens, attend, taken = torch.randint(2, 96, (2, 40), device="cuda"), NextLayer.attend, []
 
     def noting(*arguments):
