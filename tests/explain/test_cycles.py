@@ -107,11 +107,20 @@ def test_a_copy_stops_at_a_page(page_size, copies):
         (attnc.MLADecode(), 0.8),
         (attnc.MLADecode(cache="fp8_native"), 0.85),
         (attnc.Attention(page_size=1, max_q_len=1), 0.9),
+        (attnc.Attention(q_heads=8, kv_heads=1, head_dim=512, page_size=1, max_q_len=1), 0.9),
     ],
 )
 def test_blackwell_defaults_are_estimated_near_the_roofline(spec, least):
     found = cycles.estimate(*inputs_of(attnc.compile(spec, "sm_100a")), q_len=1)
     assert least <= found.roofline_share <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("indices", [None, "slots"])
+def test_656_byte_tokens_are_estimated_near_the_time_of_bf16(indices):
+    specs = attnc.MLADecode(cache="fp8_flashmla", indices=indices), attnc.MLADecode()
+    narrow, wide = (cycles.estimate(*inputs_of(attnc.compile(x, "sm_100a")), q_len=1) for x in specs)
+    assert narrow.per_pair <= 1.1 * wide.per_pair
 
 
 def test_sm_80_has_no_model():
