@@ -15,7 +15,8 @@ import attnc
 import attnc.torch
 from attnc.commands.bench.timing import Graph, time_in_turns
 
-PROMPT, STEPS, ROUNDS = 1024, 16, 9
+PROMPT, STEPS = 1024, 4
+ROUNDS = {1: 41, 16: 7}  # by batch. Times that wait for the host are noisy
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -38,15 +39,14 @@ def race(title: str, calls: dict[str, Callable[[], Any]]) -> None:
 
 
 def append() -> None:
-    q, new, (k, v), angles = (
-        normal(1, 1, 32, 128),
-        normal(1, 1, 8, 128),
-        normal(2, 1, 4096, 8, 128),
-        normal(4096, 64),
-    )
-    lengths = torch.tensor([4000], dtype=torch.int32, device="cuda")
-    step = partial(attnc.torch.flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, causal=True)
-    race("A decode step", {"alone": step, "with append and rotary": partial(step, new, new, angles, angles)})
+    for keys in (512, 1024, 4096):
+        q, new, angles = normal(1, 1, 32, 128), normal(1, 1, 8, 128), normal(keys, 64)
+        lengths = torch.tensor([keys - 1], dtype=torch.int32, device="cuda")
+        arrays = q, *normal(2, 1, keys, 8, 128)
+        step = partial(attnc.torch.flash_attn_with_kvcache, *arrays, cache_seqlens=lengths, causal=True)
+        race(
+            f"{keys} keys", {"alone": step, "with append and rotary": partial(step, new, new, angles, angles)}
+        )
 
 
 def tokens() -> None:
@@ -89,9 +89,9 @@ def llama() -> None:
             name: build(LlamaConfig(**LLAMA_1B), attn_implementation=name).eval()
             for name in ("attnc", "sdpa")
         }
-    for batch in (1, 16):
+    for batch, count in ROUNDS.items():
         found: dict[str, list[tuple[float, float]]] = {name: [] for name in models}
-        for number in range(2 + ROUNDS):  # the first two compile
+        for number in range(2 + count):  # the first two compile
             for name in [*models][:: -1 if number % 2 else 1]:
                 found[name].append(generation_seconds(models[name], batch))
         for name, rounds in found.items():

@@ -30,6 +30,10 @@ def from_positions(positions: Any, padding: Tensor | None, batch: int, tokens: i
     """
     if tokens == 1 or not _is_per_token(positions, batch, tokens) or (padding is not None and batch > 1):
         return None
+    if not is_tracing(positions):  # one copy takes the host less time than the launches below
+        on_host = positions.cpu().numpy()
+        if (on_host[:, 1:] > on_host[:, :-1]).all():
+            return None
     starts = positions == positions.amin(1, keepdim=True)
     if padding is not None:
         starts = starts & padding.all().to(starts.device)

@@ -141,6 +141,10 @@ def _has_registers(needs: Needs, schedule: Schedule, on_tmem: bool) -> bool:
         if needs.has_fp8_weights:  # one tile's sum; or, with column tiles, the rest of the output
             share = needs.value_depth // schedule.column_tiles
             columns += share if schedule.column_tiles == 1 else needs.value_depth
+            if (
+                schedule.column_tiles == 1 and "flush" not in schedule.lagging
+            ):  # after the scores, in their place
+                columns -= min(share, schedule.key_rows) + 16
             columns -= 16  # it is in flight only while few temporaries are live
         widened = (tile.columns // 2 for tile in needs.tiles if tile.step.startswith("widen"))
         columns += sum(widened) * bool(own_queries(needs))

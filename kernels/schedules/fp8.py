@@ -20,8 +20,24 @@ def _order(needs: Needs) -> tuple[str, ...]:
     return "scores", "rescale", "accumulate", "weights", "sum", "flush", "narrow"
 
 
+def _three_warpgroups(needs: Needs) -> Schedule:
+    """The softmax takes longer than the MMAs, and a third warp hides more of it. Nothing lags, so that a
+    tile's sum can have the scores' registers."""
+    steps = ("scores", *_WEIGHTS, "rescale", "accumulate", "flush", "totals", "finish")
+    return Schedule(
+        query_rows=192,
+        key_rows=128,
+        roles=(Role("math", 12, steps, 160), Role("transpose", 2, ("widen.v",), 32), *loaders(needs, 32)),
+        rings=(Ring(("load.k", "load.v"), 3), Ring(("widen.v", "load.q"), 2)),
+        late_fences=True,
+    )
+
+
 def hopper_fp8(needs: Needs) -> Schedule:
     """Two warps of the loading warpgroup transpose V."""
+    is_plain = needs.is_plain_fp8 and needs.is_regular and not (needs.is_masked or needs.scores_by_function)
+    if is_plain and needs.deepest <= 128 and not (needs.short or needs.reads_arrays or needs.page_size):
+        return _three_warpgroups(needs)
     warpgroups = 1 if needs.short or (needs.widens and needs.deepest > 128) else 2
     column_tiles = 2 if needs.value_depth > 128 else 1
     math, widen, load = HOPPER_REGISTERS[warpgroups, needs.widens]

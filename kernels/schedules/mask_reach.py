@@ -33,12 +33,12 @@ def sees_old_keys(nodes: Iterable[Node]) -> bool:
             keeps[node] = _difference(less, more) == (1, -1)
         else:
             keeps[node] = False
-        if _is_mask(node) and not (keeps[node.args[0]] and node.args[2].op == "constant"):
+        if is_mask(node) and not (keeps[node.args[0]] and node.args[2].op == "constant"):
             return False
     return True
 
 
-def _is_mask(node: Node) -> bool:
+def is_mask(node: Node) -> bool:
     is_choice = node.op == "where" and node.dtype == "f32" and node.args[0].shape[1] == KEYS
     return is_choice and any(arg.op == "constant" for arg in node.args[1:])
 
@@ -68,7 +68,7 @@ def window_keys(nodes: Iterable[Node]) -> int | None:
             less, more = (sums[arg] for arg in node.args[:: 1 if _TRUE_IF_FIRST_IS_LESS[node.op] else -1])
             if less and more and (more[0] - less[0], more[1] - less[1]) == (1, -1):
                 reaches[node] = max(1, more[2] - less[2])
-        elif _is_mask(node) and node.args[2].op == "constant" and node.args[2].attrs["value"] == -math.inf:
+        elif is_mask(node) and node.args[2].op == "constant" and node.args[2].attrs["value"] == -math.inf:
             least = min(least, reaches[node.args[0]])
     return None if least == math.inf else int(least)
 

@@ -14,7 +14,7 @@ from attnc.dtypes import ELEMENT_BITS, ELEMENT_BYTES
 from attnc.runtime.signature import Lists
 
 from .lists import SMALLEST_TILE
-from .mask_reach import sees_old_keys
+from .mask_reach import is_mask, sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
 SCALES = "scales"  # the role that copies block scales
@@ -60,6 +60,7 @@ class Needs:
     scores_by_position: bool  # as under ALiBi, which makes the last keys' scores the highest
     scores_by_function: bool  # some function of each score takes the special-function unit, as exp2 does
     lists: Lists | None = None
+    is_masked: bool = False
     joins_keys: bool = False  # from parts that are stored in two types
     has_even_pieces: bool = False  # cut every 256 columns, each product's operands can be halved
     keeps_order: bool = False  # a row must meet every tile of keys in turn, in one accumulator
@@ -139,6 +140,7 @@ class Needs:
             or problem.keys.lists is not None
             or (problem.maps_tiles and any(map(is_marked, nodes))),
             lists=problem.keys.lists,
+            is_masked=any(map(is_mask, nodes)),
             joins_keys=any(map(_is_stored_key, streamed)),
             has_even_pieces=all(
                 _is_in_even_pieces(x) for node in products for x in node.args if x.columns > 1

@@ -58,6 +58,7 @@ def _compute_deferred(thread: Thread, op: ir.Operation) -> None:
         if any(not reader.is_before_in_block(op) for reader in readers if reader is not None):
             thread.elements(thread.tile(value))
             swapped.pin_if_held(thread, value)
+            mma.pack_if_bytes(thread, value)
     thread.deferred.clear()
 
 

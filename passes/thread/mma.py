@@ -10,6 +10,7 @@ from mlir.dialects import llvm, nvvm
 from attnc.dialects import pipe
 from attnc.dialects.control import only_if
 from attnc.dialects.layout import SWIZZLE_BYTES, SWIZZLE_PERIOD, VECTOR_BYTES, WARP_LANES, WARPGROUP_WARPS
+from attnc.dialects.traversal import users
 from attnc.dialects.types import Slot, element_bytes, element_of, f32, integer, is_tile, shape_of
 from attnc.dialects.values import Val, constant
 
@@ -91,6 +92,14 @@ def _widen_columns(thread: Thread, word: ir.Value) -> list[ir.Value]:
         for x in (by_column, by_column >> 16)
     )
     return [reinterpret(widen_e4m3(thread, pair).ssa, integer(32)) for pair in pairs]
+
+
+def pack_if_bytes(thread: Thread, value: ir.Value) -> None:
+    """A conversion to FP8 can join its pair to the last, but only if no wait comes between the two."""
+    readers = filter(None, map(pipe.Wgmma.match, users(value)))
+    if any(mma.a == value for mma in readers) and element_bytes(value.type) == 1:
+        fragment = thread.tile(value)
+        thread.define_packed(value, inline_ptx.pin(thread.words(fragment, fragment.packing_order)))
 
 
 def _direct_wgmma(thread: Thread, mma: pipe.Wgmma) -> None:

@@ -60,6 +60,8 @@ def test_prefill(backend, scales_by):
         {"depth": 64, "ragged": True, "score": "softcap"},
         {"depth": 192, "v_depth": 128, "page_size": 16, "score": "alibi"},
         {"depth": 48, "v_depth": 208, "mask": "window", "out_dtype": "e4m3"},
+        {"mask": None, "sinks": True},
+        {"mask": None, "depth": 64, "ragged": True},
         {"program": "gated"},
         {"program": "differential"},
         {"program": "cosine"},
