@@ -14,7 +14,8 @@ from attnc.compiler.schedule import Ring, Schedule
 from attnc.compiler.targets import Target
 from attnc.dialects.steps import MIXED
 
-from .needs import SCALES, Needs, Tile, own_queries
+from .lists import SCALES
+from .needs import Needs, Tile, own_queries
 
 OTHER_BYTES = 1024  # barriers and the plan's messages
 OTHER_REGISTERS = 32  # addresses, row statistics and temporaries

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from attnc.compiler.schedule import Role, Schedule
+from attnc.compiler.schedule import Ring, Role, Schedule
 from attnc.runtime.signature import Lists
 
 from .entries import whole_group
 
 SMALLEST_TILE = 32  # keys. Smaller blocks are gathered, several to a tile
 GATHERED_KEYS = 64  # a thread keeps an address for each of its rows
+SCALES = "scales"  # the role that copies block scales
+SCALE_SLOTS = 3
 _STREAMED = ("load.k", "load.k_rope", "load.v")
 
 
@@ -54,4 +56,10 @@ def _gathering(schedule: Schedule) -> Schedule:
         roles = (*others, replace(loaders[0], warps=4))
         return schedule.replace(roles=roles, copies="cp_async", work_queue="static", box_rows=None)
     gatherer = Role("gather", 2, _STREAMED, registers)
-    return schedule.replace(roles=(*others, gatherer, Role("load", 1, ("plan", "load"), registers)))
+    roles = (*others, gatherer, Role("load", 1, ("plan", "load"), registers))
+    scales = next((role for role in loaders if role.name == SCALES), None)
+    if scales is None or spare < 4:
+        return schedule.replace(roles=roles)
+    # Otherwise the role that widens waits for an entry, and then for its scales, in every tile.
+    rings = (Ring((step,), SCALE_SLOTS) for step in scales.steps if schedule.ring_for(f"{step}.0") is None)
+    return schedule.replace(roles=(*roles, scales), rings=(*schedule.rings, *rings))

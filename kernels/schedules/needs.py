@@ -13,11 +13,10 @@ from attnc.compiler.schedule import Role
 from attnc.dtypes import ELEMENT_BITS, ELEMENT_BYTES
 from attnc.runtime.signature import Lists
 
-from .lists import SMALLEST_TILE
+from .lists import SCALES, SMALLEST_TILE
 from .mask_reach import is_mask, sees_old_keys
 
 SOFTMAX = ("weights", "sum", "narrow", "totals")
-SCALES = "scales"  # the role that copies block scales
 _SPECIAL_FUNCTIONS = {"exp", "exp2", "log", "log2", "pow", "tanh", "sqrt", "rsqrt", "sin", "cos"}
 
 

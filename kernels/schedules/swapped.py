@@ -8,7 +8,8 @@ from attnc.compiler.schedule import Ring, Role, Schedule
 from attnc.compiler.targets import Target
 
 from .entries import whole_group
-from .needs import SCALES, Needs, loaders, widener
+from .lists import SCALES
+from .needs import Needs, loaders, widener
 
 RESCALE_THRESHOLD = 8.0
 TILE_BYTES = 16 << 10
@@ -27,13 +28,18 @@ def _widens_in_place(needs: Needs, on_tmem: bool = False) -> bool:
     return needs.is_regular and not (moves_columns or needs.joins_keys)
 
 
-def suits_swapping(needs: Needs, on_tmem: bool = False) -> bool:
+def _can_swap(needs: Needs, on_tmem: bool = False) -> bool:
     has_other_mmas = needs.is_f32 or needs.has_fp8_weights
-    return (
-        needs.short
-        and _widens_in_place(needs, on_tmem)
-        and not (has_other_mmas or needs.joins_outputs or needs.lists)
-    )
+    return needs.short and _widens_in_place(needs, on_tmem) and not (has_other_mmas or needs.joins_outputs)
+
+
+def suits_swapping(needs: Needs, on_tmem: bool = False) -> bool:
+    return _can_swap(needs, on_tmem) and not needs.lists
+
+
+def _queries_of_a_tile(needs: Needs) -> int | None:
+    """The most that may read the same keys."""
+    return needs.lists.other_block if needs.lists else needs.most_queries
 
 
 def suits_tensor_memory(needs: Needs) -> bool:
@@ -47,15 +53,16 @@ def suits_tensor_memory(needs: Needs) -> bool:
 
 def suits_wgmma(needs: Needs) -> bool:
     """Widening through shared memory limits a quantized cache. But each tile of rows widens it again."""
-    most = 16 if needs.is_latent else 32
-    has_few_rows = needs.most_queries is not None and whole_group(needs.group) * needs.most_queries <= most
-    is_light = (needs.is_latent and not needs.is_plain_fp8 or needs.deepest <= 256) and needs.has_boxes_of(8)
-    return needs.has_narrow_keys and has_few_rows and is_light and suits_swapping(needs)
+    most, queries = 16 if needs.is_latent else 32, _queries_of_a_tile(needs)
+    has_few_rows = queries is not None and whole_group(needs.group) * queries <= most
+    is_light = needs.is_latent and not needs.is_plain_fp8 or needs.deepest <= 256
+    can_load = needs.is_latent if needs.lists else needs.has_boxes_of(8)
+    return needs.has_narrow_keys and has_few_rows and is_light and can_load and _can_swap(needs)
 
 
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
     """Enough for all of a sequence's queries. Unless the spec limits those, there may be `tokens`."""
-    rows = whole_group(needs.group) * (needs.most_queries or tokens)
+    rows = whole_group(needs.group) * (_queries_of_a_tile(needs) or tokens)
     return min(max(1 << (rows - 1).bit_length(), least), most)
 
 
