@@ -28,6 +28,7 @@ from . import (  # noqa: F401 (they register rules)
 )
 from .elementwise import lower_elementwise
 from .long_expressions import find_long_expressions, lower_long_expression
+from .shared_columns import lower_shared_expression, shared_expression
 from .thread import RULES, Fragment, Thread, never_unrolled, register_type
 
 
@@ -63,7 +64,9 @@ def _compute_deferred(thread: Thread, op: ir.Operation) -> None:
 
 
 def _lower(thread: Thread, op: ir.Operation) -> None:
-    if op.name in RULES:
+    if ops := shared_expression(op):
+        lower_shared_expression(thread, ops)
+    elif op.name in RULES:
         RULES[op.name](thread, op)
     elif is_elementwise(op):
         lower_elementwise(thread, op)

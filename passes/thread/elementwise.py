@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 from mlir import ir
 
@@ -14,10 +14,11 @@ from attnc.dialects.control import if_else
 from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import TMEM_LANES, WARP_LANES
 from attnc.dialects.types import element_bits, element_of, i32, integer, is_slot, is_tile, shape_of
-from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise, fma
+from attnc.dialects.values import INTEGER_PREDICATES, Val, constant, constant_of, elementwise, fma, select
 
-from ..rewrite import own_attributes
+from ..rewrite import own_attributes, producers
 from . import functions
+from .condition_words import by_words
 from .inline_ptx import any_thread, both, pin
 from .narrow_floats import narrow_to_e4m3, widen
 from .thread import Below, Element, Fragment, Half, Shifted, Thread, join, lowers, register_type
@@ -27,6 +28,8 @@ _PACKED = ("arith.addf", "arith.subf", "arith.mulf", "math.fma")
 _ORDERS = {INTEGER_PREDICATES[name]: (name[0] == "g", name[1] == "e") for name in ("lt", "le", "gt", "ge")}
 _CONVERSIONS = ("arith.truncf", "arith.extf")
 FAR = 1 << 30  # more than any distance within a tile, with room to add some
+# What these make of positions rises or falls along a row as the columns do.
+LINEAR = (tile.Iota.op_name, tile.Broadcast.op_name, "arith.addi", "arith.subi", "arith.extsi")
 _CONTRACTED = ("arith.addf", "arith.subf", "arith.mulf")
 
 
@@ -36,9 +39,10 @@ class Function:
     def __init__(self, thread: Thread, op: ir.Operation) -> None:
         self.thread, self.name, self.location = thread, op.name, op.location
         self.attributes, self.element = own_attributes(op), register_type(op.result.type)
+        self._operands, self._is_of_pairs = list(op.operands), 1 not in shape_of(op.result.type)
         self.predicate = get_attribute(op, "predicate")
         self.source = element_of(op.operands[0].type) if len(op.operands) else None
-        self.is_fast = thread.reads_data(op) and 1 not in shape_of(op.result.type)
+        self.is_fast = thread.reads_data(op) and self._is_of_pairs
         if self.name in _CONTRACTED:
             self.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
 
@@ -59,7 +63,7 @@ class Function:
         """Equal operands give one result, so whatever is the same along a row or column is computed once."""
         if self.name == "arith.andi" and any(isinstance(element, Below) for element in elements):
             return self._both(*elements)
-        if any(isinstance(element, Shifted) for element in elements):
+        if any(isinstance(element, Shifted) for element in elements) and self._is_linear:
             folded = self._on_positions([e if isinstance(e, Shifted) else Shifted(e, 0) for e in elements])
             if folded is not None:
                 return folded
@@ -75,12 +79,20 @@ class Function:
 
         return self.thread.once((self, *firsts, *seconds), compute)
 
+    @cached_property
+    def _is_linear(self) -> bool:
+        """Otherwise each column would have a base of its own, and nothing would be shared."""
+        ops = producers(self._operands, stop=lambda value: shape_of(value.type)[1] == 1)
+        return all(op.name in LINEAR for op in ops)
+
     def _on_positions(self, operands: list[Shifted]) -> Element | None:
         thread, (a, *others) = self.thread, operands
         bases = [operand.base for operand in operands]
         if self.name in ("arith.addi", "arith.subi"):
             sign = 1 if self.name == "arith.addi" else -1
             return Shifted(thread.scalar(self.on_elements(bases)), a.offset + sign * others[0].offset)
+        if self.name == "arith.extsi":  # as where a position meets a table of int64
+            return Shifted(thread.scalar(self.on_elements(bases)), a.offset)
         if self.name == "arith.sitofp" and a.offset:
             # An addition is four times as fast as a conversion, and as exact below 2^24.
             return thread.once((self, a), lambda: (Val(self.on_elements(bases)) + float(a.offset)).ssa)
@@ -93,6 +105,9 @@ class Function:
 
     def _gap(self, low: Element, high: Element) -> ir.Value:
         start, end = (Val(self.thread.scalar(base)).to(integer(64)) for base in (low, high))
+        if self.source == integer(64):  # the difference may not fit, but its size does
+            sizes = (elementwise("arith.minui", [x, FAR]).to(i32()) for x in (end - start, start - end))
+            return select(end >= start, next(sizes), -next(sizes)).ssa
         return (end - start).clamp(-FAR, FAR).to(i32()).ssa
 
     def _both(self, *conditions: Element) -> Below:
@@ -102,6 +117,8 @@ class Function:
         for other in others:
             key = (limit, other.limit, first.offset - other.offset)
             limit = thread.once(key, partial(_tighter, *key))
+        if self._is_of_pairs and not others:  # or LLVM compares each with the 64 bits that it was cut from
+            limit = thread.once(("pinned", limit), partial(pin, [limit]))[0]
         present = [x for x in rest if x is not None]
         return Below(first.offset, limit, reduce(both, present) if present else None)
 
@@ -137,7 +154,7 @@ def lower_elementwise(thread: Thread, op: ir.Operation) -> None:
             return Half(function.on_pairs([Half(own.pair, 0)], [Half(own.pair, 1)]), own.lane)
         return Half(function.on_pairs(firsts, seconds), register % 2)
 
-    thread.defer(op, compute)
+    thread.defer(op, by_words(thread, op, compute))
 
 
 @lowers(tile.Iota)

@@ -93,6 +93,11 @@ def l2_policy(priority: str) -> ir.Value:
     return llvm.inline_asm(integer(64), [], f"createpolicy.fractional.L2::{priority}.b64 $0;", "=l")
 
 
+def with_bit(word: ir.Value, number: int, condition: ir.Value) -> ir.Value:
+    """Set a bit if the condition holds. LLVM would take a select for each of its terms, and an addition."""
+    return llvm.inline_asm(word.type, [word, condition], f"@$2 or.b32 $0, $0, {1 << number};", "=r,0,b")
+
+
 def both(first: ir.Value, second: ir.Value) -> ir.Value:
     """LLVM would make a select on this into a select for each condition. ptxas folds it into a comparison."""
     return llvm.inline_asm(integer(1), [first, second], "and.pred $0, $1, $2;", "=b,b,b")

@@ -109,7 +109,7 @@ def _loop(
         values.update((value, queue[0]) for value, queue in zip(queued, moving, strict=False))
         with thread.scope():
             for op in expression:
-                values[op.result] = _apply(thread, op, [values[value] for value in op.operands])
+                values[op.result] = apply_pointwise(thread, op, [values[value] for value in op.operands])
         moving[home][0] = values[expression[-1].result]
         return [value for first, *others in moving for value in (*others, first)]
 
@@ -135,7 +135,7 @@ def _formula(thread: Thread, elements: list[Element], run: int) -> Callable[[Val
     return lambda index: (start + index // run * stride + index % run).ssa
 
 
-def _apply(thread: Thread, op: ir.Operation, operands: list[ir.Value]) -> ir.Value:
+def apply_pointwise(thread: Thread, op: ir.Operation, operands: list[ir.Value]) -> ir.Value:
     if tile.Broadcast.match(op):
         return operands[0]
     if lookup := tile.Lookup.match(op):

@@ -23,6 +23,7 @@ from .inline_ptx import both
 from .parameters import Parameters
 
 T = TypeVar("T")
+WORD_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,22 @@ class Below:
         return below if self.also is None else both(below, self.also)
 
 
-Element = Any  # an ir.Value, a Half, a Shifted or a Below
+@dataclass(frozen=True)
+class Bit:
+    """A condition that is one bit of a word. The others are those of the adjacent columns."""
+
+    word: ir.Value
+    number: int
+
+    @staticmethod
+    def mask(number: int) -> int:
+        return 1 << number if number < WORD_BITS - 1 else -(1 << number)
+
+    def holds(self) -> ir.Value:
+        return (Val(self.word) & Bit.mask(self.number)).ne(0).ssa
+
+
+Element = Any  # an ir.Value, a Half, a Shifted, a Below or a Bit
 
 
 def register_type(type_: ir.Type) -> ir.Type:
@@ -205,7 +221,7 @@ class Thread:
             return self.once(element, lambda: vector.extract(element.pair, [], [element.lane]))
         if isinstance(element, Shifted):
             return self.once(element, lambda: (Val(element.base) + element.offset).ssa)
-        if isinstance(element, Below):
+        if isinstance(element, Below | Bit):
             return self.once(element, element.holds)
         return element
 
