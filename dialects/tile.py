@@ -268,6 +268,15 @@ class Lookup(Op):
     value = result()
 
 
+@dialect.op("prefetch")
+class Prefetch(Op):
+    """Start to bring the line that holds the word array[indices] into a cache. The indices are clamped."""
+
+    indices = operand(INTEGER, "variadic")
+    array = attribute()
+    cache = attribute()  # "L1" or "L2"
+
+
 class TileSource(Op):
     """`array` from `token` and `column` on: `heads` rows a token, and zeros after `count` tokens."""
 

@@ -231,6 +231,8 @@ class _Tiler:
         if lists.are_tiles:
             first, exists = lists.tokens(place, 0)
             return self._streamed(first, select(exists, item.streamed_end, 0), head, number)
+        with in_step(f"load.{self.kernel.axis(self.kernel.streamed).holder}.{number}"):
+            lists.prefetch_after(place)
         position = advance(item.sequence.streamed.offset, lists.tokens(place, tile.iota(lists.rows, 1)).token)
         frame = self._at_position(self.frames[0], position, head)
         tiles_at = partial(GatheredTiles, frame, self.tiling, lists, place, head, number)

@@ -115,6 +115,13 @@ def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) 
         return _widened(thread, value, lookup.stored, element_of(lookup.value.type))
 
 
+@lowers(tile.Prefetch)
+def _prefetch(thread: Thread, prefetch: tile.Prefetch) -> None:
+    place = confined(thread, prefetch.array, [thread.values[index] for index in prefetch.indices])
+    address = thread.cta.parameters.element_address(prefetch.array, i32(), place, len(place))
+    nvvm.prefetch(address, cache_level=getattr(nvvm.PrefetchCacheLevel, prefetch.cache))
+
+
 @lowers(tile.Row)
 def _row(thread: Thread, read: tile.Row) -> None:
     fragment, in_memory = Fragment(read.value.type, int), _in_memory(read.stored)
