@@ -80,7 +80,7 @@ class Entries(EntrySet):
         self.target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
-        variant = Variant.named("short+clusters")
+        variant = Variant.named("long+clusters")
         rules = entry_rules(
             q_heads=spec.q_heads,
             kv_heads=spec.kv_heads,
@@ -122,7 +122,11 @@ class Entries(EntrySet):
         typical = Situation(_TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT)
         chosen = self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
         # Users start their schedules from this one's, and one in clusters would refuse many of their changes.
-        return chosen._replace(split_keys=True, in_clusters=False) if chosen.in_clusters else chosen
+        return (
+            chosen._replace(split_keys=chosen.short_queries, in_clusters=False)
+            if chosen.in_clusters
+            else chosen
+        )
 
     @lazy_property
     def _variants(self) -> dict[str, Variant]:

@@ -13,7 +13,7 @@ from attnc.compiler.targets import Target
 
 from .blackwell import blackwell_families
 from .clusters import cluster_schedule
-from .entries import whole_group
+from .entries import LONG_ROWS, whole_group
 from .footprint import fits, shrunk
 from .fp8 import blackwell_fp8, hopper_fp8
 from .generic import generic, smallest
@@ -141,7 +141,7 @@ def default_schedule(
     by_token, lists = problem.batch_invariant == "tokens", needs.lists
     schedule = (_token_invariant if by_token else _first_that_fits)(needs, target)
     if in_clusters:
-        schedule = cluster_schedule(problem, target) or schedule
+        schedule = cluster_schedule(problem, needs, target) or schedule
     elif swapped:
         schedule = _swapped(needs, target)
     elif lists and not short_queries and not by_token:
@@ -154,6 +154,9 @@ def default_schedule(
     if problem.maps_tiles and any(is_marked(x) and depends_on(x, "head") for x in problem.nodes):
         packed_heads = 1  # a tile of several heads would be visited if any of them needs it
     shares = split_keys and short_queries and needs.sees_old_keys and not problem.batch_invariant
+    # The test for idle warpgroups costs items of a few tiles 2%. It pays where last tiles are often short.
+    is_often_short = bool(problem.queries.starts) or schedule.query_rows > LONG_ROWS
+    idles = schedule.idle_warpgroups and is_often_short
     schedule = schedule.replace(
         packed_heads=min(packed_heads, schedule.query_rows)
         if schedule.packed_heads == 1
@@ -162,9 +165,8 @@ def default_schedule(
         split_keys=split_keys,
         prefetch_indices=target.mma == "wgmma" and short_queries,
         # A decode among prefills leaves the tensor cores to other SMs only if its spare warpgroups idle.
-        two_queues=bool(
-            schedule.idle_warpgroups and problem.queries.starts and problem.page_size and not lists
-        ),
+        two_queues=bool(idles and problem.queries.starts and problem.page_size and not lists),
+        idle_warpgroups=idles,
         last_keys_first=needs.scores_by_position and not by_token,
         polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )

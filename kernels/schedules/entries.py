@@ -19,6 +19,7 @@ SPLIT_SHORT_FROM, SPLIT_LONG_FROM = 512, 4096
 # Larger clusters are slower: a GPC seldom has room for them. A CTA reads about 110 keys of depth 128 a
 # microsecond, so with more keys than these, it pays to plan equal shares over all the SMs.
 MOST_CLUSTER_SPLITS, KEYS_A_CLUSTER_CTA = 8, 512
+CLUSTER_LONG_ROWS = 64
 SMALLEST_POSITIVE_SCALE = 1e-12  # other terms of a score may be divided by it
 
 
@@ -54,31 +55,44 @@ class Variant(NamedTuple):
 
 
 class ClusterLimits(NamedTuple):
-    """What the rules must know of a kernel that has an entry in clusters."""
+    """What the rules must know of a kernel's entries in clusters."""
 
-    queries: int  # of a sequence, that fit in that entry's tile
+    queries: int  # of a sequence, that fit in the short entry's tile; 0 if there is none
     window: int | None
+    has_prefill: bool
 
 
 def whole_group(group: int) -> int:
     return min(1 << (group - 1).bit_length(), SHORT_ROWS)
 
 
-def _suits_clusters(limits: ClusterLimits, kv_heads: int) -> str:
+def _is_small_decode(limits: ClusterLimits, kv_heads: int) -> str:
     """The host knows only the most keys that a sequence may have, so that bounds the time of any lengths."""
-    items, keys = (
-        f"batch * {kv_heads}",
-        f"min(max_kv_len, {limits.window})" if limits.window else "max_kv_len",
-    )
+    items = f"batch * {kv_heads}"
+    keys = f"min(max_kv_len, {limits.window})" if limits.window else "max_kv_len"
     sizes = [MOST_CLUSTER_SPLITS >> shift for shift in range(MOST_CLUSTER_SPLITS.bit_length() - 1)]
     size = f"({''.join(f'{each} if {items} * {each} <= sm_count else ' for each in sizes)}1)"
     # Where the clusters fill much of the GPU, equal shares are shorter only if the lengths are unequal.
     factor = f"((4 if batch == 1 else 2) if 3 * {items} * {size} >= sm_count else 1)"
-    most_keys = f"{KEYS_A_CLUSTER_CTA} * {size} * {factor}"
-    is_plain = (
-        f"not num_splits and scale >= {SMALLEST_POSITIVE_SCALE} and sm_count >= {2 * MOST_CLUSTER_SPLITS}"
+    return f"max_q_len <= {limits.queries} and {keys} <= {KEYS_A_CLUSTER_CTA} * {size} * {factor}"
+
+
+def _is_small_prefill(q_heads: int) -> str:
+    """All its items must run at once. Two on an SM multiply more slowly than one of twice the rows."""
+    items = f"batch * cdiv(max_q_len, {CLUSTER_LONG_ROWS}) * {q_heads}"
+    alone = f"{items} <= sm_count and max_kv_len < {SPLIT_LONG_FROM}"
+    return f"{alone} or {items} <= 2 * sm_count and max_kv_len <= {KEYS_A_CLUSTER_CTA}"
+
+
+def _suits_clusters(limits: ClusterLimits | None, short: str, q_heads: int, kv_heads: int) -> str:
+    if not (limits and (limits.queries or limits.has_prefill)):
+        return "0"
+    decode = _is_small_decode(limits, kv_heads) if limits.queries else "0"
+    prefill = _is_small_prefill(q_heads) if limits.has_prefill else "0"
+    is_plain = f"not num_splits and scale >= {SMALLEST_POSITIVE_SCALE}"
+    return (
+        f"{is_plain} and sm_count >= {2 * MOST_CLUSTER_SPLITS} and (({decode}) if {short} else ({prefill}))"
     )
-    return f"{is_plain} and max_q_len <= {limits.queries} and {keys} <= {most_keys}"
 
 
 def entry_rules(
@@ -104,10 +118,10 @@ def entry_rules(
         long_pays = f"({may_idle}) and max_kv_len >= max({SPLIT_LONG_FROM}, 2 * max_q_len)"
         pays = f"max_kv_len >= {SPLIT_SHORT_FROM} if {short} else {long_pays}"
         split = f"return_partials or (num_splits > 1 if num_splits else ({pays}))"
-    in_clusters = _suits_clusters(clusters, kv_heads) if clusters else "0"
+    in_clusters = _suits_clusters(clusters, short, q_heads, kv_heads)
     return {
         "short_queries": short,
-        "split_keys": f"({split}) and not ({in_clusters})" if clusters else split,
+        "split_keys": split if in_clusters == "0" else f"({split}) and not ({in_clusters})",
         "in_clusters": in_clusters,
         "positive_scale": f"scale >= {SMALLEST_POSITIVE_SCALE}",
         "ragged_keys": "ragged_keys",

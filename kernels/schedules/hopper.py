@@ -85,7 +85,7 @@ def hopper(needs: Needs) -> Schedule:
             Ring(("load.q",), 1 if needs.deepest > 128 or needs.widens else 2),
         ),
         take_turns=True,
-        idle_warpgroups=warpgroups > 1 and not needs.reads_arrays,
+        idle_warpgroups=warpgroups > 1,
         rescale_threshold=RESCALE_THRESHOLD,
         # A guess starts only when PV is over, so it pays only if another warpgroup has MMAs to fill the gap.
         guess_maximum=warpgroups > 1,

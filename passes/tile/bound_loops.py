@@ -14,11 +14,12 @@ from attnc.dialects import tile, warp
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop, while_loop
 from attnc.dialects.layout import WARP_LANES
-from attnc.dialects.values import Val
+from attnc.dialects.values import Val, select
 
 from ..analysis.intervals import Bounds, Interval
+from ..analysis.splits import Split
 from ..analysis.steps import streaming_loops
-from ..analysis.work import planning
+from ..analysis.work import enclosing_work, planning
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code
 
@@ -28,16 +29,19 @@ def bound_loops(kernel: Kernel) -> None:
     for loop in streaming_loops(kernel.module.operation):
         facts = get_attribute(loop.op, tile.STREAM)
         if facts["masked"] and not facts.get("listed"):  # lists have no order
-            _bound(
-                loop,
-                is_whole=not (
-                    kernel.schedule.get("split_keys") or kernel.schedule.get("cluster_splits", 1) > 1
-                ),
-            )
+            _bound(kernel, loop)
     erase_dead_code(kernel.module.operation)
 
 
-def _bound(loop: ForLoop, is_whole: bool) -> None:
+def _widest_left_alone(kernel: Kernel, loop: ForLoop) -> Val | int:
+    """One ballot classes a warp's worth of tiles, so only their splits need them narrowed."""
+    if kernel.schedule.get("cluster_splits", 1) > 1:
+        split = Split(*map(Val, list(enclosing_work(loop.op).body.arguments)[3:]))
+        return select(split.splits > 1, 0, WARP_LANES)
+    return 0 if kernel.schedule.get("split_keys") else WARP_LANES
+
+
+def _bound(kernel: Kernel, loop: ForLoop) -> None:
     masks = find(loop.op, tile.Mask)
 
     def narrow(lower: Val, upper: Val, _: Val) -> list[Val]:
@@ -52,7 +56,6 @@ def _bound(loop: ForLoop, is_whole: bool) -> None:
         return [new_lower, new_upper, (per_lane > 1) & (width > 0) & (width * 2 <= upper - lower)]
 
     with planning(loop):
-        # One ballot classes a warp's worth of tiles, so only their splits need them narrowed.
-        start = [loop.lower, loop.upper, Val(loop.upper) - Val(loop.lower) > WARP_LANES * is_whole]
+        start = [loop.lower, loop.upper, Val(loop.upper) - Val(loop.lower) > _widest_left_alone(kernel, loop)]
         lower, upper, _ = while_loop(start, lambda _lower, _upper, again: again, narrow)
     loop.op.operands[0], loop.op.operands[1] = lower.ssa, upper.ssa

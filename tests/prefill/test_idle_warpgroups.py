@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 
 def kernels(depth):
     spec = attnc.Attention(q_heads=2, kv_heads=1, head_dim=depth, mask=attnc.masks.causal())
-    default = attnc.compile(spec, "sm_90a")
-    return default, attnc.compile(spec, "sm_90a", default.report.schedule.replace(idle_warpgroups=False))
+    default = attnc.compile(spec, "sm_90a").report.schedule
+    return [attnc.compile(spec, "sm_90a", default.replace(idle_warpgroups=each)) for each in (True, False)]
 
 
 @pytest.mark.parametrize(("depth", "q_len", "busy"), [(128, 64, 1), (128, 65, 2), (64, 3, 1), (64, 128, 2)])
@@ -31,4 +31,4 @@ def test_only_warpgroups_with_rows_multiply(depth, q_len, busy):
 
 @pytest.mark.parametrize("backend", ["sm_90a", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_padding_is_still_written(backend):
-    backend.check(sequences([2, 140], [150, 140], depth=128, heads=2, kv_heads=1, mask="causal"))
+    backend.check(sequences([2, 140], [150, 140], depth=64, heads=2, kv_heads=1, mask="causal"))

@@ -5,6 +5,7 @@ import pytest
 import attnc
 from attnc import masks
 from attnc._kernel import uncompiled
+from attnc.commands.verify.programs import PROGRAMS
 from attnc.runtime.choice import Situation
 from attnc.tunings import store
 
@@ -53,6 +54,22 @@ def test_other_kernels_have_no_such_entry(fields):
 
 
 @pytest.mark.parametrize(
+    ("batch", "q_len", "keys", "name"),
+    [
+        (1, 512, 512, "long+clusters"),
+        (1, 512, 513, "long"),
+        (2, 512, 512, "long"),
+        (1, 256, 4095, "long+clusters"),
+        (1, 256, 4096, "long+split"),
+        (1, 16, 512, "short+split"),
+    ],
+)
+def test_it_takes_prefills_whose_items_all_run_at_once(batch, q_len, keys, name):
+    assert chosen(entries_of(), batch, keys, q_len) == name
+    assert "long+clusters" not in entries_of(ragged=True)
+
+
+@pytest.mark.parametrize(
     ("mask", "is_short"),
     [
         (masks.sliding_window(1024), True),
@@ -72,8 +89,14 @@ def test_a_window_counts_in_place_of_the_length(mask, is_short):
 
 CALLS = {
     "decode": lambda: decode([600]),
-    "ragged drafts": lambda: sequences([3, 0, 1], [300, 5, 0], **SERVED, ragged=True) | {"max_q_len": 3},
+    "ragged drafts": lambda: sequences([3, 0, 1], [300, 5, 0], **SERVED, ragged=True),
     "window, depth 64": lambda: decode([700, 40], depth=64, heads=16, mask="window"),
+    "prefill, split": lambda: sequences(
+        [40], [600], **SERVED | {"heads": 2, "kv_heads": 1, "mask": "window"}
+    ),
+    "prefill, ALiBi": lambda: sequences(
+        [130, 9], [130, 70], heads=2, depth=128, mask="causal", score="alibi"
+    ),
     "FP8 cache": lambda: decode([300], fp8_scales="head"),
 }
 
@@ -88,4 +111,14 @@ def test_the_default_is_right(backend, name, monkeypatch):
     if isinstance(backend, Simulator):
         backend.sm_count = 16
     backend.check(CALLS[name]())
-    assert backend.on_gpu or names == ["short+clusters"]
+    assert backend.on_gpu or names == ["long+clusters" if "prefill" in name else "short+clusters"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("q_len", [1, 70])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_get_an_entry_that_works(name, q_len):
+    backend = Simulator("sm_90a")
+    backend.sm_count = 16
+    fields = {"heads": 2, "kv_heads": 1, "depth": 128, "sinks": name != "linear", "mask": "causal"}
+    backend.check_program(sequences([q_len], [260], **fields, program=name))
