@@ -1,7 +1,7 @@
 """Give a warpgroup whose rows are all past the sequence's end a path with no mathematics.
 
 It still waits, releases and takes its turns, so the other warps see no difference. They have the tensor cores
-to themselves, and a short sequence's last tile, or a decode among prefills, takes about half as long.
+to themselves, so a tile with few rows in use ends sooner.
 
 Requires: barriers in place of channels.
 Ensures:  no tile.rows_in_use is left. Where a role's warpgroups each have rows of their own, and it sends
