@@ -66,6 +66,7 @@ TWO_ROLES = GENERIC.replace(
         *GENERIC.roles[1:],
     )
 )
+IN_SMEM = with_ring(BLACKWELL, "narrow", space="smem")
 PAIRS = {
     "query_rows": on_hopper(ONE_WARPGROUP, query_rows=64),
     "key_rows": on_blackwell(key_rows=128),
@@ -98,6 +99,7 @@ PAIRS = {
     "lagging": on_blackwell(lagging=()),
     "rings": on_hopper(rings=(*HOPPER.rings, Ring(("load.q",), 3))),
     "aliases": on_blackwell(aliases=(("narrow", "scores"),)),
+    "late_fences": Pair("sm_100a", IN_SMEM, IN_SMEM.replace(late_fences=True)),
     "take_turns": on_hopper(take_turns=True),
     "rescale_threshold": on_blackwell(rescale_threshold=8.0),
     "guess_maximum": on_hopper(HOPPER.replace(rescale_threshold=8.0), guess_maximum=True),
@@ -119,7 +121,7 @@ PAIRS = {
     ),
     "Ring.depth": Pair("sm_90a", HOPPER, with_ring(HOPPER, "load.k", depth=3)),
     "Ring.shared": Pair("sm_100a", BLACKWELL, with_ring(BLACKWELL, "load.k", shared=True)),
-    "Ring.space": Pair("sm_100a", BLACKWELL, with_ring(BLACKWELL, "narrow", space="smem")),
+    "Ring.space": Pair("sm_100a", BLACKWELL, IN_SMEM),
 }
 CENTRAL = {"take_turns", "aliases", "Ring.space", "Ring.depth"}
 

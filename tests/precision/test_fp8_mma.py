@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc.commands.explain import loops, sass
 from attnc.commands.verify.scenario import expected_for
 
 from ..support.backends import assert_right, on_sm_80
@@ -79,7 +80,11 @@ def test_every_mma_is_in_fp8(target):
     kernel = attnc.compile(spec, target)
     mmas = set(re.findall(r"(?:wgmma\.mma_async|tcgen05\.mma)\S+", kernel.ptx))
     assert mmas and all("e4m3.e4m3" in mma or "f8f6f4" in mma for mma in mmas)
-    assert kernel.report.spill_bytes == 0 and not kernel.report.warnings
+    assert not kernel.report.warnings
+    # On Hopper, three tiles of sums leave no room for two row numbers, which wait outside the key loop.
+    assert kernel.report.spill_bytes == {"sm_90a": 8, "sm_100a": 0}[target]
+    code = sass.main_function(sass.disassemble(kernel.cubin))
+    assert not [at for loop in loops.key_loops(code) for at in loop.body if code[at].kind in sass.LOCAL]
 
 
 # Under a stale maximum, weights would grow past e4m3's 448.

@@ -42,7 +42,9 @@ CENTRAL = {"prefill", "prefill, depth 256", "prefill, depth 512", "decode, split
 ONE_SLOT = {("sm_90a", "prefill, depth 512")}
 # Here other warpgroups accumulate. Finishing work as late as it can, the simulator finishes their MMAs before
 # the scores that were issued after them, so it takes another order to show them under the softmax.
-TWO_ORDERS = {("sm_90a", "mla, fp8 mmas"), ("sm_90a", "mla, fp8 mmas on a pair")}
+TWO_ORDERS = {("sm_90a", f"mla, {name}") for name in ("fp8 mmas", "fp8 mmas on a pair", "widened cache")}
+# An mma.sync is never in flight.
+SYNCHRONOUS = {("sm_90a", "decode, fp8 cache"), ("sm_90a", "decode, nvfp4 cache")}
 UNCONFIRMED = "tcgen05.mma.ws", "tcgen05.mma, cta_group::2, kind::f16, M=128, A in TMEM"
 ORDERS = [{"seed": 1, "policy": "random"}, {"seed": 2, "policy": "random"}, {"seed": 3, "policy": "early"}]
 
@@ -76,6 +78,9 @@ def test_family(target, family):
     if (target, family) in TWO_ORDERS:
         assert result.trace.overlap("ex2", "tma_load") >= 0.5
         assert case.run(seed=4, policy="random", trace=True).trace.overlap("ex2", "mma") >= 0.5
+    elif (target, family) in SYNCHRONOUS:
+        assert any(form.startswith("mma.sync") for form in result.forms)
+        assert result.trace.overlap("ex2", "tma_load") >= 0.5
     elif (target, family) not in ONE_SLOT:
         assert_overlaps(result.trace)
 
