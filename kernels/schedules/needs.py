@@ -213,9 +213,9 @@ def _tile(kind: str, node: Node, element_bytes: float) -> Tile:
 
 
 def _scales(node: Node) -> Tile | None:
-    """Only those that fill whole words are copied, and bare exponents are not."""
+    """Only those that fill whole words are copied."""
     count, size = -(-node.columns // node.attrs["block"]), ELEMENT_BITS[node.attrs["stored"]] // 8
-    if count * size % 4 or node.attrs["stored"] == "e8m0":
+    if count * size % 4:
         return None
     return Tile(f"load.{node.attrs['array']}", False, count, size, is_plain=True)
 

@@ -57,7 +57,9 @@ def suits_wgmma(needs: Needs) -> bool:
     has_few_rows = queries is not None and whole_group(needs.group) * queries <= most
     is_light = needs.is_latent and not needs.is_plain_fp8 or needs.deepest <= 256
     can_load = needs.is_latent if needs.lists else needs.has_boxes_of(8)
-    return needs.has_narrow_keys and has_few_rows and is_light and can_load and _can_swap(needs)
+    # A latent cache is widened into shared memory, where its parts can be joined.
+    can_swap = _can_swap(replace(needs, joins_keys=False) if needs.is_latent else needs)
+    return needs.has_narrow_keys and has_few_rows and is_light and can_load and can_swap
 
 
 def _rows(needs: Needs, least: int, most: int, tokens: int) -> int:
@@ -135,7 +137,9 @@ def swapped_quantized(needs: Needs, target: Target) -> Schedule:
 
 def swapped_latent(needs: Needs) -> Schedule:
     """Two warpgroups widen each tile once, for both products. They are the limit, so they never fence."""
-    copiers = loaders(needs, 56)
+    copiers, scales = loaders(needs, 56), [tile for tile in needs.tiles if tile.is_plain]
+    # Only the keys' ring has room to run far ahead. Rotary columns that are widened leave their slot early.
+    widens_rope = any(tile.step == "widen.k_rope" for tile in needs.tiles)
     return Schedule(
         query_rows=_rows(needs, 8, 16, tokens=1),
         key_rows=64,
@@ -151,8 +155,9 @@ def swapped_latent(needs: Needs) -> Schedule:
         ),
         rings=(
             Ring(("load.k",), 3, shared=True),
-            Ring(("load.k_rope", "widen.k", "widen.k_rope"), 2),
-            *(Ring((tile.step,), 4) for tile in needs.tiles if tile.is_plain),
+            Ring(("load.k_rope",), 1 if widens_rope else 2),
+            Ring(("widen.k", "widen.k_rope"), 2),
+            *(Ring((tile.step,), 4 if tile.columns * tile.element_bytes <= 40 else 2) for tile in scales),
             Ring(("load.q", "narrow"), 1),
             Ring(("plan",), 4),
         ),

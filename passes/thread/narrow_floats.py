@@ -61,6 +61,8 @@ def widen(thread: Thread, pair: ir.Value | Nibbles, source: ir.Type, element: ir
     if isinstance(pair, Nibbles):
         half = element if element.width == 16 else scalar("f16")
         return _times(*_nibbles(thread, pair, half, 1.0)).to(element)
+    if source == scalar("e8m0"):
+        return _widen_e8m0(pair).to(element)
     return (widen_e4m3(thread, pair) if source == scalar("e4m3") else _widen_e5m2(pair)).to(element)
 
 
@@ -80,6 +82,12 @@ def _widen_e5m2(pair: ir.Value) -> Val:
     """It is the upper byte of an FP16."""
     both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
     return Val(reinterpret(permute(both, constant(0), 0x1404).ssa, _pair_of(scalar("f16"))))
+
+
+def _widen_e8m0(pair: ir.Value) -> Val:
+    """It is the exponent of a BF16."""
+    both = Val(reinterpret(pair, integer(16))).to(i32(), unsigned=True)
+    return Val(reinterpret((permute(both, constant(0), 0x4140) << 7).ssa, _pair_of(scalar("bf16"))))
 
 
 def _widen_e2m1(word: Val, half: ir.Type, factor: float) -> list[Val]:
