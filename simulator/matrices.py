@@ -35,6 +35,14 @@ class Factor(NamedTuple):
     marks: Array | None
 
 
+def product_of(a: Factor, b: Factor) -> Array:
+    """Return a times b's transpose. As on a GPU, an element's bits do not depend on its row or column.
+
+    In f32, some BLAS kernels order each sum by its place.
+    """
+    return (a.values.astype(np.float64) @ b.values.T.astype(np.float64)).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class SharedMatrix:
     cells: Cells

@@ -17,7 +17,7 @@ from ..collectors import Fill
 from ..errors import IllegalInstruction, Unsupported
 from ..lanes import Array, Lanes
 from ..machine import Cta, Warp
-from ..matrices import K_BYTES, Factor, SharedMatrix, from_words, shared_matrix
+from ..matrices import K_BYTES, Factor, SharedMatrix, from_words, product_of, shared_matrix
 from ..operands import Binder, Run, elements
 from ..operations import Stream
 from ..ordering import DONE, TENSOR, Access
@@ -172,7 +172,7 @@ class _Product:
         return from_words(cta.tensor.data[where].T, marks, self.shape.a_type)
 
     def _accumulate(self, cta: Cta, lanes: Array | slice, a: Factor, b: Factor) -> None:
-        product = b.values @ a.values.T
+        product = product_of(b, a)
         if self.shape.negated:
             product = -product
         marks = undefined.of_product(b.marks, a.marks, product.shape)

@@ -11,7 +11,7 @@ from .. import undefined
 from ..errors import IllegalInstruction
 from ..lanes import ALL_LANES, WARP_SIZE, Array, Lanes, lanes_of
 from ..machine import Warp
-from ..matrices import Factor, from_words
+from ..matrices import Factor, from_words, product_of
 from ..operands import Binder, Run
 from ..ptx import type_bits
 from ..shared_memory import CHUNK, Cells
@@ -38,7 +38,7 @@ def accumulator_fragment(matrix: Array) -> Array:
 
 
 def fragment_product(a: Factor, b: Factor) -> tuple[Array, Array | None]:
-    product = a.values @ b.values.T
+    product = product_of(a, b)
     marks = undefined.of_product(a.marks, b.marks, product.shape)
     return accumulator_fragment(product), None if marks is None else accumulator_fragment(marks)
 

@@ -1,9 +1,12 @@
 """Single instructions, on the cases where NumPy's own rules differ from PTX's."""
 
+import math
 import struct
 
 import numpy as np
 import pytest
+
+from attnc.simulator.matrices import Factor, product_of
 
 from .foreign.case import output_array
 from .handwritten import run
@@ -148,3 +151,10 @@ def test_64_bit_result(body, expected):
 )
 def test_predicate(body, expected):
     assert result_of(body + "selp.u32 %r0, 1, 0, %p0;") == expected
+
+
+def test_a_products_bits_are_those_of_the_exact_sum_in_any_row():
+    draws = np.random.default_rng(0)
+    a, b = (draws.integers(-255, 256, (2, 64, 16)) * 2.0 ** draws.integers(-6, 6, (2, 64, 16))).astype("f4")
+    exact = np.float32([[math.fsum(row * column) for column in b] for row in a])
+    assert np.array_equal(product_of(Factor(a, None), Factor(b, None)), exact)
