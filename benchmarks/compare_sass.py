@@ -3,31 +3,24 @@
 python benchmarks/compare_sass.py COMMIT [PATTERN]
 
 It needs no GPU, and exits with 1 if any function differs. PATTERN picks kernels by their printed names.
-Each tree compiles in a process of its own, through the public API alone.
 """
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import io
-import json
-import os
 import re
-import subprocess
 import sys
-import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from commits import ROOT, Fields, check_out, forward_cases, read_orders, spec_from, start_in
+
 MAIN_TARGETS, EVERY_TARGET = ("sm_90a", "sm_100a"), ("sm_90a", "sm_100a", "sm_80")
 DECODE = {"page_size": 16, "max_q_len": 1}
 # What the benchmark leaves out: the spec's fields, the entry (None for the main one), and the targets.
-OTHERS: dict[str, tuple[dict[str, Any], str | None, tuple[str, ...]]] = {
+OTHERS: dict[str, tuple[Fields, str | None, tuple[str, ...]]] = {
     "causal": ({"variant": "causal"}, None, ("sm_80",)),
     "decode": (DECODE, None, ("sm_80",)),
     "deep": ({"head_dim": 512}, None, ("sm_80",)),
@@ -39,27 +32,15 @@ OTHERS: dict[str, tuple[dict[str, Any], str | None, tuple[str, ...]]] = {
     "MLA-blocks": ({"cache": "fp8_block64"}, None, MAIN_TARGETS),
     "MLA-token": ({"cache": "fp8_token", "heads": 16}, None, MAIN_TARGETS),
 }
-Order = tuple[str, dict[str, Any], str | None, str]  # a name, fields, an entry and a target
+Order = tuple[str, Fields, str | None, str]  # a name, fields, an entry and a target
 
 
 def orders() -> Iterator[Order]:
-    from attnc.commands.bench.cases import CASES
-
     seen = []
-    for case in (each for each in CASES.values() if not (each.trains or each.has_block_mask or each.listed)):
-        fields: dict[str, Any] = {"variant": case.variant, "page_size": case.page_size}
-        if case.cache:
-            fields |= {"heads": case.q_heads, "cache": case.cache, "max_q_len": case.q_len}
-        else:
-            fields |= {"q_heads": case.q_heads, "kv_heads": case.kv_heads, "ragged": case.ragged}
-            fields |= {"head_dim": case.depth, "v_head_dim": case.v_depth}
-            is_plain = case.kv_format in (None, "e4m3")
-            fields |= {"kv_dtype": case.kv_format} if is_plain else {"cache": case.kv_format}
-            fields |= {"dtype": "e4m3", "fp8_mma": True} if case.fp8_mma else {}
-            fields |= {"max_q_len": 1 if case.is_decode else None}
+    for name, fields in forward_cases():
         if fields not in seen:
             seen.append(fields)
-            yield from ((f"{case.name} {target}", fields, None, target) for target in MAIN_TARGETS)
+            yield from ((f"{name} {target}", fields, None, target) for target in MAIN_TARGETS)
     for name, (fields, entry, targets) in OTHERS.items():
         yield from ((f"{name} {target}", fields, entry, target) for target in targets)
 
@@ -68,38 +49,10 @@ def compile_all(folder: Path) -> None:
     """Runs on either tree."""
     import attnc
 
-    assert Path(attnc.__file__).is_relative_to(os.environ["PYTHONPATH"]), "another attnc was imported"
-    masks, scores, causal = attnc.masks, attnc.scores, attnc.masks.causal()
-    ids, slopes = (
-        attnc.table(name="ids", dtype="i32", ndim=2),
-        attnc.table(name="slopes", dtype="f32", ndim=1),
-    )
-    variants: dict[str, dict[str, Any]] = {
-        "full": {},
-        "causal": {"mask": causal},
-        "window": {"mask": masks.sliding_window(1024)},
-        "softcap": {"mask": causal, "score": scores.softcap(50.0)},
-        "alibi": {"mask": causal, "score": scores.alibi(slopes)},
-        "documents": {"mask": masks.all_of(causal, masks.document(ids))},
-    }
-    for name, fields, entry, target in json.load(sys.stdin):
-        functions = variants[fields.pop("variant", "full")]
-        kind = attnc.MLADecode if "cache" in fields and "q_heads" not in fields else attnc.Attention
-        if not fields.keys() <= {field.name for field in dataclasses.fields(kind)}:
-            continue  # the commit is older than a field
-        spec = kind(**fields, **functions)
-        kernel = attnc.compile(spec, target)
-        (folder / name).write_bytes(kernel.entries[entry].cubin if entry else kernel.cubin)
-
-
-def check_out(commit: str, folder: Path) -> None:
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    for package in (path.parent.name for path in folder.glob("*/__init__.py")):
-        link = folder / "attnc" / package
-        if package != "attnc" and not link.exists():  # 34e6c22 has no links
-            link.symlink_to(folder / package)
+    for name, fields, entry, target in read_orders():
+        if spec := spec_from(fields):
+            kernel = attnc.compile(spec, target)
+            (folder / name).write_bytes(kernel.entries[entry].cubin if entry else kernel.cubin)
 
 
 def functions_of(cubin: Path) -> dict[str, list[str]]:
@@ -139,12 +92,7 @@ def compare(commit: str, pattern: str) -> int:
         children = []
         for tree, folder in ((other, old), (ROOT, new)):
             folder.mkdir()
-            variables = os.environ | {"PYTHONPATH": str(tree), "ATTNC_TUNING_DIR": "off"}
-            command = [sys.executable, __file__, "--compile-into", str(folder)]
-            children.append(child := subprocess.Popen(command, stdin=subprocess.PIPE, env=variables))
-            assert child.stdin is not None
-            child.stdin.write(json.dumps(wanted).encode())
-            child.stdin.close()
+            children.append(start_in(tree, [__file__, "--compile-into", str(folder)], wanted))
         if sum(child.wait() != 0 for child in children):
             return 2
         wanted = [order for order in wanted if (old / order[0]).exists()]

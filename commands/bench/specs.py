@@ -16,6 +16,14 @@ from .cases import CASES, DOCUMENT_TOKENS, HOST, SOFTCAP, Case, select
 Function = Callable[..., Any]
 
 
+def tables_of(case: Case) -> dict[str, np.ndarray]:
+    if case.variant == "alibi":
+        return {"slopes": np.exp2(-8 * np.arange(1, case.q_heads + 1, dtype=np.float32) / case.q_heads)}
+    if case.variant == "documents":
+        return {"ids": np.tile(np.arange(case.q_len, dtype=np.int32) // DOCUMENT_TOKENS, (case.batch, 1))}
+    return {}
+
+
 def functions_of(
     case: Case, put: Function = table, tanh: Function = np.tanh
 ) -> tuple[Function | None, Function | None]:
@@ -32,10 +40,10 @@ def functions_of(
     if case.variant == "softcap":
         return causal, lambda s, b, h, q_idx, kv_idx: SOFTCAP * tanh(s / SOFTCAP)
     if case.variant == "alibi":
-        slopes = put(np.exp2(-8 * np.arange(1, case.q_heads + 1, dtype=np.float32) / case.q_heads))
+        slopes = put(tables_of(case)["slopes"])
         return causal, lambda s, b, h, q_idx, kv_idx: s + slopes[h] * (kv_idx - q_idx)
     if case.variant == "documents":
-        ids = put(np.tile(np.arange(case.q_len, dtype=np.int32) // DOCUMENT_TOKENS, (case.batch, 1)))
+        ids = put(tables_of(case)["ids"])
         return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (ids[b, q_idx] == ids[b, kv_idx]), None
     return causal if case.variant == "causal" else None, None
 
