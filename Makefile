@@ -8,6 +8,8 @@ BIN := $(CURDIR)/.venv/bin
 
 # The workers already fill the cores.
 export OPENBLAS_NUM_THREADS ?= 1
+# Tests start many processes, and each would compile attnc's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-vllm lint format clean
 

@@ -20,7 +20,9 @@ _TO_PTX = f"{TO_LLVM},gpu-module-to-binary{{format=isa}}"
 
 
 def run_upstream(module: ir.Module, passes: str) -> None:
-    PassManager.parse(f"builtin.module({passes})").run(module.operation)
+    manager = PassManager.parse(f"builtin.module({passes})")
+    manager.enable_verifier(False)  # the module has been verified, and each check takes as long as a pass
+    manager.run(module.operation)
 
 
 def to_ptx(module: ir.Module) -> str:

@@ -65,6 +65,7 @@ LEVELS = {
 }
 UPSTREAM = {"lower-to-llvm": TO_LLVM}
 OWN_PASSES = tuple(name for names in LEVELS.values() for name in names)
+_LAST_OF_LEVELS = {names[-1] for names in LEVELS.values()}
 PASS_NAMES = (*OWN_PASSES, *UPSTREAM)
 
 for _level, _names in LEVELS.items():
@@ -73,14 +74,15 @@ for _level, _names in LEVELS.items():
 
 
 def run_passes(module: ir.Module, names: Sequence[str]) -> None:
-    """LLVM aborts the process on some invalid IR, so no pass is given any."""
+    """LLVM aborts the process on some invalid IR, so each level checks what it hands on."""
     verify(module)
     for name in names:
         if name in UPSTREAM:
             run_upstream(module, UPSTREAM[name])
         else:
             PASSES[name](Kernel(module))
-            verify(module)
+            if name in _LAST_OF_LEVELS or name == names[-1]:
+                verify(module)
 
 
 @contextmanager

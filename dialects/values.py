@@ -23,8 +23,7 @@ def constant(number: float, type_: ir.Type | None = None) -> Val:
     if type_ == integer(1):
         number = bool(number)
     value = ir.FloatAttr.get(type_, number) if is_float(type_) else ir.IntegerAttr.get(type_, int(number))
-    with in_step(None):
-        return Val(create("arith.constant", results=[type_], attributes={"value": value}).result)
+    return Val(ir.Operation.create("arith.constant", [type_], attributes={"value": value}).result)
 
 
 def unbroadcast(value: ir.Value) -> ir.Value:

@@ -12,7 +12,7 @@ from attnc.dialects.attributes import attributes_of, to_python
 from attnc.dialects.axes import EXTENTS, other_axis
 from attnc.dialects.declare import Op
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.traversal import ops_in, walk
+from attnc.dialects.traversal import blocks_of, ops_in, walk
 
 OpT = TypeVar("OpT", bound=Op)
 
@@ -72,16 +72,29 @@ class Kernel:
     def functions(self) -> list[ir.Operation]:
         return [op for op in ops_in(self.module.body) if op.name == "func.func"]
 
+    @property
+    def roles(self) -> list[pipe.Role]:
+        return [role for function in self.functions for role in roles_of(function)]
+
     def find(self, kind: type[OpT]) -> list[OpT]:
         return find(self.module.operation, kind)
 
 
 def find(root: ir.Operation, kind: type[OpT]) -> list[OpT]:
-    return [kind(op) for op in walk(root) if op.name == kind.op_name]
+    name = kind.op_name
+    return [kind(op) for op in walk(root) if op.name == name]
+
+
+def _at_top(function: ir.Operation, kind: type[OpT]) -> list[OpT]:
+    return [kind(op) for block in blocks_of(function) for op in ops_in(block) if op.name == kind.op_name]
+
+
+def roles_of(function: ir.Operation) -> list[pipe.Role]:
+    return _at_top(function, pipe.Role)
 
 
 def channels_of(function: ir.Operation) -> dict[str, pipe.Channel]:
-    return {channel.name: channel for channel in find(function, pipe.Channel)}
+    return {channel.name: channel for channel in _at_top(function, pipe.Channel)}
 
 
 Pass = Callable[[Kernel], None]

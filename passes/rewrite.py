@@ -36,11 +36,23 @@ def has_own_effect(op: ir.Operation) -> bool:
 def erase_dead_code(root: ir.Operation) -> None:
     for block in blocks_of(root):
         for op in reversed(ops_in(block)):
-            unused = not any(True for value in op.results for _ in value.uses)
-            if unused and op.name not in TERMINATORS and not any(map(has_own_effect, walk(op))):
+            if _is_unused(op) and op.name not in TERMINATORS and not _has_effect(op):
                 op.erase()
-            else:
+            elif len(op.regions):
                 erase_dead_code(op)
+
+
+def _is_unused(op: ir.Operation) -> bool:
+    for value in op.results:
+        for _ in value.uses:
+            return False
+    return True
+
+
+def _has_effect(op: ir.Operation) -> bool:
+    return has_own_effect(op) or any(
+        _has_effect(inner.operation) for block in blocks_of(op) for inner in block.operations
+    )
 
 
 def clone(op: ir.Operation, mapping: ValueMap) -> ir.Operation:

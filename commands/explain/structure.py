@@ -18,7 +18,7 @@ from attnc.dialects.types import Slot, element_bytes, element_of, is_slot, shape
 from attnc.passes.analysis.slots import slot_sizes
 from attnc.passes.analysis.steps import streaming_loops
 from attnc.passes.pipe.allocate_smem import BARRIER_BYTES
-from attnc.passes.registry import channels_of, find
+from attnc.passes.registry import channels_of, find, roles_of
 
 from .stages import Inputs, lowering
 
@@ -112,9 +112,7 @@ def structure_of(inputs: Inputs) -> Structure:
         loaded = sum(pipe.slot_size(fill.slot.type) for fill in fills if fill)
         rows = getattr(inputs.schedule, f"{inputs.problem.resident}_rows") * inputs.schedule.row_tiles
         trip = Trip(rows, facts["rows"], _products(ops), loaded, _copies(ops, work.ctas))
-        roles = tuple(
-            _role(role, channels_of(function), inputs.schedule) for role in find(function, pipe.Role)
-        )
+        roles = tuple(_role(role, channels_of(function), inputs.schedule) for role in roles_of(function))
         return Structure(roles, _channels(function), _smem(function), _rings(function, "tmem"), work, trip)
 
 
@@ -178,7 +176,7 @@ def _role(role: pipe.Role, channels: dict[str, pipe.Channel], schedule: Schedule
 
 def _channels(function: ir.Operation) -> tuple[Channel, ...]:
     def roles_that(kind: type[pipe.SlotOp], name: str) -> tuple[str, ...]:
-        roles = find(function, pipe.Role)
+        roles = roles_of(function)
         return tuple(role.name for role in roles if any(op.channel == name for op in find(role.op, kind)))
 
     types = {acquire.channel: acquire.slot.type for acquire in find(function, pipe.Acquire)}
@@ -214,7 +212,7 @@ def _smem(function: ir.Operation) -> tuple[Region, ...]:
     sized = {region.start: region for region in (*_rings(function, "smem"), barriers)}
     # The rest have only an offset, and reach to whatever comes next.
     names = {get_attribute(function, "tmem_address"): "tmem address"}
-    for role in find(function, pipe.Role):
+    for role in roles_of(function):
         names[role.exchange and role.exchange["offset"]] = f"exchange of {role.name}"
         names[get_attribute(role.op, "staging")] = f"staging of {role.name}"
     edges = {0, get_attribute(function, "smem_bytes"), *sized, *(region.end for region in sized.values())}

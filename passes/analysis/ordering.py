@@ -20,11 +20,11 @@ from attnc.dialects import pipe
 from attnc.dialects.attributes import get_attribute
 from attnc.dialects.control import ForLoop
 from attnc.dialects.diagnostics import error_at
-from attnc.dialects.traversal import blocks_of, last_in, ops_in, walk
+from attnc.dialects.traversal import ancestors, blocks_of, last_in, walk
 from attnc.dialects.types import Slot, is_slot
 from attnc.dialects.values import constant_of
 
-from ..registry import channels_of, find
+from ..registry import channels_of, find, roles_of
 from .branches import Course, courses
 from .slots import accessed_slots, as_view
 
@@ -57,26 +57,33 @@ class Event:
         return self.use[0]
 
 
+class _Outline:
+    """The ops of a function that concern slots, in order. Forks are the branches that take or give one."""
+
+    def __init__(self, function: ir.Operation) -> None:
+        leaves = [op for op in walk(function) if _concerns_slots(op)]
+        kept = dict.fromkeys(outer for op in leaves for outer in reversed([*ancestors(op)][:-1]))
+        self.ops: dict[ir.Block, list[ir.Operation]] = defaultdict(list)
+        for op in kept:
+            self.ops[op.block].append(op)
+        self.loops = {op: ForLoop(op) for op in kept if op.name == "scf.for"}
+        changing = {outer for op in leaves if _changes_slots_held(op) for outer in ancestors(op)}
+        self.forks = [op for op in kept if op.name == "scf.if" and op in changing]
+
+
 class _Tracer:
-    def __init__(
-        self, role: pipe.Role, trip_counts: list[int], forks: list[ir.Operation], course: Course
-    ) -> None:
+    def __init__(self, role: pipe.Role, trip_counts: list[int], outline: _Outline, course: Course) -> None:
         self.role, self.trip_counts, self.trips = role.name, trip_counts, max(trip_counts)
-        self._forks, self._course = forks, course
+        self._outline, self._course = outline, course
         self.events: list[Event] = []
         self.taken: Counter[tuple[str, str]] = Counter()
         self.uses: dict[ir.Value, Use | None] = {}
-        self._relevant: dict[ir.Block, list[ir.Operation]] = {}
-        self._loops: dict[ir.Operation, ForLoop] = {}
         self._run(role.body, ())
 
     def _run(self, block: ir.Block, iterations: tuple[int, ...]) -> None:
-        if block not in self._relevant:
-            self._relevant[block] = [op for op in ops_in(block) if any(map(_concerns_slots, walk(op)))]
-            self._loops.update((op, ForLoop(op)) for op in self._relevant[block] if op.name == "scf.for")
-        for op in self._relevant[block]:
+        for op in self._outline.ops[block]:
             if op.name == "scf.for":
-                self._run_loop(self._loops[op], iterations)
+                self._run_loop(self._outline.loops[op], iterations)
             elif op.name == "scf.while":
                 for item, trips in enumerate(self.trip_counts):
                     self.trips = trips
@@ -90,7 +97,7 @@ class _Tracer:
 
     def _run_branch(self, op: ir.Operation, iterations: tuple[int, ...]) -> None:
         sides = blocks_of(op)
-        if op in self._forks:
+        if op in self._outline.forks:
             sides = sides[:1] if self._course(op, iterations) else sides[1:]
         for side in sides:
             self._run(side, iterations)
@@ -129,20 +136,20 @@ def _changes_slots_held(op: ir.Operation) -> bool:
 
 def orderings(function: ir.Operation) -> list[Ordering]:
     """Return one for each course that the branches may take. A fact must hold in them all."""
-    forks = [op for op in walk(function) if op.name == "scf.if" and any(map(_changes_slots_held, walk(op)))]
-    return [Ordering(function, forks, course) for course in courses(forks)]
+    outline = _Outline(function)
+    return [Ordering(function, outline, course) for course in courses(outline.forks)]
 
 
 class Ordering:
     """Raises the error for a deadlock, or for a shared ring whose two ends disagree."""
 
-    def __init__(self, function: ir.Operation, forks: list[ir.Operation], course: Course) -> None:
-        self._help = [_BRANCH_HELP] if forks else []
+    def __init__(self, function: ir.Operation, outline: _Outline, course: Course) -> None:
+        self._help = [_BRANCH_HELP] if outline.forks else []
         self.depths = {name: channel.depth for name, channel in channels_of(function).items()}
         deepest = max(self.depths.values(), default=1)
         trip_counts = [1, 2, 3, 1, 1, deepest + 2, *[1] * deepest, 2]
-        roles = find(function, pipe.Role)
-        self._traces = [_Tracer(role, trip_counts, forks, course).events for role in roles]
+        roles = roles_of(function)
+        self._traces = [_Tracer(role, trip_counts, outline, course).events for role in roles]
         # A slot needs a release from each role that can wait for it, whether or not it does on this course.
         readers = Counter(name for role in roles for name in {w.channel for w in find(role.op, pipe.Wait)})
         self._connect([event for trace in self._traces for event in trace], readers)

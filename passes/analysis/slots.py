@@ -46,11 +46,17 @@ def accessed_slots(op: ir.Operation) -> list[ir.Value]:
     return [value for value in op.operands if is_slot(value.type)] if op.name in _ACCESS_NAMES else []
 
 
-def channels_used_by(root: ir.Operation, *kinds: type[Op]) -> set[str]:
-    names = {kind.op_name for kind in kinds}
-    return {
-        Slot.of(slot.type).channel for op in walk(root) if op.name in names for slot in accessed_slots(op)
-    }
+class ChannelUses:
+    """The channels whose slots each kind of op in `root` reads or writes."""
+
+    def __init__(self, root: ir.Operation) -> None:
+        self._uses = {
+            (op.name, Slot.of(slot.type).channel) for op in walk(root) for slot in accessed_slots(op)
+        }
+
+    def by(self, *kinds: type[Op]) -> set[str]:
+        names = {kind.op_name for kind in kinds}
+        return {channel for name, channel in self._uses if name in names}
 
 
 def slot_sizes(function: ir.Operation) -> dict[str, int]:
@@ -64,5 +70,5 @@ def slot_sizes(function: ir.Operation) -> dict[str, int]:
 
 def paired_channels(function: ir.Operation) -> set[str]:
     """Return the channels that an MMA of a CTA pair reads or writes, in both CTAs at once."""
-    mmas = (op for op in walk(function) if get_attribute(op, "ctas", 1) > 1)
+    mmas = (op for op in walk(function) if op.name in _ACCESS_NAMES and get_attribute(op, "ctas", 1) > 1)
     return {Slot.of(slot.type).channel for op in mmas for slot in accessed_slots(op)}

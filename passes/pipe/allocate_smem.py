@@ -28,7 +28,7 @@ from attnc.dialects.types import element_bytes, is_tile, layout_of, scalar, shap
 
 from ..analysis.cluster_splits import CLUSTER_SIZES
 from ..analysis.slots import slot_sizes
-from ..registry import Kernel, channels_of, find, register_pass
+from ..registry import Kernel, channels_of, find, register_pass, roles_of
 
 BARRIER_BYTES = 8
 SYSTEM_BYTES = 1024  # of each CTA
@@ -84,7 +84,7 @@ def _allocate(kernel: Kernel, function: ir.Operation) -> None:
         array.offset = used
         used += _size(array)
     barrier = LAST_NAMED_BARRIER  # warpgroups take turns on the first ones
-    for role in find(function, pipe.Role):
+    for role in roles_of(function):
         if words := _exchanged_words(role):
             role.exchange = {"offset": used, "barrier": barrier}
             used, barrier = used + words * role.warps * WARP_LANES * WORD_BYTES, barrier - 1
@@ -110,7 +110,7 @@ def _allocate(kernel: Kernel, function: ir.Operation) -> None:
             "live together: " + ", ".join(live),
             f"help: {fits or f'free {excess} bytes with smaller tiles or shallower rings'}",
         )
-    for role in filter(_transposes_stores, find(function, pipe.Role)):
+    for role in filter(_transposes_stores, roles_of(function)):
         start = round_up(used, SWIZZLE_BYTES)
         if (end := start + role.warps * WARP_LANES * VECTOR_BYTES) <= most:
             role.staging, used = start, end

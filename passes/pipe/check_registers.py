@@ -24,7 +24,7 @@ from ..analysis.registers import (
     launched_warps,
 )
 from ..analysis.steps import streaming_loops
-from ..registry import Kernel, find, register_pass
+from ..registry import Kernel, register_pass, roles_of
 
 SPARE_REGISTERS = 16  # the fewest that addresses, counters and temporaries get by on
 
@@ -32,7 +32,7 @@ SPARE_REGISTERS = 16  # the fewest that addresses, counters and temporaries get 
 @register_pass("check-registers")
 def check_registers(kernel: Kernel) -> None:
     for function in kernel.functions:
-        if roles := find(function, pipe.Role):
+        if roles := roles_of(function):
             _check_budgets(roles)
             for role in roles:
                 _check_tiles(role, role.registers or launch_registers(roles))

@@ -12,7 +12,7 @@ from __future__ import annotations
 from attnc.dialects import pipe
 
 from ..analysis.ordering import Ordering, orderings, precedes
-from ..analysis.slots import channels_used_by
+from ..analysis.slots import ChannelUses
 from ..registry import Kernel, channels_of, register_pass
 
 
@@ -22,8 +22,8 @@ def drop_implied_waits(kernel: Kernel) -> None:
         runs, channels = orderings(function), channels_of(function)
         in_tmem = [name for name, channel in channels.items() if channel.space == "tmem"]
         evidence = {(name, kind) for name in in_tmem for kind in ("acquire", "wait")}
-        asynchronous = channels_used_by(
-            function, pipe.TmaLoad, pipe.TmaAdd, pipe.Gather, pipe.Tcgen05Mma, pipe.Wgmma
+        asynchronous = ChannelUses(function).by(
+            pipe.TmaLoad, pipe.TmaAdd, pipe.Gather, pipe.Tcgen05Mma, pipe.Wgmma
         )
         ordinary = [name for name in channels if in_tmem and name not in {*in_tmem, *asynchronous}]
         for name in (*in_tmem, *ordinary):

@@ -31,7 +31,7 @@ _NEEDED = (pipe.BarrierWait.op_name, pipe.BarrierArrive.op_name, pipe.Turn.op_na
 
 @register_pass("idle-warpgroups")
 def idle_warpgroups(kernel: Kernel) -> None:
-    for role in kernel.find(pipe.Role):
+    for role in kernel.roles:
         for marker in find(role.op, tile.RowsInUse):
             if _may_idle(role):
                 _branch(role, marker)

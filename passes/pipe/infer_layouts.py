@@ -28,7 +28,7 @@ Arrangement = Callable[[Shape, int], Layout]
 
 @register_pass("infer-layouts")
 def infer_layouts(kernel: Kernel) -> None:
-    for role in kernel.find(pipe.Role):
+    for role in kernel.roles:
         ops = walk(role.op)
         channels = channels_of(role.op.parent)
         anchors = {value: arrange for op in ops for value, arrange in _anchors(role, op, channels)}

@@ -22,7 +22,7 @@ from attnc.dialects.types import Slot, element_bits, element_of, i32, is_slot, i
 from attnc.dialects.values import Val, constant
 
 from ..analysis.steps import Steps
-from ..registry import Kernel, channels_of, find, register_pass
+from ..registry import Kernel, channels_of, find, register_pass, roles_of
 from ..rewrite import TERMINATORS, erase_dead_code, is_elementwise, own_attributes, replace
 
 # Scalars and row vectors cost almost nothing to buffer, and their sender should not have to wait.
@@ -147,7 +147,7 @@ def _declare(kernel: Kernel, function: ir.Operation, send: pipe.Send) -> tuple[i
             send.op, f"{send.link} cannot be in tensor memory: the target has none", "help: use smem"
         )
     if name not in channels_of(function):
-        with ir.InsertionPoint(find(function, pipe.Role)[0].op), send.op.location:
+        with ir.InsertionPoint(roles_of(function)[0].op), send.op.location:
             pipe.Channel.build(name=name, space=space, depth=ring.get("depth", default_depth))
     slot_type = Slot(name, space, plain=is_plain or (is_held and not is_halved)).holding(
         shape, element_of(first.type)

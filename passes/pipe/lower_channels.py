@@ -23,8 +23,8 @@ from attnc.dialects.traversal import last_in, ops_in, walk
 from attnc.dialects.types import Slot, i32
 from attnc.dialects.values import Val, constant, select
 
-from ..analysis.slots import accessed_slots, channels_used_by, paired_channels
-from ..registry import Kernel, channels_of, find, register_pass
+from ..analysis.slots import ChannelUses, accessed_slots, paired_channels
+from ..registry import Kernel, channels_of, find, register_pass, roles_of
 from ..rewrite import clone, replace
 
 _ASYNC = pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
@@ -34,10 +34,11 @@ _ASYNC = pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
 def lower_channels(kernel: Kernel) -> None:
     is_late = kernel.schedule.get("late_fences", False)
     for function in kernel.functions:
-        roles = find(function, pipe.Role)
+        roles = roles_of(function)
         arrivals: Counter[tuple[str, str]] = Counter()
-        for lowering in [_RoleLowering(function, role, is_late) for role in roles]:
-            arrivals.update(lowering.run())
+        crossings = _Crossings(function, is_late)
+        for role in roles:
+            arrivals.update(_RoleLowering(role, crossings).run())
         for (channel, side), count in sorted(arrivals.items()):
             with before(roles[0].op):
                 pipe.BarrierInit.build(channel=channel, side=side, arrivals=count)
@@ -80,30 +81,33 @@ def _slot_and_lap(count: Val, depth: int) -> tuple[Val, Val]:
     return count % depth, count // depth % 2
 
 
-class _RoleLowering:
-    def __init__(self, function: ir.Operation, role: pipe.Role, fences_late: bool) -> None:
-        self.role, self.channels = role, channels_of(function)
+class _Crossings:
+    """What all the roles of a function do with its channels."""
+
+    def __init__(self, function: ir.Operation, fences_late: bool) -> None:
+        uses, self.channels = ChannelUses(function), channels_of(function)
         self.ctas = get_attribute(function, "cluster", 1)
-        self.multiplied_here = channels_used_by(role.op, pipe.Tcgen05Mma)
-        self.copied_here = {
-            "full": channels_used_by(role.op, pipe.Write, pipe.CopyTransposed),
-            "empty": channels_used_by(role.op, pipe.Read, pipe.CopyTransposed),
-        }
-        self.gathered_here = channels_used_by(role.op, pipe.Gather)
-        self.released_by_mma = channels_used_by(function, pipe.Tcgen05Mma)
-        self.in_async_proxy = channels_used_by(function, *_ASYNC)
-        self.gathered = channels_used_by(function, pipe.Gather)
-        self.paired = paired_channels(function)
+        self.released_by_mma, self.in_async_proxy = uses.by(pipe.Tcgen05Mma), uses.by(*_ASYNC)
+        self.gathered, self.paired = uses.by(pipe.Gather), paired_channels(function)
         self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
         # By side, the channels whose proxy fence follows the wait. It may lie anywhere between the accesses.
         self.fenced_late = {
-            "full": channels_used_by(function, pipe.Write, pipe.CopyTransposed),
-            "empty": channels_used_by(function, pipe.Read, pipe.CopyTransposed)
-            & channels_used_by(function, pipe.TmaLoad),
+            "full": uses.by(pipe.Write, pipe.CopyTransposed),
+            "empty": uses.by(pipe.Read, pipe.CopyTransposed) & uses.by(pipe.TmaLoad),
         }
         if not fences_late or self.ctas > 1:
             self.fenced_late = {"full": set(), "empty": set()}
-        self.async_here = channels_used_by(role.op, *_ASYNC)
+
+
+class _RoleLowering:
+    def __init__(self, role: pipe.Role, crossings: _Crossings) -> None:
+        uses, self.role, self.all, self.channels = ChannelUses(role.op), role, crossings, crossings.channels
+        self.multiplied_here, self.gathered_here = uses.by(pipe.Tcgen05Mma), uses.by(pipe.Gather)
+        self.copied_here = {
+            "full": uses.by(pipe.Write, pipe.CopyTransposed),
+            "empty": uses.by(pipe.Read, pipe.CopyTransposed),
+        }
+        self.async_here = uses.by(*_ASYNC)
         self.counters: dict[tuple[str, str], _Counter] = {}  # by channel and end: a role may be at both
         self.arrivals: dict[tuple[str, str], int] = {}
 
@@ -126,13 +130,13 @@ class _RoleLowering:
                 op.erase()
             elif expect := pipe.ExpectBytes.match(op):
                 self.arrivals[expect.channel, "full"] = 1
-                if expect.channel in self.paired:
+                if expect.channel in self.all.paired:
                     self._give_to_leader(op)
             elif (mma := pipe.Tcgen05Mma.match(op)) and mma.ctas > 1:
                 self._give_to_leader(op)
         # An MMA's arrival must not land in the shared memory of a CTA that has gone.
         with before(last_in(self.role.body)):
-            for name in sorted(self.released_by_mma.intersection(produced) - self.multiplied_here):
+            for name in sorted(self.all.released_by_mma.intersection(produced) - self.multiplied_here):
                 count, depth = self.counters[name, pipe.Acquire.op_name].read(), self.channels[name].depth
                 for ahead in range(depth):
                     self._take(produced[name], "empty", (count + ahead) % (2 * depth))
@@ -181,17 +185,17 @@ class _RoleLowering:
         channel = self.channels[Slot.of(slot_type).channel]
         index, lap = _slot_and_lap(count, channel.depth)
         slot = pipe.SlotAt.emit(slot_type, index)
-        if side == "full" and channel.name in self.multiplied_here & self.paired & self.gathered:
+        if side == "full" and channel.name in self.multiplied_here & self.all.paired & self.all.gathered:
             self._relay(slot, lap, channel.name)
         elif side == "full" or not channel.self_timed:
-            with self._only_leader(channel.name in self.multiplied_here & self.paired):
+            with self._only_leader(channel.name in self.multiplied_here & self.all.paired):
                 # A new barrier counts as past an odd phase, so the first lap finds every slot free.
                 pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
                 if fenced:
                     pipe.Fence.build(kind="tmem_after_sync")
-                elif side == "full" and channel.name in self.gathered & self.in_async_proxy:
+                elif side == "full" and channel.name in self.all.gathered & self.all.in_async_proxy:
                     pipe.Fence.build(kind="async_proxy")  # the copying threads cannot: they do not wait
-                elif channel.name in self.fenced_late[side] & self.async_here and channel.space == "smem":
+                elif channel.name in self.all.fenced_late[side] & self.async_here and channel.space == "smem":
                     pipe.Fence.build(kind="async_proxy")
         return slot
 
@@ -227,13 +231,19 @@ class _RoleLowering:
         after = "mma" if name in self.multiplied_here else "copies" if name in self.gathered_here else None
         if handover.space == "tmem" and not after:
             pipe.Fence.build(kind="tmem_before_sync")
-        elif name in self.copied_here[side] - self.fenced_late[side] and name in self.in_async_proxy:
+        elif name in self.copied_here[side] - self.all.fenced_late[side] and name in self.all.in_async_proxy:
             # TMA and MMAs use the async proxy, which a barrier alone does not order with ordinary accesses.
             pipe.Fence.build(kind="async_proxy")
-        by_leader = name in self.paired and after == "mma"
-        to = "all" if by_leader or name in self.multicast else "leader" if name in self.paired else "own"
+        by_leader = name in self.all.paired and after == "mma"
+        to = (
+            "all"
+            if by_leader or name in self.all.multicast
+            else "leader"
+            if name in self.all.paired
+            else "own"
+        )
         to = "own" if after == "copies" else to
         with self._only_leader(by_leader):
             pipe.BarrierArrive.build(handover.slot, side=side, after=after, to=to)
         in_each_cta = {"mma": 1, "copies": self.role.warps * WARP_LANES, None: self.role.warps}[after]
-        self.arrivals[name, side] = in_each_cta * (1 if to == "own" or by_leader else self.ctas)
+        self.arrivals[name, side] = in_each_cta * (1 if to == "own" or by_leader else self.all.ctas)

@@ -16,7 +16,7 @@ from attnc.dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
 from attnc.dialects.types import Slot, element_bytes, element_of, is_slot, shape_of
 
 from ..analysis.registers import launch_registers
-from ..registry import Kernel, find, register_pass
+from ..registry import Kernel, find, register_pass, roles_of
 from ..rewrite import replace
 
 WARP_ROWS, WGMMA_ROWS = 16, 64
@@ -27,7 +27,7 @@ DEPTH_BYTES = 32  # contracted by one instruction
 
 @register_pass("select-mma")
 def select_mma(kernel: Kernel) -> None:
-    for role in kernel.find(pipe.Role):
+    for role in kernel.roles:
         for dot in find(role.op, tile.Dot):
             is_possible = not dot.left_transposed or (
                 kernel.mma != "tcgen05" and element_bytes(dot.a.type) == 2
@@ -103,7 +103,7 @@ def _select_wgmma(role: pipe.Role, dot: tile.Dot) -> None:
         return
     _require(dot.op, rows % unit == 0, f"has {rows} rows for {role.warps} warps", f"use a multiple of {unit}")
     # ptxas fits one instruction's operands into the registers of the launch, whatever setmaxnreg gives later.
-    is_crowded = launch_registers(find(role.op.parent, pipe.Role)) < REGISTERS_FOR_FULL_WIDTH
+    is_crowded = launch_registers(roles_of(role.op.parent)) < REGISTERS_FOR_FULL_WIDTH
     shape = [
         WGMMA_ROWS,
         _instruction_columns(dot, columns, 8, MAX_COLUMNS // 2 if is_crowded else MAX_COLUMNS),

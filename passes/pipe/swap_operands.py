@@ -19,7 +19,7 @@ from attnc.dialects.diagnostics import error_at
 from attnc.dialects.layout import SWIZZLE_BYTES, TMEM_LANES, WARPGROUP_WARPS
 from attnc.dialects.types import Slot, element_bytes, element_of, is_slot, shape_of
 
-from ..registry import Kernel, channels_of, find, register_pass
+from ..registry import Kernel, channels_of, find, register_pass, roles_of
 from ..rewrite import replace
 from .select_mma import DEPTH_BYTES, WARP_ROWS, WGMMA_ROWS
 
@@ -30,7 +30,7 @@ Product = tile.Dot | pipe.DotInto
 def swap_operands(kernel: Kernel) -> None:
     for function in kernel.functions if kernel.schedule.get("swap_operands") else ():
         values_run = 4 if find(function, tile.Unpack) else 2  # the quantized values in 16 bits
-        for role in find(function, pipe.Role):
+        for role in roles_of(function):
             for product in find(role.op, pipe.DotInto):
                 _in_tensor_memory(role, product, channels_of(function), values_run)
             for dot in find(role.op, tile.Dot) if kernel.mma != "tcgen05" else ():

@@ -27,7 +27,7 @@ def take_turns(kernel: Kernel) -> None:
     if not kernel.schedule.get("take_turns"):
         return
     barrier = FIRST_FREE_BARRIER
-    for role in kernel.find(pipe.Role):
+    for role in kernel.roles:
         mmas, warpgroups = find(role.op, pipe.Wgmma), role.warps // WARPGROUP_WARPS
         if not mmas or warpgroups < 2:
             continue

@@ -25,7 +25,7 @@ from attnc.dialects.values import Val, constant
 
 from ..analysis.cluster_splits import CLUSTER_SIZES, cluster_sizes
 from ..analysis.registers import budget_groups, launch_registers, launched_warps
-from ..registry import Kernel, channels_of, find, register_pass
+from ..registry import Kernel, channels_of, find, register_pass, roles_of
 from . import cluster_memory
 from .blocks import lower_block
 from .parameters import SHARED_SPACE, Parameters, Workspace, pointer_type
@@ -66,7 +66,7 @@ def lower_to_threads(kernel: Kernel) -> None:
 
 
 def _lower_function(kernel: Kernel, function: ir.Operation, workspace: Workspace) -> dict[str, Any]:
-    roles, name = find(function, pipe.Role), get_attribute(function, "sym_name")
+    roles, name = roles_of(function), get_attribute(function, "sym_name")
     warps = launched_warps(roles)
     attributes = {
         "sym_name": name,

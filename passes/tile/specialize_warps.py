@@ -22,7 +22,7 @@ from attnc.dialects.values import Val
 
 from ..analysis.liveness import Liveness, control_operands, is_shared_control
 from ..analysis.steps import Steps
-from ..registry import Kernel, find, register_pass
+from ..registry import Kernel, find, register_pass, roles_of
 from ..rewrite import TERMINATORS, ValueMap, clone
 
 
@@ -37,7 +37,7 @@ class _Link:
 @register_pass("specialize-warps")
 def specialize_warps(kernel: Kernel) -> None:
     for function in kernel.functions:
-        if not find(function, pipe.Role):
+        if not roles_of(function):
             _specialize(kernel, function)
 
 
