@@ -59,6 +59,12 @@ def check(case):
     return result
 
 
+def is_paired(family):
+    """With tcgen05."""
+    *_, heads, depth = FAMILIES[family]()["q"].shape
+    return depth in (192, 256, 512) or heads > 64
+
+
 def assert_overlaps(trace):
     # The first and last key tiles of each row have nothing to overlap with.
     assert max(trace.overlap("ex2", load, "mma") for load in ("tma_load", "cp_async")) >= 0.5
@@ -69,10 +75,8 @@ def assert_overlaps(trace):
 )
 @pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
 def test_family(target, family):
-    arguments = FAMILIES[family]()
-    *_, heads, depth = arguments["q"].shape
-    paired = target == "sm_100a" and (depth in (192, 256, 512) or heads > 64)
-    case = OwnCase(target, arguments, ctas=1 + paired)
+    paired = target == "sm_100a" and is_paired(family)
+    case = OwnCase(target, FAMILIES[family](), ctas=1 + paired)
     result = check(case)
     assert any("mma, cta_group::2" in form for form in result.forms) == paired
     if (target, family) in TWO_ORDERS:
@@ -86,7 +90,21 @@ def test_family(target, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_100a", "sm_90a"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_on_sm_103a(family):
+    assert_overlaps(check(OwnCase("sm_103a", FAMILIES[family](), ctas=1 + is_paired(family))).trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "prefill, fp8 mmas"])
+def test_family_on_sm_120a(family):
+    """Its MMAs are synchronous, so only loads can be in flight."""
+    trace = check(OwnCase("sm_120a", FAMILIES[family]())).trace
+    assert max(trace.overlap("ex2", load) for load in ("tma_load", "cp_async")) >= 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_100a", "sm_103a", "sm_90a"])
 def test_backward_pass_that_holds_keys(target):
     assert_overlaps(check(backward_case(target)).trace)
 
