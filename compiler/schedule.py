@@ -1,13 +1,13 @@
 """A schedule: the choices that make one program fast on one GPU, as plain data.
 
-Its fields may change between releases. docs/schedules.md explains them and names the steps.
+docs/schedules.md explains its fields and names the steps. Those that are released keep working.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NoReturn
 
 from attnc.dialects.steps import KINDS, best_match
@@ -101,12 +101,8 @@ class Schedule:
     split_keys: bool = False
     split_tiles: int = 1
     share_gap: int | None = None
-    cluster_splits: int = 1
-    ctas_per_sm: int = 1
-    prefetch_indices: bool = False
     fp8_mma: bool = False
     mma: str | None = None  # None: the target's own
-    swap_operands: bool = False
     copies: str = "tma"
     box_rows: int | None = None
     evict_first_mib: int = 0
@@ -115,16 +111,21 @@ class Schedule:
     rings: tuple[Ring, ...] = ()
     aliases: tuple[tuple[str, ...], ...] = ()  # (guest, host): the first may lie over the second
     take_turns: bool = False
-    idle_warpgroups: bool = False
-    late_fences: bool = False
     rescale_threshold: float = 0.0
     guess_maximum: bool = False
-    guess_headroom: float = 0.0
     polynomial_share: float = 0.0
     last_keys_first: bool = False
     tile_order: str = "heavy_first"
     work_queue: str = "dynamic"
+    _: KW_ONLY  # the fields above are released, in that order
     two_queues: bool = False
+    cluster_splits: int = 1
+    ctas_per_sm: int = 1
+    prefetch_indices: bool = False
+    swap_operands: bool = False
+    idle_warpgroups: bool = False
+    late_fences: bool = False
+    guess_headroom: float = 0.0
     held_columns: int = 0
     halve_depth: bool = False
 
