@@ -102,6 +102,7 @@ def blackwell(needs: Needs) -> Schedule:
             Ring(("scores", "narrow") if needs.is_regular else ("scores",), 2 // row_tiles, space="tmem"),
             Ring(("weights",), 2 // row_tiles),  # a correction is used before its slot's next scores come
             *([Ring(("plan",), 1)] if needs.reads_arrays else []),  # or it claims items far ahead
+            *([Ring(("totals",), 1)] if needs.computes_queries else []),  # their tiles fill shared memory
         ),
         aliases=(("narrow", "scores"),) if needs.is_regular else (),
         rescale_threshold=RESCALE_THRESHOLD,
