@@ -249,7 +249,8 @@ class _Tiler:
         tiling, rows, carried = self.tiling, self.tiling.streamed_rows, self._by_part(list(values))
         head = self.item.first_streamed_head
         if tiling.repeats > 1:
-            index, head = index // tiling.repeats, head + index % tiling.repeats
+            own, head = index // tiling.repeats, head + index % tiling.repeats
+            index = select(index < 0, index, own) if self.lists else own  # an empty list visits place -1
         for number in range(tiling.streamed_tiles):
             if self.lists:
                 place = index * tiling.streamed_tiles + number

@@ -5,6 +5,7 @@ import pytest
 
 import attnc
 from attnc.commands.verify.scenario import expected_for, first_sequence
+from attnc.kernels import backward
 
 from ..support.backends import assert_same_bits, on_sm_80
 from ..support.inputs import sequences
@@ -134,6 +135,15 @@ def test_gradients_go_only_to_listed_keys(backend):
     arguments = listed(TILES, kv_lens=(500,))
     found = backend.check_gradients(arguments)
     assert not found["k"][np.isnan(arguments["k"].astype(np.float32))].any()
+
+
+@pytest.mark.either_target
+def test_no_gradient_to_a_block_that_a_whole_group_leaves_out(backend, monkeypatch):
+    monkeypatch.setattr(backward, "LEAST_KEYS_PER_SM", 0)  # one work item then streams all the group's heads
+    arguments = sequences([3], [192], heads=2, kv_heads=1)
+    lists = np.int32([[[[0], [2], [0]]]])
+    found = backend.check_gradients(arguments | {"key_blocks": lists, "block_size": (1, 64)})
+    assert not found["k"][0, 64:128].any() and not found["v"][0, 64:128].any()
 
 
 @pytest.mark.sample(0, divided=True)
