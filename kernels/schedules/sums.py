@@ -246,8 +246,10 @@ def _blackwell(problem: Problem, target: Target) -> Schedule | None:
 def _generic_forms(sizes: Sizes) -> Iterator[tuple[int, int, int]]:
     """Warps, streamed rows, and the fewest slots."""
     counts = sizes.counts(64, 32, 16) or (32, 16)  # otherwise the rows are gathered
+    # A list of tokens keeps its place, its length and its holes in registers too.
+    others = 2 * OTHER_REGISTERS + 16 * bool(sizes.lists and sizes.lists.follow_rows)
     for least, warps, count in () if sizes.added else product((2, 1), (4, 2, 1), counts):
-        if (sizes.columns(32) + sizes.pair_words(count)) / 2 + 2 * OTHER_REGISTERS <= 248 and (
+        if (sizes.columns(32) + sizes.pair_words(count)) / 2 + others <= 248 and (
             warps == 1 or sizes.fills(16 * warps)
         ):
             yield warps, count, least
