@@ -120,11 +120,9 @@ class _Mathematics:
                 at.dropout_factors = self._factors(where)[head]
             outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
             lses.append(np.where(visible, seen[-1], -math.inf))
-        out = np.stack(outs)
-        is_rounded = dtype not in (None, TF32, E4M3)
-        return self.arithmetic.rounded(out, str(dtype)) if is_rounded else out, self._softmax(np.stack(lses))[
-            2
-        ]
+        # Each head's arrays have a class of their own, and np.stack takes at most 64 classes.
+        out, (_, _, lse) = np.array(outs), self._softmax(np.array(lses))
+        return self.arithmetic.rounded(out, str(dtype)) if dtype not in (None, TF32, E4M3) else out, lse
 
     def _softmax(self, scores: Any) -> tuple[Any, Any, Any]:
         """Return the unnormalized weights, what divides them, and the LSE."""

@@ -122,7 +122,8 @@ class Call:
     def workspace_bytes(self) -> int:
         kernel, given = self._bind(self.arguments)
         names = ("q", "kv_cache", "page_table", "kv_lens") if self.draw.cache else "qkv"
-        return int(kernel.workspace_bytes(*[given.pop(name) for name in names], **given))
+        with self.site.running(self.draw.seed):
+            return int(kernel.workspace_bytes(*[given.pop(name) for name in names], **given))
 
     def placed(self, array: np.ndarray | None) -> Any:
         return None if array is None else self.arrays.put(array)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from random import Random
 from typing import Any
 
 from attnc._targets import target_for
@@ -12,6 +13,9 @@ from attnc.compiler.targets import find_target
 from attnc.runtime.simulation import simulating
 
 from ...verify.arrays import NUMPY, Arrays, TorchArrays
+
+# Simulated calls are small. On few SMs they take the entries of large ones, and on many those in clusters.
+SM_COUNTS = (2, 4, 16, 32)
 
 
 class Simulator:
@@ -25,7 +29,7 @@ class Simulator:
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
-        with simulating(seed=seed):
+        with simulating(seed=seed, sm_count=Random(seed).choice(SM_COUNTS), progress=False):
             yield
 
 
