@@ -220,6 +220,8 @@ class Schedule:
         for field, off in (("held_columns", 0), ("halve_depth", False)):
             if getattr(self, field) and (self.mma or target.mma) != "tcgen05":
                 _refuse(field, getattr(self, field), f"{off!r} with MMAs that cannot read tensor memory")
+        if self.swap_operands and self.ctas > 1 and (self.mma or target.mma) == "tcgen05":
+            _refuse("ctas", self.ctas, f"1 with swap_operands on {target.name}")
         budgets = tuple(role.registers for role in self.roles if role.registers)
         for instruction, field, value, only in (
             ("cp.async.bulk", "copies", self.copies, "cp_async"),

@@ -57,7 +57,8 @@ def _check(dot: Product, result: ir.Value, row_unit: int, column_unit: int, take
     _require(dot, is_taken, f"has FP{8 * width} operands", "use swap_operands=False")
     _require(dot, _space(dot.a) == "smem", "needs its left operand in smem", "produce that in another role")
     _require(dot, rows % row_unit == 0, f"has {rows} rows", f"use a multiple of {row_unit}")
-    _require(dot, columns % column_unit == 0, f"has {columns} columns", f"use a multiple of {column_unit}")
+    remedy = f"use {'key_rows that are ' * dot.transposed}a multiple of {column_unit}"
+    _require(dot, columns % column_unit == 0, f"has {columns} columns", remedy)
     if is_slot(dot.b.type) and not dot.transposed:
         first, unit = Slot.of(dot.b.type).column, max(column_unit, SWIZZLE_BYTES // width)
         _require(dot, first % unit == 0, f"reads values from column {first}", f"cut at multiples of {unit}")

@@ -134,8 +134,14 @@ def test_a_nan_stays_in_its_row(backend, swap):
 @pytest.mark.parametrize(
     ("target", "dtype", "fields", "message"),
     [
-        ("sm_100a", "bf16", {"key_rows": 64}, "scores.0 has 64 columns\n.*multiple of 128"),
+        (
+            "sm_100a",
+            "bf16",
+            {"key_rows": 64},
+            "scores.0 has 64 columns\n.*key_rows that are a multiple of 128",
+        ),
         ("sm_100a", "bf16", {"query_rows": 8}, "has 8 rows\n.*multiple of 16"),
+        ("sm_100a", "bf16", {"ctas": 2, "work_queue": "static"}, "ctas is 2; use 1 with swap_operands"),
         ("sm_120a", "f32", {}, "has FP32 operands\n.*swap_operands=False"),
     ],
 )
