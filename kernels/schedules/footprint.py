@@ -115,7 +115,7 @@ def _memory(needs: Needs, schedule: Schedule, on_tmem: bool) -> dict[str, int]:
             slots[key] = ring, max(size, slots.get(key, (ring, 0))[1])
     # A row's correction and its statistics go to the role with the accumulators.
     crosses = on_tmem or (schedule.column_tiles > 1 and not needs.has_fp8_weights)
-    depths = sum(ring.depth if (ring := schedule.ring_for(x)) else 2 for x in ("weights.0", "totals.0"))
+    depths = sum((schedule.ring_for(step) or Ring((step,), 2)).depth for step in ("weights.0", "totals.0"))
     vectors = len(needs.widths) * depths * schedule.query_rows * schedule.row_tiles * 4 * crosses
     unit = 128 if needs.has_fp8_weights else 64
     columns = sum(width + -width % unit for width in needs.widths) * schedule.query_rows // 128
