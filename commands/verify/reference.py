@@ -120,8 +120,7 @@ class _Mathematics:
                 at.dropout_factors = self._factors(where)[head]
             outs.append(self.program(q[head], k[kv_head], v[kv_head], at, dtype)[self.output])
             lses.append(np.where(visible, seen[-1], -math.inf))
-        # Each head's arrays have a class of their own, and np.stack takes at most 64 classes.
-        out, (_, _, lse) = np.array(outs), self._softmax(np.array(lses))
+        out, (_, _, lse) = _stacked(outs), self._softmax(_stacked(lses))
         return self.arithmetic.rounded(out, str(dtype)) if dtype not in (None, TF32, E4M3) else out, lse
 
     def _softmax(self, scores: Any) -> tuple[Any, Any, Any]:
@@ -134,6 +133,11 @@ class _Mathematics:
         terms = xp.exp(logits - top)
         total = terms.sum(-1)[..., None]
         return terms[..., :-1], xp.where(total == 0, 1.0, total), (top + xp.log(total))[..., 0]
+
+
+def _stacked(heads: list[Any]) -> Any:
+    """In a baseline, each head's arrays have a class of their own, and np.stack takes at most 64 classes."""
+    return np.stack([np.asarray(each) if isinstance(each, np.ndarray) else each for each in heads])
 
 
 @dataclass(frozen=True)
