@@ -335,7 +335,10 @@ def _merge_partials(call: Call, way: str) -> Iterator[None]:
     if way == "listed":
         outs, lses = list(outs), list(lses)
     is_narrow, sinks = call.out_dtype == "e4m3", call.placed(call.problem.get("sinks"))
-    merged, lse = merge(outs, lses, sinks, out_dtype="f32" if is_narrow else out.dtype, target=call.target)
+    with call.site.running(call.draw.seed):
+        merged, lse = merge(
+            outs, lses, sinks, out_dtype="f32" if is_narrow else out.dtype, target=call.target
+        )
     merged = call.arrays.cast(merged.clip(-448, 448), "e4m3") if is_narrow else merged
     call.judge(merged, lse, what="after a merge of the partials, ", has_padding=False)
 
