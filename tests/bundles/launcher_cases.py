@@ -235,7 +235,7 @@ def test_second_call_with_one_layout_moves_the_tensor_maps(gpus, example):
     ids=["deep", "documents", "mla_rows", "mla_blocks"],
 )
 def test_other_families_are_packed_as_in_python(gpus, tmp_path, spec, gpu, target):
-    if target == "sm_80" and getattr(spec, "head_dim", 576) > 64:
+    if target == "sm_80" and (spec.head_dim or 576) > 64:
         pytest.skip("sm_80 is not for deep heads")
     attnc.compile(spec, target).save(tmp_path / "kernel")
     assert len(compare_many(opened(gpus, tmp_path / "kernel", gpu), 100)) > 70
