@@ -268,6 +268,11 @@ def _generic(problem: Problem, target: Target) -> Schedule | None:
     return None
 
 
+def _within_registers(problem: Problem, target: Target) -> Schedule | None:
+    """It may need more shared memory than every GPU of the target has."""
+    return _smallest(problem, target) if Sizes.of(problem).columns(32) <= 256 else None
+
+
 def _smallest(problem: Problem, target: Target) -> Schedule | None:
     """For one job alone. The passes say what it lacks."""
     sizes = Sizes.of(problem)
@@ -277,4 +282,4 @@ def _smallest(problem: Problem, target: Target) -> Schedule | None:
 def families(target: Target) -> list[Family]:
     """The quickest first."""
     own: dict[str, list[Family]] = {"wgmma": [_hopper], "tcgen05": [_blackwell]}
-    return [*own.get(target.mma, []), _generic, _smallest]
+    return [*own.get(target.mma, []), _generic, _within_registers, _smallest]

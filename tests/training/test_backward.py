@@ -185,3 +185,8 @@ def test_nothing_spills(target, depth, v_depth):
     found = entries(target, head_dim=depth, v_head_dim=v_depth, mask=attnc.masks.causal())
     report = found.compiled(found.main).report
     assert (report.spill_bytes, report.warnings) == (0, ())
+
+
+@slow
+def test_deepest_fp32_gradients_are_cut_to_fit_registers():
+    Simulator("sm_80").check_gradients(sequences([2], [20], depth=512, heads=2, kv_heads=1, dtype="f32"))
