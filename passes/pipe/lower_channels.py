@@ -81,6 +81,14 @@ def _slot_and_lap(count: Val, depth: int) -> tuple[Val, Val]:
     return count % depth, count // depth % 2
 
 
+def _copied_by_threads(uses: ChannelUses) -> dict[str, set[str]]:
+    """By side, the channels whose slots are written or read by ordinary accesses."""
+    return {
+        "full": uses.by(pipe.Write, pipe.CopyTransposed),
+        "empty": uses.by(pipe.Read, pipe.CopyTransposed),
+    }
+
+
 class _Crossings:
     """What all the roles of a function do with its channels."""
 
@@ -91,23 +99,17 @@ class _Crossings:
         self.gathered, self.paired = uses.by(pipe.Gather), paired_channels(function)
         self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
         # By side, the channels whose proxy fence follows the wait. It may lie anywhere between the accesses.
-        self.fenced_late = {
-            "full": uses.by(pipe.Write, pipe.CopyTransposed),
-            "empty": uses.by(pipe.Read, pipe.CopyTransposed) & uses.by(pipe.TmaLoad),
-        }
-        if not fences_late or self.ctas > 1:
-            self.fenced_late = {"full": set(), "empty": set()}
+        self.fenced_late: dict[str, set[str]] = {"full": set(), "empty": set()}
+        if fences_late and self.ctas == 1:
+            self.fenced_late = _copied_by_threads(uses)
+            self.fenced_late["empty"] &= uses.by(pipe.TmaLoad)
 
 
 class _RoleLowering:
     def __init__(self, role: pipe.Role, crossings: _Crossings) -> None:
         uses, self.role, self.all, self.channels = ChannelUses(role.op), role, crossings, crossings.channels
         self.multiplied_here, self.gathered_here = uses.by(pipe.Tcgen05Mma), uses.by(pipe.Gather)
-        self.copied_here = {
-            "full": uses.by(pipe.Write, pipe.CopyTransposed),
-            "empty": uses.by(pipe.Read, pipe.CopyTransposed),
-        }
-        self.async_here = uses.by(*_ASYNC)
+        self.copied_here, self.async_here = _copied_by_threads(uses), uses.by(*_ASYNC)
         self.counters: dict[tuple[str, str], _Counter] = {}  # by channel and end: a role may be at both
         self.arrivals: dict[tuple[str, str], int] = {}
 
