@@ -269,7 +269,7 @@ def _generic(problem: Problem, target: Target) -> Schedule | None:
 
 
 def _within_registers(problem: Problem, target: Target) -> Schedule | None:
-    """It may need more shared memory than every GPU of the target has."""
+    """Declines wide sums, so that they are cut by columns. Its tiles may not fit every GPU of the target."""
     return _smallest(problem, target) if Sizes.of(problem).columns(32) <= 256 else None
 
 
