@@ -49,7 +49,7 @@ class Pattern:
         if self.padding is not None:
             padding = masking_utils.prepare_padding_mask(self.padding, self.shape[3], self.kv_offset)
             # One sequence is seldom padded, and asking takes less time than finding its extents.
-            if self.shape[0] == 1 and may_wait and not is_tracing(padding) and padding.all():
+            if self.shape[0] == 1 and may_wait and not is_tracing(padding) and padding.cpu().all():
                 self.padding = None
             else:
                 real = [padding[:, None], *_materialized.extents(padding)]

@@ -29,8 +29,9 @@ module attributes {attn.query = {capacity = "tokens"}, attn.schedule = {work_que
 
 // -----
 
-// A dynamic queue claims items from a counter, once that is cleared. Heavy first, query tiles count down.
-// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}needed_if = [[WAVES:".1 if .batch . cdiv.tokens, 64. . 4 > sm_count // 1. else 0."]]
+// A dynamic queue claims items from a counter, once that is cleared. A short sequence alone needs none for
+// its second wave. Heavy first, query tiles count down.
+// CHECK:       "tile.scratch"() {array = "claimed"{{.*}}needed_if = [[WAVES:".1 if .batch . cdiv.tokens, 64. . 4 > sm_count // 1 . .2 if batch == 1 and keys <= 2048 else 1.. else 0."]]
 // CHECK:       @clear_claimed() attributes {grid = {{.}}[[WAVES]]{{.}}}
 // CHECK:       "tile.store"(%c0_i32{{.*}}array = "claimed"
 // CHECK-LABEL: @dynamic
@@ -47,7 +48,7 @@ module attributes {attn.query = {capacity = "tokens"}, attn.schedule = {work_que
 // CHECK-NEXT:  arith.addi %[[CLAIMED]], %[[CTAS]]
 module attributes {
   attn.schedule = {work_queue = "dynamic", tile_order = "heavy_first"},
-  attn.query = {capacity = "tokens"}, attn.key = {heads = 2}
+  attn.query = {capacity = "tokens"}, attn.key = {heads = 2, capacity = "keys"}
 } {
   func.func @dynamic(%valid: i1) {
     "tile.work"() ({

@@ -15,12 +15,20 @@ from attnc.dialects.layout import WARP_LANES
 from attnc.dialects.types import f32
 from attnc.dialects.values import Val, constant, select
 
-from ..registry import Kernel
+from ..registry import Kernel, find
 from .shares import SharePolicy, Shares
 from .splits import Division, Split, SplitPolicy, is_whole, partial_tokens
-from .work import most_items, own_cluster, resident_tiles, resident_tiles_formula, streamed_tokens
+from .work import (
+    most_items,
+    own_cluster,
+    resident_tiles,
+    resident_tiles_formula,
+    streamed_capacity,
+    streamed_tokens,
+)
 
 LENGTHS_PER_SECTOR = 8
+SHORT_CALL_TOKENS = 2048
 
 
 class Cursor(NamedTuple):
@@ -38,6 +46,16 @@ class _Totals(NamedTuple):
     has_equal_queries: Val
 
 
+def _dealt_waves(kernel: Kernel, work: tile.Work) -> str:
+    """A formula. One sequence's items come longest first, so dealing two waves is as even as claiming them.
+
+    That saves a short call the launch that clears the counter. A mask that reads arrays may be in any order.
+    """
+    if kernel.schedule.get("tile_order") != "heavy_first" or find(work.op, tile.Lookup):
+        return "1"
+    return f"(2 if batch == 1 and {streamed_capacity(kernel, work)} <= {SHORT_CALL_TOKENS} else 1)"
+
+
 class ItemNumbers:
     """Building one may emit code, which must run before any item.
 
@@ -50,7 +68,7 @@ class ItemNumbers:
         tokens = kernel.axis(work.resident).capacity
         self._per_sequence = f"{resident_tiles_formula(work, tokens)} * {work.head_blocks}"
         self.most_items = most_items(kernel, work)
-        self.needs_queue = f"({self.most_items} > {work.items_at_once})"
+        self.needs_queue = f"({self.most_items} > {work.items_at_once} * {_dealt_waves(kernel, work)})"
         self._shares: Shares | None = None
         if work.is_split_in_memory:
             self._policy = SplitPolicy(kernel, work)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from attnc.commands.verify.scenario import expected_for
+import attnc
+from attnc.commands.verify.scenario import expected_for, placed
+from attnc.runtime.simulation import simulating
 
 from ..support.backends import assert_right, assert_same_bits
 from ..support.inputs import dense
@@ -85,3 +87,13 @@ def test_compiled_kernel_serves_any_lengths(backend):
     kernel = backend.compile(q_heads=2, kv_heads=1, head_dim=64)
     for batch, q_len, kv_len in ((1, 130, 70), (2, 66, 140)):
         backend.check(dense(q_len, kv_len, batch=batch), kernel=kernel)
+
+
+@pytest.mark.parametrize(("batch", "tokens", "launches"), [(1, 700, 1), (1, 800, 2), (2, 200, 2)])
+def test_a_short_sequence_alone_needs_no_queue_for_its_second_wave(batch, tokens, launches):
+    """Two heads in tiles of 192 queries make 8, 10 and 8 items, for four SMs."""
+    arguments = dense(tokens, tokens, batch, mask="causal")
+    with simulating(sm_count=4, progress=False) as results:
+        out = attnc.attention(**placed(arguments, np.asarray), target="sm_90a")
+    assert_right(expected_for(arguments), out)
+    assert len(results) == launches
