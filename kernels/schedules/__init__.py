@@ -17,7 +17,16 @@ from .entries import LONG_ROWS, whole_group
 from .footprint import fits, shrunk
 from .fp8 import blackwell_fp8, hopper_fp8
 from .generic import generic, smallest
-from .hopper import hopper, hopper_gather, hopper_latent, hopper_latent_fp8, hopper_swapped, swaps_on_hopper
+from .hopper import (
+    hopper,
+    hopper_gather,
+    hopper_latent,
+    hopper_latent_fp8,
+    hopper_swapped,
+    hopper_widened_latent,
+    swaps_on_hopper,
+    widens_halves,
+)
 from .invariance import PAGE_SIZES, Arithmetic, row_by_row
 from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
@@ -49,6 +58,8 @@ def _families(needs: Needs, target: Target) -> Iterator[Callable[[Needs], Schedu
     elif target.tmem_columns:
         yield from blackwell_families(needs)
     elif needs.is_latent:
+        if widens_halves(needs) and fits(needs, hopper_widened_latent(needs), target):
+            yield hopper_widened_latent
         yield hopper_latent_fp8 if needs.is_plain_fp8 else hopper_latent
     elif needs.value_depth <= 256 or (max(needs.widths) > 64 and not needs.joins_outputs):
         is_light = needs.short and needs.deepest <= 256 and not needs.widens

@@ -73,8 +73,8 @@ def _links(needs: Needs, schedule: Schedule, on_tmem: bool) -> Iterator[_Link]:
             tile = tile._replace(columns=tile.columns + -tile.columns % 128)
         rows = schedule.query_rows if tile.is_resident else schedule.key_rows // key_sharers
         for part in range(schedule.row_tiles if tile.is_resident else schedule.key_tiles):
-            for columns in _pieces(tile, schedule):
-                yield _Link(f"{tile.step}.{part}", rows, columns, tile.element_bytes)
+            for piece, columns in enumerate(_pieces(tile, schedule)):
+                yield _Link(f"{tile.step}.{part}.#{piece}", rows, columns, tile.element_bytes)
         is_repeated = key_sharers > 1 or (
             schedule.swap_operands and on_tmem and tile.step.startswith("widen")
         )

@@ -25,6 +25,7 @@ HOPPER_REGISTERS = {
     (1, True): (232, 128, 72),
     (2, True): (200, 64, 48),
 }
+_UNLAGGED_STEPS = ("scores", "weights", "narrow", "rescale", "accumulate", "sum", "totals", "finish")
 
 
 def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
@@ -136,6 +137,35 @@ def hopper_latent(needs: Needs) -> Schedule:
     )
 
 
+def widens_halves(needs: Needs) -> bool:
+    """A tile of 576 columns would have a third piece, for which there is no room."""
+    widened = (tile.columns for tile in needs.tiles if tile.step == "widen.k")
+    return next(widened, None) == needs.value_depth and not needs.is_plain_fp8
+
+
+def hopper_widened_latent(needs: Needs) -> Schedule:
+    """Each tile's scores read all of Q from shared memory, so 32 keys take nearly as long as 64.
+
+    One and a half widened tiles of 64 fit. The other half waits in the widening role's registers, and goes to
+    the warpgroup that scores, whose product with the weights is the first to end.
+    """
+    return hopper_latent(needs).replace(
+        key_rows=64,
+        late_fences=True,
+        roles=(
+            Role("math", 4, _UNLAGGED_STEPS, 208),
+            Role("left", 4, ("rescale.0", "accumulate.0", "finish.0"), 160),
+            *widener(needs, 88),
+            *loaders(needs, 56),
+        ),
+        rings=(
+            Ring(("load.q", "load.k", "load.k_rope", "widen.k.#1", "widen.k_rope"), 1),
+            *(Ring((tile.step,), 1) for tile in needs.tiles if tile.is_plain),
+            Ring(("widen.k",), 2),
+        ),
+    )
+
+
 def hopper_latent_fp8(needs: Needs) -> Schedule:
     """One warpgroup scores in FP8. Two more each widen half of the values in registers, and sum them."""
     outputs = [(f"rescale.{i}", f"accumulate.{i}", f"finish.{i}") for i in range(2)]
@@ -157,5 +187,4 @@ def hopper_latent_fp8(needs: Needs) -> Schedule:
 
 
 def _without_lag(role: Role) -> Role:
-    steps = ("scores", "weights", "narrow", "rescale", "accumulate", "sum", "totals", "finish")
-    return replace(role, steps=steps) if "scores" in role.steps else role
+    return replace(role, steps=_UNLAGGED_STEPS) if "scores" in role.steps else role

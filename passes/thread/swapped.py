@@ -94,9 +94,7 @@ def _is_held(value: ir.Value) -> bool:
 def pin_if_held(thread: Thread, value: ir.Value) -> None:
     """LLVM would put off rounding widened values until the weights arrive, and spill them in FP32."""
     if _is_held(value):
-        fragment = thread.tile(value)
-        words = [inline_ptx.pin([word])[0] for word in thread.words(fragment, range(len(fragment.places)))]
-        thread.define(value, from_words(words, element_of(fragment.type)))
+        thread.compute_now(value)
 
 
 @lowers(pipe.MmaSync, when=_is_swapped)

@@ -19,7 +19,7 @@ from attnc.dialects.types import element_bits, element_of, integer, layout_of, s
 from attnc.dialects.values import Val, constant, lift
 
 from ..registry import Settings
-from .inline_ptx import both
+from .inline_ptx import both, pin
 from .parameters import Parameters
 
 T = TypeVar("T")
@@ -253,6 +253,12 @@ class Thread:
 
         groups = (elements[i : i + 32 // bits] for i in range(0, len(elements), 32 // bits))
         return [self._memo.get(("word", *some)) or packed(some) for some in groups]
+
+    def compute_now(self, value: ir.Value) -> None:
+        """Emit a tile's code here, and pack it. LLVM would put the rounding off until the tile is used."""
+        fragment = self.tile(value)
+        words = [pin([word])[0] for word in self.words(fragment, range(len(fragment.places)))]
+        self.define(value, from_words(words, element_of(fragment.type)))
 
     def define_packed(self, value: ir.Value, words: Sequence[ir.Value]) -> None:
         """`words` hold the registers in `packing_order`. Packing them so again takes no instructions."""

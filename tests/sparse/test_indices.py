@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc._kernel import uncompiled
 from attnc.commands.verify.latent import dequantized
 from attnc.commands.verify.latent_scenario import LatentScenario
 from attnc.commands.verify.scenario import placed
@@ -42,6 +43,20 @@ def test_a_second_cache_with_sinks_and_lengths(backend, cache):
 @pytest.mark.parametrize("heads", [1, 24, 64, 128, 130])
 def test_any_number_of_heads(backend, heads):
     backend.check(listed(heads=heads, num_splits=None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["sm_90a", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("cache", ["fp8_token", "fp8_flashmla", *FORMATS_OF_512])
+@pytest.mark.parametrize("second", [{}, {"extra_page_size": 5}], ids=["one cache", "two"])
+def test_widened_halves_wrap_their_rings(backend, cache, second):
+    backend.check(listed(cache=cache, heads=64, listed=330, num_splits=1, index_lens=True, **second))
+
+
+def test_hopper_scores_64_widened_keys_at_a_time():
+    spec = attnc.MLADecode(heads=128, cache="fp8_flashmla", indices="slots")
+    entries = uncompiled(spec, "sm_90a")._entries
+    assert entries.inputs(entries.main)[2].key_rows == 64
 
 
 @pytest.mark.sample(0, divided=True)
