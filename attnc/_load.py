@@ -81,7 +81,7 @@ class StoredEntries(EntrySet):
             if compiled is None:
                 needs = ", ".join(f"{rule}={flag}" for rule, flag in zip(build.rules, flags))
                 raise ArgumentError(f"this bundle has no entry with {needs}; build it again")
-            omissions = known_faults.admit(self._name, compiled.ptx)
+            omissions = known_faults.admit(self._name, compiled.ptx, compiled.cubin)
             entry = Entry(compiled.ptx, compiled.cubin, compiled.plan, self.signature, target, omissions)
             self._runnable[target.name, flags] = entry
         return self._runnable[target.name, flags]

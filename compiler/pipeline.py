@@ -25,7 +25,7 @@ from .linking import import_chain, link
 from .llvm import TO_LLVM, run_upstream, to_ptx
 from .merge import MERGE_FUNCTION, import_merge
 from .pieces import AppendProblem
-from .ptxas import assemble
+from .ptxas import assemble, with_safe_negations
 from .schedule import Schedule
 from .targets import Target
 
@@ -134,6 +134,7 @@ def _compile(
         module = lowered()
         plan = get_attribute(module.operation, PLAN_ATTRIBUTE)
         ptx = re.sub(r"(?m)^\.target \w+", f".target {target.architecture}", to_ptx(module))
+    ptx = with_safe_negations(ptx)
     assembled = assemble(ptx, target.architecture)
     tmem_columns = max(launch.pop("tmem_columns") for launch in plan["launches"])
     main = next(launch for launch in plan["launches"] if launch["function"] == main_name)

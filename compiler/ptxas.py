@@ -39,6 +39,20 @@ def find_tool(name: str, package: str) -> str:
     return path
 
 
+def with_safe_negations(ptx: str) -> str:
+    """ptxas 13.0 to 13.3 join two integer minima or maxima into a VIMNMX3, and lose an operand's negation.
+
+    They keep a complement and an increment. It is done with any version, as a driver may compile the PTX too.
+    """
+    extremes = re.findall(r"\b(?:min|max)\.[su]32\s+%r\d+, (\S+), (\S+);", ptx)
+    operands = {operand for pair in extremes for operand in pair}
+    return re.sub(
+        r"\bneg\.s32\s+(%r\d+), (%r\d+);",
+        lambda neg: neg.expand(r"not.b32 \1, \2;\n\tadd.s32 \1, \1, 1;") if neg[1] in operands else neg[0],
+        ptx,
+    )
+
+
 def _run(tool: str, code: str, target: str) -> bytes:
     """Return the log, a zero byte, and the cubin."""
     with tempfile.TemporaryDirectory(prefix="attnc-") as folder:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc.commands.verify.reference import reference
 from attnc.commands.verify.scenario import placed
 from attnc.commands.verify.variants import user_function
 from attnc.compiler.lang.opacity import obstacle
@@ -121,3 +122,15 @@ def test_bad_maps(options, message):
 def test_which_masks_get_a_map(mask, op):
     found = obstacle(trace(softmax_attention, head_dim=64, mask=mask).mask)
     assert (found and found.op) == op
+
+
+def neighbourhood(b, h, q_idx, kv_idx):
+    """The bounds of its two distances are maxima of negated values."""
+    down, across = (np.minimum(np.maximum(x, 3), 16) for x in (q_idx // 20, q_idx % 20))
+    return (abs(down - kv_idx // 20) <= 3) & (abs(across - kv_idx % 20) <= 3)
+
+
+@pytest.mark.slow
+def test_a_neighbourhood_on_a_grid(backend):
+    arguments = dense(400, 400) | {"mask": neighbourhood}
+    backend.check(arguments, reference(**arguments))
