@@ -17,12 +17,19 @@ PROBLEMS = {
 }
 
 
+def twin_of(gpu):
+    """The count of SMs chooses a call's entry, and its splits."""
+    twin = Simulator(gpu.target)
+    twin.sm_count = gpu.torch.cuda.get_device_properties(gpu.device).multi_processor_count
+    return twin
+
+
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_same_results(gpu, problem):
     arguments = PROBLEMS[problem]()
     (real, real_lse), (simulated, simulated_lse) = (
         gpu.check(arguments),
-        Simulator(gpu.target).check(arguments),
+        twin_of(gpu).check(arguments),
     )
     # FP32 sums and approximate functions differ in their last bits. That flips a few 16-bit roundings, so on
     # average the two are far closer to each other than the rounding of the output alone.
@@ -39,5 +46,5 @@ def test_fp8_sums_lose_the_same_bits(gpu):
         arguments["q"][..., 0], arguments["kv_cache"][..., 0] = 30, 20
 
     arguments = latent([300], cache="fp8_native", change=enlarge_the_first_column)
-    (_, real), (_, simulated) = gpu.run(arguments), Simulator(gpu.target).run(arguments)
+    (_, real), (_, simulated) = gpu.run(arguments), twin_of(gpu).run(arguments)
     np.testing.assert_allclose(real, simulated, rtol=0, atol=1e-3)
