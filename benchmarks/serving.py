@@ -15,8 +15,8 @@ import attnc
 import attnc.torch
 from attnc.commands.bench.timing import Graph, time_in_turns
 
-PROMPT, STEPS = 1024, 4
-ROUNDS = {1: 41, 16: 7}  # by batch. Times that wait for the host are noisy
+PROMPT, STEPS = 1024, 2
+ROUNDS = {1: 121, 16: 7}  # by batch. Times that wait for the host are noisy
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
