@@ -133,6 +133,7 @@ def _emit_body(
     arrays = {array.array: array for array in kernel.find(tile.Scratch) if array.in_cluster and sizes}
     lane = thread_id % WARP_LANES
     cta = Cta(parameters, channels_of(function), kernel.target, ctas, smem, None, own_warp, lane, arrays)
+    cta.is_token_invariant = kernel.problem.get("batch_invariant") == "tokens"
     if kernel.schedule.get("prefetch_indices") and cta.channels:
         prefetch_indices(kernel, cta)
     has_peers = parameters.number(sizes["chosen"], i32()) > 1 if sizes else None

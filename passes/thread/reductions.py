@@ -38,9 +38,9 @@ def _reduce(thread: Thread, reduction: tile.Reduce) -> None:
         rows.setdefault(place[0] * keeps_rows, []).append(element)
     if reduction.kind == "max" and reduction.source in thread.maxima:
         rows = {0: thread.maxima[reduction.source]}
-    totals = [
-        _in_registers(thread, reduction.kind, row, max(1, CHAINS // len(rows))) for row in rows.values()
-    ]
+    # A sum's bits depend on its chains, and entries that must agree give a thread different numbers of rows.
+    chains = CHAINS // 2 if thread.cta.is_token_invariant else max(1, CHAINS // len(rows))
+    totals = [_in_registers(thread, reduction.kind, row, chains) for row in rows.values()]
 
     distance, combine = 1, tile.COMBINE[reduction.kind]
     for digit in source.layout.lanes if is_complete else ():

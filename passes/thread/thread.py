@@ -149,6 +149,7 @@ class Cta:
     warp: Val
     lane: Val
     cluster_arrays: dict[str, tile.Scratch]
+    is_token_invariant: bool = False
 
     def has(self, instruction: str) -> bool:
         return instruction in self.target.get("instructions", ())
