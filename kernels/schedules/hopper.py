@@ -138,9 +138,9 @@ def hopper_latent(needs: Needs) -> Schedule:
 
 
 def widens_halves(needs: Needs) -> bool:
-    """A tile of 576 columns would have a third piece, for which there is no room."""
-    widened = (tile.columns for tile in needs.tiles if tile.step == "widen.k")
-    return next(widened, None) == needs.value_depth and not needs.is_plain_fp8
+    """Rotary columns that are widened too would be a third piece, for which there is no room."""
+    widened = [tile.columns for tile in needs.tiles if tile.step.startswith("widen.k")]
+    return widened == [needs.value_depth] and not needs.is_plain_fp8
 
 
 def hopper_widened_latent(needs: Needs) -> Schedule:
@@ -159,7 +159,7 @@ def hopper_widened_latent(needs: Needs) -> Schedule:
             *loaders(needs, 56),
         ),
         rings=(
-            Ring(("load.q", "load.k", "load.k_rope", "widen.k.#1", "widen.k_rope"), 1),
+            Ring(("load.q", "load.k", "load.k_rope", "widen.k.#1"), 1),
             *(Ring((tile.step,), 1) for tile in needs.tiles if tile.is_plain),
             Ring(("widen.k",), 2),
         ),
