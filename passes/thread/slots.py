@@ -24,7 +24,9 @@ from attnc.dialects.layout import (
     in_tensor_memory,
     mma_fragments,
 )
-from attnc.dialects.traversal import definer, users
+from attnc.dialects.steps import covers
+from attnc.dialects.tile import STREAM
+from attnc.dialects.traversal import ancestors, definer, users
 from attnc.dialects.types import Slot, element_bits, element_bytes, i32, integer, is_tile, shape_of
 from attnc.dialects.values import Val, constant, constant_of, lift, select
 
@@ -35,6 +37,7 @@ from .thread import Cta, Element, Fragment, Half, Thread, from_words, join, lowe
 
 # Columns for each tcgen05.ld or tcgen05.st. With wider streamed pieces, ptxas runs ahead until it spills.
 TMEM_COPY_COLUMNS, TMEM_STREAMED_COLUMNS = 32, 16
+WIDENING_REGISTERS = 24  # addresses, scales and temporaries
 
 
 def memory_layout(slot: ir.Value) -> MemoryLayout:
@@ -255,6 +258,18 @@ def _is_whole_matrices(thread: Thread, fragment: Fragment) -> bool:
     (rows, columns), is_narrow = fragment.shape, element_bytes(fragment.type) == 2
     fits = rows % (16 * thread.warps) == 0 and columns % 16 == 0 and thread.cta.has("stmatrix")
     return is_narrow and fits and fragment.layout == mma_fragments(fragment.shape, thread.warps)
+
+
+def widen_ahead(thread: Thread, slot: ir.Value) -> None:
+    """Where a key loop has one slot for a widened tile, registers are the second, if there are enough."""
+    write = next(filter(None, map(pipe.Write.match, users(slot))), None)
+    if not (write and write.space == "smem" and covers("widen", write.channel)):
+        return
+    value, is_streamed = write.values[0], any(STREAM in op.attributes for op in ancestors(write.op))
+    if is_streamed and thread.cta.channels[write.channel].depth == 1 and value in thread.deferred:
+        count = len(thread.tile(value).places) * element_bytes(value.type) // WORD_BYTES
+        if count + WIDENING_REGISTERS <= (thread.role.registers or 0):
+            thread.compute_now(value)
 
 
 @lowers(pipe.Write)

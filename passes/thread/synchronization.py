@@ -4,24 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlir import ir
 from mlir.dialects import nvvm
 
 from attnc.dialects import pipe
 from attnc.dialects.control import only_if, while_loop
-from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS, WORD_BYTES
-from attnc.dialects.steps import covers
-from attnc.dialects.tile import STREAM
-from attnc.dialects.traversal import ancestors, users
-from attnc.dialects.types import Slot, element_bytes, integer
+from attnc.dialects.layout import WARP_LANES, WARPGROUP_WARPS
+from attnc.dialects.types import Slot, integer
 from attnc.dialects.values import Val, constant, select
 from attnc.dialects.warp import reconverge
 
-from .slots import barrier_pointer, in_cta, whole_cluster
+from .slots import barrier_pointer, in_cta, whole_cluster, widen_ahead
 from .thread import Cta, Thread, lowers
 
 SUSPEND_NANOSECONDS = 10_000_000  # how long one try may sleep; an arrival wakes it
-WIDENING_REGISTERS = 24  # addresses, scales and temporaries
 
 
 def elect(cta: Cta) -> Val:
@@ -37,22 +32,10 @@ def _elect(thread: Thread, elected: pipe.Elect) -> None:
     thread.values[elected.value] = elect(thread.cta).ssa
 
 
-def _widen_ahead(thread: Thread, slot: ir.Value) -> None:
-    """Where a key loop has one slot for a widened tile, registers are the second, if there are enough."""
-    write = next(filter(None, map(pipe.Write.match, users(slot))), None)
-    if not (write and write.space == "smem" and covers("widen", write.channel)):
-        return
-    value, is_streamed = write.values[0], any(STREAM in op.attributes for op in ancestors(write.op))
-    if is_streamed and thread.cta.channels[write.channel].depth == 1 and value in thread.deferred:
-        count = len(thread.tile(value).places) * element_bytes(value.type) // WORD_BYTES
-        if count + WIDENING_REGISTERS <= (thread.role.registers or 0):
-            thread.compute_now(value)
-
-
 @lowers(pipe.BarrierWait)
 def _wait(thread: Thread, wait: pipe.BarrierWait) -> None:
     if wait.side == "empty":
-        _widen_ahead(thread, wait.slot)
+        widen_ahead(thread, wait.slot)
     barrier = barrier_pointer(thread.cta, Slot.of(wait.slot.type).channel, wait.side, thread[wait.slot])
     parity = thread[wait.parity].ssa
     if not thread.cta.has("mbarrier.try_wait"):
