@@ -26,7 +26,7 @@ INVARIANT_SPLIT_KEYS, INVARIANT_MOST_SPLITS, INVARIANT_MOST_QUERIES = 512, 32, 1
 
 def is_whole(splits: Val) -> Val:
     """Whether the one split writes the final result itself. It does not if the caller wants the partials."""
-    return splits.eq(1) & tile.argument("0 if return_partials else 1").ne(0)
+    return splits.eq(tile.argument("0 if return_partials else 1"))
 
 
 def partial_tokens(rows: Val, length: Val) -> Val:
