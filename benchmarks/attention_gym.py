@@ -24,6 +24,7 @@ from attnc.commands.bench.timing import Eager, time_in_turns
 
 TOKENS, HEADS, DEPTH, SIDE = 16384, 16, 128, 128
 BLOCKS = TOKENS // 128
+LARGEST_ERROR = 2**-7  # both sides round their weights and results to BF16
 
 normal, put = partial(torch.randn, device="cuda"), partial(torch.tensor, device="cuda")
 
@@ -109,7 +110,11 @@ def contenders(name: str) -> dict[str, Eager]:
 
 def race(name: str, calls: dict[str, Eager]) -> None:
     theirs = calls["Flex"].result().float()
-    error = max(float((each.result() - theirs).norm() / theirs.norm()) for each in calls.values())
+    error = float(
+        torch.stack([(each.result() - theirs).norm() for each in calls.values()]).max() / theirs.norm()
+    )
+    if not error < LARGEST_ERROR:
+        sys.exit(f"{name}: a result differs from FlexAttention's by {error:.0e} of its norm")
     flex, drop_in, direct = map(statistics.median, time_in_turns(calls, rounds=1).values())
     speeds = f"flex_attention {flex / drop_in:.2f}, attention {flex / direct:.2f}"
     print(f"{name:17} Flex {flex * 1e6:6.0f} µs; {speeds} times as fast; differ by {error:.0e}", flush=True)
