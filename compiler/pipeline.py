@@ -48,6 +48,7 @@ LEVELS = {
         "pipeline",
         "insert-cp-async",
         "insert-tma",
+        "read-ahead",
         "swap-operands",
         "select-mma",
         "reduce-in-reads",

@@ -22,6 +22,7 @@ SWIZZLE_ROWS = 8
 SWIZZLE_PERIOD = SWIZZLE_BYTES * SWIZZLE_ROWS
 TMEM_LANES = 128
 WORD_BYTES, VECTOR_BYTES = 4, 16
+ROWS_A_COPY = WARP_LANES * VECTOR_BYTES // SWIZZLE_BYTES  # that one cp.async of a warp reaches
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -197,6 +198,14 @@ def row_per_thread(shape: Shape, warps: int) -> Layout:
     threads = warps * WARP_LANES
     registers = (Digit(shape[1], 0, 1), Digit(ceil_div(shape[0], threads), threads, 0))
     return Layout(registers, (Digit(WARP_LANES, 1, 0),), (Digit(warps, WARP_LANES, 0),)).fitted(shape)
+
+
+def row_per_lane(shape: Shape, warps: int) -> Layout:
+    """As `row_per_thread`, but where there are more threads than rows, each warp still has its share."""
+    own = min(max(1 << (shape[0] // warps).bit_length() >> 1, ROWS_A_COPY), WARP_LANES)
+    registers = (Digit(ceil_div(shape[0], own * warps), own * warps, 0),)
+    lanes = (Digit(own, 1, 0), Digit(WARP_LANES // own, 0, 1))
+    return Layout(registers, lanes, (Digit(warps, own, 0),)).fitted(shape)
 
 
 @cache

@@ -155,7 +155,9 @@ class Gather(SlotOp):
     valid = operand(TILE)
     indices = operand(TILE, "variadic")
     array = attribute()
-    second = attribute(None)  # as in tile.gather
+    second = attribute(None)  # this and the next are as in tile.gather
+    evict_first = attribute(None)
+    by_lanes = attribute(False)  # one lane may find a row for all that copy it
     depth = attribute()
 
 

@@ -265,16 +265,16 @@ class Lookup(Op):
     array = attribute()
     stored = attribute()
     in_range = attribute(False)  # no index is negative or too large
+    eager = attribute(False)  # it is read here, and not put off until its first use
     value = result()
 
 
 @dialect.op("prefetch")
 class Prefetch(Op):
-    """Start to bring the line that holds the word array[indices] into a cache. The indices are clamped."""
+    """Start to bring the line that holds the word array[indices] into L2. The indices are clamped."""
 
     indices = operand(INTEGER, "variadic")
     array = attribute()
-    cache = attribute()  # "L1" or "L2"
 
 
 class TileSource(Op):
@@ -315,6 +315,7 @@ class Gather(Op):
     apart = attribute(0)  # how much later a cluster's second CTA starts. Neither starts before column 0
     depth = attribute()
     by_words = attribute(False)  # as in tile.load
+    evict_first = attribute(None)  # a formula: whether L2 should let go of these rows before any other
     value = result(TILE)
 
 

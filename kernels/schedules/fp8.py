@@ -7,8 +7,9 @@ from dataclasses import replace
 from attnc.compiler.schedule import Ring, Role, Schedule
 
 from .blackwell import BOX_ROWS, blackwell, gathering
-from .hopper import EVICT_FIRST_MIB, HOPPER_REGISTERS
+from .hopper import HOPPER_REGISTERS
 from .needs import Needs, loaders, own_queries, widener
+from .swapped import EVICT_FIRST_MIB
 
 _WEIGHTS = ("weights", "sum", "narrow")
 

@@ -9,14 +9,12 @@ from attnc.compiler.targets import Target
 
 from .entries import whole_group
 from .needs import SOFTMAX, Needs, loaders, own_queries, widener
-from .swapped import suits_swapping, swapped_in_registers
+from .swapped import EVICT_FIRST_MIB, suits_swapping, swapped_in_registers
 
 # A guess is judged by a sum of up to 64 weights, so it needs more room than one weight does.
 RESCALE_THRESHOLD = 12.0
 # Without it, scores that rise along the keys fail a guess in most tiles, and prefill is 12% slower.
 GUESS_HEADROOM = 40.0
-# On an H100, evict-first loads save a few microseconds, and slow a long stream by 3%. Here the two are even.
-EVICT_FIRST_MIB = 256
 # Registers of a math, a widening and a loading thread, by the math warpgroups and whether there is widening.
 HOPPER_REGISTERS = {
     (1, False): (None, None, None),
@@ -37,13 +35,18 @@ def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
         return 1, 128, 2
     if needs.widens:
         return (1 if needs.short or deepest > 128 else 2), (64 if deepest <= 128 else 32), 4
-    # More than about 100 KB in flight on each SM only slows DRAM down. Two slots in place of three are up to
-    # 4% faster on an H100, and as much slower on an H200.
     if needs.short:
         return (1, 128, 3) if deepest <= 64 else (1, 64, 3) if deepest <= 128 else (1, 64, 2)
     if deepest <= 64 and not needs.reads_arrays:
         return 3, 128, 2
     return 2, (80 if deepest > 192 else 96 if needs.value_depth > 128 else 128), 2
+
+
+def _cache_rings(needs: Needs, slots: int) -> tuple[Ring, ...]:
+    """An H100's DRAM is quickest with 64 KB in flight on each SM, and an H200's with 96. TMA is given 80."""
+    if slots == 3 and needs.deepest > 64 and needs.has_boxes_of(4):
+        return Ring(("load.k",), 2), Ring(("load.v",), slots)
+    return (Ring(("load.k", "load.v"), slots),)
 
 
 def hopper(needs: Needs) -> Schedule:
@@ -81,7 +84,7 @@ def hopper(needs: Needs) -> Schedule:
         ),
         lagging=("load.v", "widen.v", "rescale", "accumulate"),
         rings=(
-            Ring(("load.k", "load.v"), slots),
+            *_cache_rings(needs, slots),
             Ring(("widen.k", "widen.v", "narrow"), 2),
             Ring(("load.q",), 1 if needs.deepest > 128 or needs.widens else 2),
         ),

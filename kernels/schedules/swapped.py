@@ -12,6 +12,8 @@ from .lists import SCALES
 from .needs import Needs, loaders, widener
 
 RESCALE_THRESHOLD = 8.0
+# On an H100, evict-first loads save a few microseconds, and slow a long stream by 3%. Here the two are even.
+EVICT_FIRST_MIB = 256
 TILE_BYTES = 16 << 10
 # Registers of the softmax, the correction, the roles that widen keys and values, and the rest.
 TMEM_REGISTERS: dict[str, tuple[int | None, ...]] = {
@@ -162,6 +164,7 @@ def swapped_latent(needs: Needs) -> Schedule:
             Ring(("plan",), 4),
         ),
         rescale_threshold=RESCALE_THRESHOLD,
+        evict_first_mib=EVICT_FIRST_MIB,
     )
 
 

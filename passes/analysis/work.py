@@ -17,7 +17,7 @@ from attnc.dialects.traversal import ancestors, ops_in, users
 from attnc.dialects.types import i32
 from attnc.dialects.values import Val
 
-from ..registry import Kernel
+from ..registry import Kernel, Settings
 
 
 def enclosing_work(op: ir.Operation) -> tile.Work:
@@ -72,8 +72,10 @@ def most_items(kernel: Kernel, work: tile.Work) -> str:
 def streamed_capacity(kernel: Kernel, work: tile.Work) -> str:
     """A formula: the most tokens that an item streams."""
     axis = kernel.axis(work.streamed)
-    if not axis.get("lists"):
-        return str(axis.capacity)
+    return listed_capacity(axis) if axis.get("lists") else str(axis.capacity)
+
+
+def listed_capacity(axis: Settings) -> str:
     entries = " + ".join(f"{array}_size3" for array in axis.lists["entries"])
     return f"(({entries}) * {axis.lists['block']})"
 

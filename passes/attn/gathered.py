@@ -21,12 +21,20 @@ class GatheredTiles(Tiles):
     """The tile at `place` on the line of `lists`."""
 
     def __init__(
-        self, outer: Frame, tiling: Tiling, lists: ItemLists, place: Val, head: Val, part: int, apart: int = 0
+        self,
+        outer: Frame,
+        tiling: Tiling,
+        lists: ItemLists,
+        place: Val,
+        head: Val,
+        part: int,
+        evict_first: str | None,
+        apart: int = 0,
     ) -> None:
         first, token, exists = lists.address(place, tile.iota(lists.rows, 1))
         super().__init__(outer, tiling, Place(first, head, token, exists, lists.rows), part, exists, apart)
         self._indices, self._second_pool = [first, token, head], lists.second_pool
-        self._is_second = lists.is_in_second(place)
+        self._is_second, self._evict_first = lists.is_in_second(place), evict_first
 
     @property
     def where(self) -> dict[str, Val]:
@@ -48,6 +56,7 @@ class GatheredTiles(Tiles):
                 start=columns.start // packing,
                 apart=0 if operand.block else self._apart // packing,
                 by_words=bool(operand.block),
+                evict_first=self._evict_first,
                 **source,
             )
 

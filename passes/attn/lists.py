@@ -26,7 +26,7 @@ from .work_item import WorkItem
 
 TRIMMED_AT_ONCE = 8  # entries for each lane, whose reads are in flight together
 LINE_ENTRIES = 32  # in a line of the caches
-PREFETCHED_AT_FIRST, LINES_AHEAD = 2048, 8
+PREFETCHED_AT_FIRST = 2048
 
 
 class Found(NamedTuple):
@@ -61,7 +61,7 @@ class ItemLists:
                 f"blocks of {self.block} are gathered into tiles of {self.rows}, which a pair cannot share"
             )
             raise error_at(None, message, f"help: use ctas=1{', or halve_depth' * (tiling.mma_ctas > 1)}")
-        self._prefetches = bool(kernel.schedule.get("prefetch_indices")) and not self.are_tiles
+        prefetches = bool(kernel.schedule.get("prefetch_indices")) and not self.are_tiles
         self._row, has_row = self._find_row(kernel.axis("query").heads)
         self._limits = [item.streamed_end] * len(self._arrays)
         if self.second_pool:
@@ -69,9 +69,10 @@ class ItemLists:
             self._limits[1] = tile.argument(f"{pool}_size0 * {pool}_size1")
         with in_step(PLAN):
             self._firsts = [tile.lookup(x, "i32", i32(), list(self._row)) for x in declared.get("starts", ())]
-            for number in range(len(self._arrays) * self._prefetches):
+            for number in range(len(self._arrays) * prefetches):
                 for first in range(0, PREFETCHED_AT_FIRST, WARP_LANES * LINE_ENTRIES):
-                    self._prefetch(number, warp.lane_id() * LINE_ENTRIES + first, "L2")
+                    place = self._place(number, warp.lane_id() * LINE_ENTRIES + first)
+                    tile.Prefetch.build(*place, array=self._arrays[number])
             self._counts = [select(has_row, self._count(number), 0) for number in range(len(self._arrays))]
         self._starts = [constant(0)]
         for count in self._counts:
@@ -94,15 +95,6 @@ class ItemLists:
 
     def _read(self, number: int, index: Val) -> Val:
         return tile.lookup(self._arrays[number], "i32", i32(), self._place(number, index))
-
-    def _prefetch(self, number: int, index: Val, cache: str) -> None:
-        tile.Prefetch.build(*self._place(number, index), array=self._arrays[number], cache=cache)
-
-    def prefetch_after(self, place: Val) -> None:
-        """A tile's copies wait for its entries, so each would otherwise start with a trip to memory."""
-        for number, start in enumerate(self._starts if self._prefetches else ()):
-            first = (place + 1 - start).max(0) * self.rows // self.block
-            self._prefetch(number, first + warp.lane_id() % LINES_AHEAD * LINE_ENTRIES, "L1")
 
     def _is_block(self, entry: Val, limit: Val) -> Val:
         return (entry >= 0) & (entry < limit.ceil_div(self.block))

@@ -29,8 +29,9 @@ from attnc.dialects.traversal import blocks_of, ops_in
 from attnc.dialects.types import element_bits, i32, scalar, shape_of
 from attnc.dialects.values import Val, advance, constant, select
 
-from ..analysis.splits import SplitPolicy
+from ..analysis.splits import SplitPolicy, all_rows
 from ..analysis.steps import check_step_words
+from ..analysis.work import listed_capacity
 from ..registry import Kernel, find, register_pass
 from ..rewrite import erase_dead_code
 from .cluster_combine import combine_in_cluster, declare_cluster_partials
@@ -155,15 +156,23 @@ class _Tiler:
         rest, sized = iter(values), list(zip(self.program.states, self.sizes))
         return [{state: list(islice(rest, size)) for state, size in sized} for _ in self.parts]
 
+    @property
+    def _evicted_tokens(self) -> int:
+        """A small cache should not push all else out of L2. This many streamed tokens count as small."""
+        size: int = self.kernel.schedule.get("evict_first_mib", 0) << 20
+        return size // (self.streamed_bytes * self.tiling.kv_heads)
+
     def _evicts_first(self) -> Val | None:
-        """A small cache should not push all else out of L2. This sequence's length stands for the batch's."""
-        size = self.kernel.schedule.get("evict_first_mib", 0) << 20
-        tokens = size // (self.streamed_bytes * self.tiling.kv_heads)
-        return (
-            self.item.sequence.streamed.length <= tile.argument(f"{tokens} // max(1, batch)")
-            if tokens
-            else None
-        )
+        """This sequence's length stands for the batch's."""
+        tokens, length = self._evicted_tokens, self.item.sequence.streamed.length
+        return length <= tile.argument(f"{tokens} // max(1, batch)") if tokens else None
+
+    def _lists_evict_first(self) -> str | None:
+        """A formula. Several tokens of one sequence would list many of the same rows."""
+        if not (tokens := self._evicted_tokens):
+            return None
+        listed = listed_capacity(self.kernel.axis(self.kernel.streamed))
+        return f"1 if {all_rows(self.kernel)} <= batch and batch * {listed} <= {tokens} else 0"
 
     def _resident(self, number: int) -> Tiles:
         """Load and compute, outside the loop, all that it needs of one resident tile."""
@@ -231,11 +240,11 @@ class _Tiler:
         if lists.are_tiles:
             first, exists = lists.tokens(place, 0)
             return self._streamed(first, select(exists, item.streamed_end, 0), head, number)
-        with in_step(f"load.{self.kernel.axis(self.kernel.streamed).holder}.{number}"):
-            lists.prefetch_after(place)
         position = advance(item.sequence.streamed.offset, lists.tokens(place, tile.iota(lists.rows, 1)).token)
         frame = self._at_position(self.frames[0], position, head)
-        tiles_at = partial(GatheredTiles, frame, self.tiling, lists, place, head, number)
+        tiles_at = partial(
+            GatheredTiles, frame, self.tiling, lists, place, head, number, self._lists_evict_first()
+        )
         tiles = tiles_at()
         token, exists = lists.tokens(place, tile.iota(1, lists.rows))
         gathered = exists, lists.has_holes(place)

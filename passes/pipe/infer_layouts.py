@@ -89,7 +89,8 @@ def _anchors(
     if tile.Transpose.match(op) and is_tile(op.result.type):
         return [(op.result, layout.transposed_fragments)]
     if gather := pipe.Gather.match(op):
-        return [] if Slot.of(gather.slot.type).plain else [(gather.valid, layout.blocked)]  # words take any
+        arrange = layout.row_per_lane if gather.by_lanes else layout.blocked
+        return [] if Slot.of(gather.slot.type).plain else [(gather.valid, arrange)]  # words take any
     access = pipe.Read.match(op) or pipe.Write.match(op)
     if access is None or access.space != "tmem":
         return []
@@ -119,13 +120,15 @@ def _is_in_whole_blocks(value: ir.Value) -> bool:
 
 
 def _assign(role: pipe.Role, family: list[ir.Value], anchored: set[Arrangement]) -> None:
+    has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
+    if layout.row_per_lane in anchored and (has_columns or len(anchored) > 1):
+        anchored = anchored - {layout.row_per_lane} | {layout.blocked}
     if len(anchored) > 1:
         raise error_at(
             role.op,
             f"{role.name} has tiles that meet, and that its MMAs need in different threads",
             "help: with swapped operands, give keys, values and weights roles of their own",
         )
-    has_rows, has_columns = (any(shape_of(value.type)[axis] > 1 for value in family) for axis in (0, 1))
     by_shape = layout.column_per_thread if has_columns else layout.row_per_thread
     if has_rows and has_columns:
         by_shape = layout.blocked if all(map(_is_in_whole_blocks, family)) else layout.mma_fragments

@@ -164,7 +164,7 @@ def _produce(send: pipe.Send, slot_type: ir.Type, item: str | None) -> None:
             options = {name: getattr(load, name) for name in own_attributes(load.op)}
             pipe.Fill.build(slot, *load.op.operands, **options)
         elif gather := tile.Gather.defining(value):
-            source = {"array": gather.array, "second": gather.second, "depth": gather.depth}
+            source = {name: getattr(gather, name) for name in ("array", "second", "depth", "evict_first")}
             start = (tile.cta_rank() * gather.apart + gather.start).max(0) if gather.apart else None
             pipe.Gather.build(slot, start or constant(gather.start), *gather.op.operands, **source)
         elif tile.Dot.defining(value) and Slot.of(slot_type).space == "tmem":

@@ -14,6 +14,7 @@ from attnc.dialects.warp import reconverge
 
 from ..rewrite import is_elementwise, own_attributes
 from . import (  # noqa: F401 (they register rules)
+    gather,
     global_memory,
     halves,
     mma,

@@ -104,14 +104,15 @@ def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) 
             return _widened(
                 thread, llvm.load(in_memory, address), lookup.stored, element_of(lookup.value.type)
             )
-        if is_tile(lookup.value.type) and shape_of(lookup.value.type)[1] > 1 and not lookup.in_range:
+        is_one_of_many = is_tile(lookup.value.type) and (shape_of(lookup.value.type)[1] > 1 or lookup.eager)
+        if is_one_of_many and not lookup.in_range:
             address = _address_of_one_among_many(thread, array, in_memory, place)
         else:
             address = parameters.element_address(
                 array, in_memory, _indices(thread, lookup, place), len(place)
             )
         # An earlier launch may still be writing scratch arrays when this one starts.
-        value = llvm.load(in_memory, address, invariant=not parameters.is_scratch(array))
+        value = llvm.load(in_memory, address, invariant=not (parameters.is_scratch(array) or lookup.eager))
         return _widened(thread, value, lookup.stored, element_of(lookup.value.type))
 
 
@@ -119,7 +120,7 @@ def load_element(thread: Thread, lookup: tile.Lookup, place: Sequence[Element]) 
 def _prefetch(thread: Thread, prefetch: tile.Prefetch) -> None:
     place = confined(thread, prefetch.array, [thread.values[index] for index in prefetch.indices])
     address = thread.cta.parameters.element_address(prefetch.array, i32(), place, len(place))
-    nvvm.prefetch(address, cache_level=getattr(nvvm.PrefetchCacheLevel, prefetch.cache))
+    nvvm.prefetch(address, cache_level=nvvm.PrefetchCacheLevel.L2)
 
 
 @lowers(tile.Row)

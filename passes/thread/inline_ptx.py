@@ -93,6 +93,13 @@ def l2_policy(priority: str) -> ir.Value:
     return llvm.inline_asm(integer(64), [], f"createpolicy.fractional.L2::{priority}.b64 $0;", "=l")
 
 
+def copy_with_policy(target: ir.Value, source: ir.Value, size: int, read: ir.Value, policy: ir.Value) -> None:
+    """Copy `read` of `size` bytes. NVVM's cp.async takes no policy, and only whole vectors can pass L1 by."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::cache_hint [$0], [$1], {size}, $2, $3;"
+    operands = [llvm.ptrtoint(integer(32), target), source, read, policy]
+    llvm.inline_asm(None, operands, text, "r,l,r,l,~{memory}", has_side_effects=True)
+
+
 def with_bit(word: ir.Value, number: int, condition: ir.Value) -> ir.Value:
     """Set a bit if the condition holds. LLVM would take a select for each of its terms, and an addition."""
     return llvm.inline_asm(word.type, [word, condition], f"@$2 or.b32 $0, $0, {1 << number};", "=r,0,b")

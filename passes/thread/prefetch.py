@@ -1,4 +1,4 @@
-"""Brings a call's lengths and page tables into L2, while the first warp sets up the barriers.
+"""Brings a call's lengths, page tables and lists into L2, while the first warp sets up the barriers.
 
 Before its first copy a planner reads a length, and from that an entry of a page table. Otherwise each of
 those would be a trip to DRAM of its own.
@@ -13,7 +13,7 @@ from attnc.dialects.axes import EXTENTS
 from attnc.dialects.control import only_if
 from attnc.dialects.layout import WARP_LANES
 from attnc.dialects.types import i32
-from attnc.dialects.values import Val
+from attnc.dialects.values import Val, constant
 
 from ..registry import Kernel
 from .thread import Cta
@@ -40,3 +40,6 @@ def prefetch_indices(kernel: Kernel, cta: Cta) -> None:
                 prefetch(array, [entry])
         for table in filter(None, (axis.get("page_table") for axis in axes)):
             prefetch(table, [own, entry])
+        lists = kernel.axis(kernel.streamed).get("lists")
+        for entries in lists["entries"] if lists and not lists.get("starts") else ():
+            prefetch(entries, [own, constant(0), constant(0), entry])

@@ -91,7 +91,7 @@ def _in_space(pointer: ir.Value, space: int) -> ir.Value:
     return llvm.inttoptr(pointer_type(space), llvm.ptrtoint(i32(), pointer))
 
 
-def _choose_policy(evict_first: Val) -> ir.Value:
+def choose_policy(evict_first: Val) -> ir.Value:
     """A policy takes a dozen instructions, which neither LLVM nor ptxas moves out of the key loop."""
     with after(origin) if (origin := definer(evict_first.ssa)) else nullcontext():
         return select(evict_first, Val(l2_policy("evict_first")), Val(l2_policy("evict_unchanged"))).ssa
@@ -109,7 +109,7 @@ def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
         destination, options = _in_space(destination, CLUSTER_SPACE), {"group": nvvm.CTAGroupKind.CTA_2}
         barrier = _in_space(in_cta(barrier, 0), SHARED_SPACE)
     if constant_of(load.evict_first) != 0:
-        options["l2_cache_hint"] = _choose_policy(thread[load.evict_first])
+        options["l2_cache_hint"] = choose_policy(thread[load.evict_first])
     tensor_map, place = cta.parameters.tensor_map(load.tensor_map), [thread[x].ssa for x in load.coordinates]
     with only_if(thread[load.issue]):
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
@@ -129,6 +129,9 @@ class SharedAddresses:
         self._own = thread.cta.smem + slot_offset(thread, slot) + layout.swizzle(layout.offset(row, column))
         if layout.swizzled:  # or LLVM computes every address before the key loop, and they spill
             self._own = Val(pin([self._own.ssa])[0])
+
+    def hide_uniform_part(self, lane: Val) -> None:
+        self._own = warp.from_lane(self._own, lane)
 
     def at(self, row: int, column: int) -> ir.Value:
         fixed = self._layout.offset(row, column + self._first_column)

@@ -13,6 +13,7 @@ from attnc.dialects.types import Slot, integer
 from attnc.dialects.values import Val, constant, select
 from attnc.dialects.warp import reconverge
 
+from .gather import find_rows_ahead
 from .slots import barrier_pointer, in_cta, whole_cluster, widen_ahead
 from .thread import Cta, Thread, lowers
 
@@ -36,6 +37,7 @@ def _elect(thread: Thread, elected: pipe.Elect) -> None:
 def _wait(thread: Thread, wait: pipe.BarrierWait) -> None:
     if wait.side == "empty":
         widen_ahead(thread, wait.slot)
+        find_rows_ahead(thread, wait.slot)
     barrier = barrier_pointer(thread.cta, Slot.of(wait.slot.type).channel, wait.side, thread[wait.slot])
     parity = thread[wait.parity].ssa
     if not thread.cta.has("mbarrier.try_wait"):

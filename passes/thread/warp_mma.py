@@ -1,4 +1,4 @@
-"""The synchronous form that every GPU has: cp.async, ldmatrix and mma.sync, through NVGPU."""
+"""The synchronous form that every GPU has: ldmatrix and mma.sync, through NVGPU."""
 
 from __future__ import annotations
 
@@ -9,105 +9,29 @@ from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
 from attnc.dialects import pipe, warp
-from attnc.dialects.control import only_if
 from attnc.dialects.creation import create
-from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, blocked
+from attnc.dialects.layout import VECTOR_BYTES, WORD_BYTES
 from attnc.dialects.types import Slot, element_bytes, element_of, f32, i32, is_tile, scalar, shape_of
-from attnc.dialects.values import Val, constant, constant_of, select
+from attnc.dialects.values import Val, constant
 
 from .inline_ptx import struct_of, unpack
-from .parameters import offset_pointer
 from .slots import SharedAddresses
-from .thread import Fragment, Thread, join, lowers, register_type, reinterpret
+from .thread import Fragment, Thread, join, lowers, reinterpret
 
 ROWS, COLUMNS = 16, 8  # of one instruction
-# A wide row's copies share one address, which saves registers. Narrower rows are 5% slower that way.
-WIDE_ROW = 256
 
 
-def _index(number: Val) -> ir.Value:
+def as_index(number: Val) -> ir.Value:
     return create("arith.index_cast", [number], [ir.IndexType.get()]).result
 
 
-def _as_memref(pointer: ir.Value, element: ir.Type) -> tuple[ir.Value, list[ir.Value]]:
+def as_memref(pointer: ir.Value, element: ir.Type) -> tuple[ir.Value, list[ir.Value]]:
     """NVGPU takes memory as a memref and indices. Its lowering reads only the descriptor's pointer."""
     space, count = pointer.type.address_space, VECTOR_BYTES // element_bytes(element)
     fields = ir.Type.parse(f"!llvm.struct<(ptr<{space}>, ptr<{space}>, i64, array<1 x i64>, array<1 x i64>)>")
     descriptor = llvm.insertvalue(llvm.mlir_undef(fields), pointer, [1])
     type_ = ir.Type.parse(f"memref<{count}x{element}, {space}>")
-    return create("builtin.unrealized_conversion_cast", [descriptor], [type_]).result, [_index(constant(0))]
-
-
-@lowers(pipe.Gather)
-def _gather(thread: Thread, gather: pipe.Gather) -> None:
-    (_gather_words if Slot.of(gather.slot.type).plain else _gather_vectors)(thread, gather)
-
-
-def _gather_words(thread: Thread, gather: pipe.Gather) -> None:
-    """Each thread copies whole rows. Elements narrower than a word must be adjacent."""
-    valid, element = thread.tile(gather.valid), register_type(gather.slot.type)
-    piece = WORD_BYTES // element_bytes(element)
-    addresses = SharedAddresses(thread, gather.slot, thread.origin(valid.layout)[0], constant(0))
-    places = zip(*(thread.scalars(thread.tile(index)) for index in gather.indices), strict=True)
-    lines = list(zip(valid.places, places, thread.scalars(valid), strict=True))
-    with only_if(thread.is_first_copy(valid.layout)):
-        for ((row, _), place, wanted), column in product(lines, range(0, gather.depth, piece)):
-            source = _row_address(thread, gather, element, [Val(x) for x in place], column, piece > 1)
-            nvgpu.device_async_copy(
-                *_as_memref(addresses.at(row, column), element),
-                *_as_memref(source, element),
-                piece,
-                src_elements=_index(select(wanted, piece, 0)),
-            )
-
-
-def _gather_vectors(thread: Thread, gather: pipe.Gather) -> None:
-    """Eight lanes copy 128 bytes of a row. cp.async writes zeros in place of what it is told not to read."""
-    valid, element = thread.tile(gather.valid), register_type(gather.slot.type)
-    (rows, columns), width = shape_of(gather.slot.type), element_bytes(element)
-    piece = VECTOR_BYTES // width
-    own_column = thread.cta.lane % (SWIZZLE_BYTES // VECTOR_BYTES) * piece
-    addresses = SharedAddresses(thread, gather.slot, thread.origin(valid.layout)[0], own_column)
-    sources = [
-        _row_address(thread, gather, element, [Val(x) for x in place])
-        for place in zip(*(thread.scalars(thread.tile(index)) for index in gather.indices), strict=True)
-    ]
-    lines = list(zip(valid.places, sources, thread.scalars(valid), strict=True))
-    start, block = constant_of(gather.column), SWIZZLE_BYTES // width
-    with only_if(thread.is_first_copy(blocked((rows, columns), thread.warps))):
-        for ((row, _), source, wanted), first in product(lines, range(0, columns, block)):
-            if start is not None and columns >= WIDE_ROW and start + first + block <= gather.depth:
-                count, own = select(wanted, piece, 0), offset_pointer(source, own_column, element)
-                address = offset_pointer(own, constant(start + first), element)
-            else:
-                column = own_column + first + thread[gather.column]
-                count = select(wanted, (gather.depth - column).clamp(0, piece), 0)
-                address = offset_pointer(source, select(count > 0, column, 0), element)
-            nvgpu.device_async_copy(
-                *_as_memref(addresses.at(row, first), element),
-                *_as_memref(address, element),
-                piece,
-                src_elements=_index(count),
-                bypass_l1=True,
-            )
-
-
-def _row_address(
-    thread: Thread,
-    gather: pipe.Gather,
-    element: ir.Type,
-    place: list[Val],
-    column: int = 0,
-    contiguous: bool = True,
-) -> ir.Value:
-    def in_array(array: str, indices: list[Val]) -> ir.Value:
-        whole = [*indices, constant(column)] if column else indices
-        return thread.cta.parameters.element_address(array, element, whole, len(indices) + 1, contiguous)
-
-    if gather.second is None:
-        return in_array(gather.array, place)
-    first, second = (in_array(array, place[1:]) for array in (gather.array, gather.second))
-    return llvm.select(place[0].ne(0).ssa, second, first)
+    return create("builtin.unrealized_conversion_cast", [descriptor], [type_]).result, [as_index(constant(0))]
 
 
 def load_matrices(
@@ -115,7 +39,7 @@ def load_matrices(
 ) -> list[ir.Value]:
     """Some 8 x 16-byte matrices, one word of each a lane."""
     type_ = ir.VectorType.get([count, WORD_BYTES // element_bytes(element)], element)
-    matrices = nvgpu.ldmatrix(type_, *_as_memref(address, element), transposed, count)
+    matrices = nvgpu.ldmatrix(type_, *as_memref(address, element), transposed, count)
     return [reinterpret(vector.extract(matrices, [], [number]), i32()) for number in range(count)]
 
 

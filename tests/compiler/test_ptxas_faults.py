@@ -1,11 +1,13 @@
-"""ptxas 13.0 to 13.3 assemble max(a, max(b, -c)) as max(a, b, c). The simulator cannot see that."""
+"""Faults that the simulator cannot see. ptxas 13.0 to 13.3 assemble max(a, max(b, -c)) as max(a, b, c)."""
 
 import re
 import warnings
 
 import pytest
 
+import attnc
 from attnc.bundles.known_faults import admit, chains_a_negation
+from attnc.commands.explain import sass
 from attnc.compiler.ptxas import with_safe_negations
 
 NEGATION = "neg.s32 \t%r4, %r3;\n"
@@ -38,3 +40,14 @@ def test_a_bundle_from_such_an_assembler_warns(chain):
 def test_other_bundles_do_not(uses, release):
     with warnings.catch_warnings(action="error"):
         assert admit("new", NEGATION + uses, b"release " + release + b", V") == ()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("cache", ["bf16", "fp8_flashmla"])
+def test_a_copy_with_a_policy_has_no_uniform_address(cache, heads):
+    """With one, ptxas takes the policy from an odd register, and the instruction is illegal."""
+    kernel = attnc.compile(attnc.MLADecode(heads=heads, cache=cache, indices="slots"), "sm_90a")
+    copies = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", listing := sass.disassemble(kernel.cubin))
+    assert "L2::cache_hint" in kernel.ptx and copies and not any(int(register) % 2 for register in copies)
+    assert not re.search(r"LDGSTS\S* \[R\d+\+UR", listing)

@@ -53,6 +53,15 @@ def test_widened_halves_wrap_their_rings(backend, cache, second):
     backend.check(listed(cache=cache, heads=64, listed=330, num_splits=1, index_lens=True, **second))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["sm_90a", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("cache", "heads"), [("bf16", 64), ("fp8_flashmla", 16), ("fp8_flashmla", 64)])
+@pytest.mark.parametrize("indices", ["slots", "positions"])
+def test_rows_that_are_found_tiles_ahead(backend, cache, heads, indices):
+    """With one token a sequence, they also leave L2 first."""
+    backend.check(listed((1, 1), 1, cache=cache, heads=heads, indices=indices, listed=330, index_lens=True))
+
+
 def test_hopper_scores_64_widened_keys_at_a_time():
     spec = attnc.MLADecode(heads=128, cache="fp8_flashmla", indices="slots")
     entries = uncompiled(spec, "sm_90a")._entries
