@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from .axes import Shape as Shape
@@ -22,7 +22,6 @@ SWIZZLE_ROWS = 8
 SWIZZLE_PERIOD = SWIZZLE_BYTES * SWIZZLE_ROWS
 TMEM_LANES = 128
 WORD_BYTES, VECTOR_BYTES = 4, 16
-ROWS_A_COPY = WARP_LANES * VECTOR_BYTES // SWIZZLE_BYTES  # that one cp.async of a warp reaches
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -202,7 +201,7 @@ def row_per_thread(shape: Shape, warps: int) -> Layout:
 
 def row_per_lane(shape: Shape, warps: int) -> Layout:
     """As `row_per_thread`, but where there are more threads than rows, each warp still has its share."""
-    own = min(max(1 << (shape[0] // warps).bit_length() >> 1, ROWS_A_COPY), WARP_LANES)
+    own = gcd(round_up(ceil_div(shape[0], warps), SWIZZLE_ROWS), WARP_LANES)
     registers = (Digit(ceil_div(shape[0], own * warps), own * warps, 0),)
     lanes = (Digit(own, 1, 0), Digit(WARP_LANES // own, 0, 1))
     return Layout(registers, lanes, (Digit(warps, own, 0),)).fitted(shape)

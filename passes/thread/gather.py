@@ -9,7 +9,7 @@ from mlir.dialects import llvm, nvgpu
 
 from attnc.dialects import pipe, warp
 from attnc.dialects.control import only_if
-from attnc.dialects.layout import ROWS_A_COPY, SWIZZLE_BYTES, VECTOR_BYTES, WORD_BYTES, Layout, coordinates
+from attnc.dialects.layout import SWIZZLE_BYTES, VECTOR_BYTES, WARP_LANES, WORD_BYTES, Layout, coordinates
 from attnc.dialects.traversal import users
 from attnc.dialects.types import Slot, element_bytes, i32, integer, layout_of, shape_of
 from attnc.dialects.values import Val, constant, constant_of, select
@@ -92,7 +92,7 @@ def _own_rows(thread: Thread, gather: pipe.Gather) -> tuple[Val, list[Line]]:
         own, lines = thread.cta.lane // ROW_LANES, []
         for row, source, wanted in held():
             address, mask = Val(llvm.ptrtoint(integer(64), source)), warp.ballot(Val(wanted)) >> own
-            for ahead in range(0, first.size, ROWS_A_COPY):
+            for ahead in range(0, first.size, WARP_LANES // ROW_LANES):
                 passed = llvm.inttoptr(source.type, warp.from_lane(address, own + ahead).ssa)
                 lines.append((row + ahead, passed, (mask & 1 << ahead).ne(0).ssa))
         return own + coordinates(valid.layout.warps, thread.warp)[0], lines

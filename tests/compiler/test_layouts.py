@@ -101,3 +101,9 @@ def test_tensor_memory_addresses_have_the_lane_in_their_upper_half(width):
     rows, columns = np.indices((128, 256))
     offsets = layout.in_tensor_memory(width).offset(rows, columns)
     np.testing.assert_array_equal(offsets, rows << 16 | columns * width // 4)
+
+
+@pytest.mark.parametrize("warps", range(1, 9))
+def test_a_row_a_lane_divides_every_tile_that_can_be_copied(warps):
+    shapes = [(rows, 1) for rows in range(8, 257, 8) if layout.blocked((rows, 1), warps).covers((rows, 1))]
+    assert shapes and all(layout.row_per_lane(shape, warps).covers(shape) for shape in shapes)
