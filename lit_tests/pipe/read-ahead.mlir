@@ -33,6 +33,20 @@ module attributes {
     return
   }
 
+  // A copy that pipelining took out of the loop shares its rows with those inside.
+  // CHECK-LABEL: @peeled
+  // CHECK-COUNT-2: by_lanes = true
+  func.func @peeled(%n: i32, %valid: tensor<64x1xi1>, %rows: !rows) {
+    %c0 = arith.constant 0 : i32
+    %c1 = arith.constant 1 : i32
+    %slot = "pipe.acquire"() : () -> !slot
+    "pipe.gather"(%slot, %c0, %valid, %rows) {array = "k", depth = 64} : (!slot, i32, tensor<64x1xi1>, !rows) -> ()
+    scf.for %i = %c1 to %n step %c1 : i32 {
+      "pipe.gather"(%slot, %c0, %valid, %rows) {array = "k", depth = 64} : (!slot, i32, tensor<64x1xi1>, !rows) -> ()
+    } {tile.stream = {rows = 64}}
+    return
+  }
+
   // Where the next trip reads is not known before this one ends.
   // CHECK-LABEL: @from_an_earlier_trip
   // CHECK-NOT:   eager

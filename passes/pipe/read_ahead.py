@@ -36,11 +36,12 @@ def read_ahead(kernel: Kernel) -> None:
     for function in kernel.functions:
         copies = (each for loop in streaming_loops(function) for each in find(loop.op, pipe.Gather))
         # Where only block scales are gathered, reading ahead is 4% slower.
-        gathers = [each for each in copies if not Slot.of(each.slot.type).plain]
-        for gather in gathers:
-            set_attribute(gather.op, "by_lanes", True)
+        gathered = {each.array for each in copies if not Slot.of(each.slot.type).plain}
+        for gather in find(function, pipe.Gather):  # with those that pipelining took out of a loop
+            if gather.array in gathered:
+                set_attribute(gather.op, "by_lanes", True)
         # A page is found from an entry, so that is read two tiles ahead, in a second round.
-        for _ in range(2 if gathers else 0):
+        for _ in range(2 if gathered else 0):
             for loop in streaming_loops(function):
                 if recipes := _last_reads(loop, arrays):
                     _carry(loop, recipes)
