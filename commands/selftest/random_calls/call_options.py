@@ -189,7 +189,8 @@ def _vary_q_scale(call: Call, value: bool) -> None:
 
 @call_option
 def default_v_scale(draw: Draw, random: Random) -> bool:
-    return draw.kv_dtype == "e4m3" and random.random() < 0.1
+    """Unscaled, values reach 448, and a program's exponential of them would overflow FP16."""
+    return draw.kv_dtype == "e4m3" and random.random() < 0.1 and draw.program != "exponential values"
 
 
 @default_v_scale.alters
