@@ -174,7 +174,7 @@ def default_schedule(
         else schedule.packed_heads,
         share_gap=(3 if needs.is_latent else 1) if shares and not lists else None,
         split_keys=split_keys,
-        # Gathering tiny pages a tile ahead is 14% faster on an H200, but up to 5% slower on an H100.
+        # Gathering tiny pages a tile ahead is faster on an H200, but can be slower on an H100.
         prefetch_indices=target.mma == "wgmma" and short_queries and bool(lists or schedule.copies == "tma"),
         # A decode among prefills leaves the tensor cores to other SMs only if its spare warpgroups idle.
         two_queues=bool(idles and problem.queries.starts and problem.page_size and not lists),
