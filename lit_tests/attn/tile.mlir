@@ -100,7 +100,7 @@ module attributes {
 // A guess finds no maximum unless its sums are too large, or the warp is wary.
 // CHECK-LABEL: @guess
 // CHECK:       %[[S:[^ ]+]] = "tile.mask"(
-// CHECK:       %[[ATTEMPT:[^ :]+]]:3 = scf.if
+// CHECK:       %[[ATTEMPT:[^ :]+]]:4 = scf.if
 // CHECK-NOT:   kind = "max"
 // CHECK:       %[[SUMS:[^ ]+]] = "tile.reduce"({{.*}}kind = "sum"
 // CHECK:       arith.cmpf ole, %[[SUMS]]

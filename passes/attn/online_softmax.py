@@ -20,6 +20,7 @@ LOG2_E = math.log2(math.e)
 LARGE_EXPONENT = 1024.0
 MOST_HEADROOM = 1e30  # in scores, under a tiny scale. Added to any finite score, it leaves that finite
 STEEP_RISE = 3.0  # in log2 units. A maximum that rose so far in one tile will likely go on.
+CALM, CLOSE, WARY = range(3)  # a warp's caution. Only a calm one guesses
 
 
 class Weighed(NamedTuple):
@@ -30,7 +31,7 @@ class Weighed(NamedTuple):
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
-    """Its state is each row's maximum and partial sums. If it guesses, also whether the warp is wary."""
+    """Its state is each row's maximum and partial sums. If it guesses, also the warp's caution."""
 
     factor: Val
     rescale_threshold: float  # in log2 units: how far the maximum may rise before the sums follow it
@@ -47,19 +48,19 @@ class OnlineSoftmax:
 
     @staticmethod
     def initial(rows: int, partial_sums: int, guesses: bool) -> list[Val]:
-        wary = [constant(True)] if guesses else []
-        return [broadcast(-math.inf, (rows, 1)), broadcast(0.0, (rows, partial_sums)), *wary]
+        caution = [constant(WARY)] if guesses else []
+        return [broadcast(-math.inf, (rows, 1)), broadcast(0.0, (rows, partial_sums)), *caution]
 
     def weigh(self, scores: Val, state: list[Val], narrow_type: ir.Type | None, sum_step: str) -> Weighed:
-        peak, total, *wary = state
+        peak, total, *caution = state
         if self.guesses:
-            weights, sums, peak, correction, *wary = self._guess(scores, peak, wary[0], narrow_type)
+            weights, sums, peak, correction, *caution = self._guess(scores, peak, caution[0], narrow_type)
         else:
             scores, peak, offset, correction = self._follow_if_needed(scores, peak)
             weights = self._exponentials(scores, offset)
         with in_step(sum_step):
             total = fma(total, correction, sums if self.guesses else self._sums(weights))
-        return Weighed(weights, correction, [peak, total, *wary])
+        return Weighed(weights, correction, [peak, total, *caution])
 
     @property
     def _to_log2(self) -> Val:
@@ -103,14 +104,15 @@ class OnlineSoftmax:
             [scores, peak, offset, broadcast(1.0, peak.shape)],
         )
 
-    def _guess(self, scores: Val, old_peak: Val, wary: Val, narrow_type: ir.Type) -> list[Val]:
+    def _guess(self, scores: Val, old_peak: Val, caution: Val, narrow_type: ir.Type) -> list[Val]:
         """Take the old maximum to be good enough, and never look for the tile's own.
 
         No weight is more than its sum, so small sums prove the guess. If they do not, the warp does the tile
         again. A wary warp, whose maximum is not known yet or has just risen, does not guess.
 
         With headroom, the "maximum" is higher than any score. Small weights are as exact as large ones, so
-        that costs nothing, and the scores can rise so much further before a guess fails.
+        that costs nothing, and the scores can rise so much further before a guess fails. If they rise
+        slowly it never does: once they are close to it, the next tile finds its maximum.
         """
         sums_shape = (scores.shape[0], self.partial_sums)
         unweighed = [undefined(narrow_type, scores.shape), undefined(scores.element, sums_shape)]
@@ -118,20 +120,22 @@ class OnlineSoftmax:
         def attempt() -> list[Val]:
             weights = self._exponentials(scores, old_peak * -self._to_log2)
             narrow, sums = weights.to(narrow_type), self._sums(weights)
-            return [narrow, sums, tile.any_row(~(sums <= 2.0**self.rescale_threshold))]
+            is_close = tile.any_row(sums > 1.0) if self.headroom else constant(False)
+            failed = tile.any_row(~(sums <= 2.0**self.rescale_threshold))
+            return [narrow, sums, failed, select(is_close, CLOSE, CALM)]
 
         def with_care() -> list[Val]:
             shifted, peak, offset, correction = self._follow(scores, scores, old_peak, 0)
             correction = select(old_peak.eq(-math.inf), 1.0, correction)  # spares a rescale of zeros
             weights = self._exponentials(shifted, offset)
-            unsettled = (correction < 2.0 ** -(STEEP_RISE + self.headroom / 2)) | _is_large(
-                peak * self._to_log2
-            )
-            return [weights.to(narrow_type), self._sums(weights), peak, correction, tile.any_row(unsettled)]
+            # A close guess was reached over many tiles, so its rise says nothing about the next one.
+            is_steep = (correction < 2.0 ** -(STEEP_RISE + self.headroom / 2)) & caution.ne(CLOSE)
+            unsettled = select(tile.any_row(is_steep | _is_large(peak * self._to_log2)), WARY, CALM)
+            return [weights.to(narrow_type), self._sums(weights), peak, correction, unsettled]
 
-        narrow, sums, failed = if_else(~unlikely(wary), attempt, [*unweighed, True])
+        narrow, sums, failed, ahead = if_else(~unlikely(caution.ne(CALM)), attempt, [*unweighed, True, CALM])
         return if_else(
-            unlikely(failed), with_care, [narrow, sums, old_peak, broadcast(1.0, old_peak.shape), False]
+            unlikely(failed), with_care, [narrow, sums, old_peak, broadcast(1.0, old_peak.shape), ahead]
         )
 
 

@@ -72,3 +72,14 @@ def test_rising_scores_no_longer_fail_the_guess():
         return len(case.run(trace=True).trace.during("max.NaN"))
 
     assert 0 < searches(1.5, 40.0) <= searches(0, 0.0) < searches(1.5, 0.0) / 2
+
+
+def test_slowly_rising_scores_are_never_weighed_twice():
+    """They pass the whole room twice. A jump, which must fail, shows that the count can tell."""
+
+    def weighings(per_tile):
+        case = OwnCase("sm_90a", scores(np.repeat(per_tile, 128)), kernel_for("sm_90a", 40.0))
+        return sum("add.rn.f32" in moment.opcodes for moment in case.run(trace=True).trace.during("ex2"))
+
+    tiles = np.arange(24)
+    assert weighings(4 * tiles) == weighings(0 * tiles) < weighings(60 * (tiles > 9))
