@@ -29,14 +29,18 @@ def _three_warpgroups(needs: Needs) -> Schedule:
         query_rows=192,
         key_rows=128,
         roles=(Role("math", 12, steps, 160), Role("transpose", 2, ("widen.v",), 32), *loaders(needs, 32)),
-        rings=(Ring(("load.k", "load.v"), 3), Ring(("widen.v", "load.q"), 2)),
-        late_fences=True,
+        packed_heads=min(needs.group & -needs.group, 16) if needs.is_masked else 1,
+        # The warpgroups are spread over a whole trip, so each slot is held for long.
+        rings=(Ring(("load.k", "load.v", "widen.v"), 3), Ring(("load.q",), 2)),
+        idle_warpgroups=True,
     )
 
 
 def hopper_fp8(needs: Needs) -> Schedule:
     """Two warps of the loading warpgroup transpose V."""
-    is_plain = needs.is_plain_fp8 and needs.is_regular and not (needs.is_masked or needs.scores_by_function)
+    # Along a mask's edge, so tall a tile wastes little only if its rows are several heads of few tokens.
+    has_room = not needs.is_masked or needs.group % 4 == 0
+    is_plain = needs.is_plain_fp8 and needs.is_regular and has_room and not needs.scores_by_function
     if is_plain and needs.deepest <= 128 and not (needs.short or needs.reads_arrays or needs.page_size):
         return _three_warpgroups(needs)
     warpgroups = 1 if needs.short or (needs.widens and needs.deepest > 128) else 2
@@ -54,7 +58,7 @@ def hopper_fp8(needs: Needs) -> Schedule:
         lagging=("load.v", "widen.v", "rescale", "accumulate", "flush") if column_tiles == 1 else (),
         rings=(
             Ring(("load.k", "load.v"), 3 if needs.deepest <= 128 else 2),
-            Ring(("widen.k", "widen.v"), 2),
+            Ring(("widen.k", "widen.v"), 2 if needs.short or needs.widens or needs.deepest > 128 else 3),
             Ring(("load.q",), 1 if needs.deepest > 128 else 2),
         ),
         take_turns=False,  # they cost 1% here

@@ -62,6 +62,8 @@ def test_prefill(backend, scales_by):
         {"depth": 192, "v_depth": 128, "page_size": 16, "score": "alibi"},
         {"depth": 48, "v_depth": 208, "mask": "window", "out_dtype": "e4m3"},
         {"mask": None, "sinks": True},
+        {"kv_heads": 1},
+        {"heads": 16, "kv_heads": 1, "mask": "window", "ragged": True, "depth": 64},
         {"mask": None, "depth": 64, "ragged": True},
         {"program": "gated"},
         {"program": "differential"},
