@@ -21,6 +21,7 @@ from attnc.kernels.latent import CacheFormat
 from attnc.kernels.lists import EXTRA
 from attnc.kernels.schedules.clusters import cluster_limits
 from attnc.kernels.schedules.entries import Variant, entry_rules
+from attnc.kernels.schedules.pairs import pairs_from
 from attnc.kernels.signatures import (
     PARTIALS,
     Batch,
@@ -80,14 +81,15 @@ class Entries(EntrySet):
         self.target, self._schedule = target, schedule
         self._compiled: dict[Variant, Compiled] = {}
         self._runnable: dict[Variant, Entry] = {}
-        variant = Variant.named("long+clusters")
+        long = self._problem_of(Variant.named("long"))
         rules = entry_rules(
             q_heads=spec.q_heads,
             kv_heads=spec.kv_heads,
             max_q_len=spec.max_q_len,
             latent=cache_format is not None,
             batch_invariant=spec.batch_invariant,
-            clusters=None if schedule else cluster_limits(self._problem_of(variant), target),
+            clusters=None if schedule else cluster_limits(long, target),
+            pairs_from=None if schedule else pairs_from(long, target),
         )
         self.rules = {flag: rules[flag] for flag in Variant._fields}
         self._choice = Choice(list(self.rules.values()))
@@ -121,12 +123,9 @@ class Entries(EntrySet):
         q_len = spec.max_q_len or _TYPICAL_LENGTH
         typical = Situation(_TYPICAL_BATCH, q_len, _TYPICAL_BATCH * q_len, _TYPICAL_LENGTH, _TYPICAL_SM_COUNT)
         chosen = self.choose(typical._replace(ragged_keys=spec.ragged and spec.page_size is None))
-        # Users start their schedules from this one's, and one in clusters would refuse many of their changes.
-        return (
-            chosen._replace(split_keys=chosen.short_queries, in_clusters=False)
-            if chosen.in_clusters
-            else chosen
-        )
+        # Users start their schedules from this one's, and a cluster's would refuse many of their changes.
+        splits = chosen.short_queries if chosen.in_clusters else chosen.split_keys
+        return chosen._replace(split_keys=splits, in_clusters=False, in_pairs=False)
 
     @lazy_property
     def _variants(self) -> dict[str, Variant]:

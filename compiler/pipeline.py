@@ -57,6 +57,7 @@ LEVELS = {
         "infer-layouts",
         "check-registers",
         "drop-implied-waits",
+        "share-claims",
         "allocate-tmem",
         "allocate-smem",
         "lower-channels",

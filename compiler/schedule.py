@@ -148,8 +148,8 @@ class Schedule:
         _check_choice("fp8_mma", self.fp8_mma, False, True)
         _check_choice("mma", self.mma, None, "mma_sync")
         _check_choice("copies", self.copies, "tma", "cp_async")
-        if self.ctas > 1 and self.work_queue != "static":
-            _refuse("work_queue", self.work_queue, '"static" with two CTAs, which must take the same items')
+        if self.ctas > 1 and self.work_queue == "none":
+            _refuse("work_queue", self.work_queue, '"dynamic" or "static" with two CTAs')
         _check_count("column_tiles", self.column_tiles, 4)
         _check_count("packed_heads", self.packed_heads, self.query_rows * self.ctas)
         if self.query_rows % self.packed_heads and self.packed_heads != self.query_rows * self.ctas:

@@ -196,6 +196,17 @@ class TmaLoad(SlotOp):
         self.require(len(self.coordinates) == len(self.tensor_map["box"]), "needs one coordinate a dimension")
 
 
+@dialect.op("multicast")
+class Multicast(SlotOp):
+    """The first CTA writes a scalar to this slot in each, where it is counted as TMA's bytes are."""
+
+    slot = operand(SLOT)
+    value = operand(INTEGER)
+
+    def verify(self) -> None:
+        self.require(_fits(self.slot, [self.value]), "the value must be what the slot holds")
+
+
 @dialect.op("tma_add")
 class TmaAdd(SlotOp):
     """Add a whole slot to memory, one box for each of its blocks of columns, and wait until it is read."""

@@ -41,7 +41,11 @@ def store_folder() -> Path | None:
 
 def find(problem: Problem, target: Target, entry_name: str) -> Schedule | None:
     """Return the entry's tuned schedule, which is known to compile; or None, which leaves the default."""
-    found = latest(read_all(store_folder()), problem, target, entry_name)
+    records = read_all(store_folder())
+    found = latest(records, problem, target, entry_name)
+    if found is None and "+pairs" in entry_name:  # earlier releases stored such a call's winner without it
+        entry_name = entry_name.replace("+pairs", "")
+        found = latest(records, problem, target, entry_name)
     if found is None or (schedule := found[1].schedule) is None:
         return None
     from attnc.compiler import cache
@@ -102,6 +106,7 @@ def default_for(problem: Problem, target: Target, entry_name: str) -> Schedule:
         short_queries=entry.short_queries,
         split_keys=entry.split_keys,
         in_clusters=entry.in_clusters,
+        in_pairs=entry.in_pairs,
     )
 
 

@@ -102,7 +102,7 @@ class Job:
             request.sm_count,
             ragged_keys=ragged_keys,
         )
-        variant = entries.choose(situation)
+        variant = entries.choose(situation)._replace(in_pairs=self._entries(None).choose(situation).in_pairs)
         self.entry = variant.name
         self.problem = entries.inputs(variant)[0]
         self.default = self.forward_default = default_for(self.problem, self.target, self.entry)
@@ -134,7 +134,7 @@ class Job:
         """Return a job for each launch. They run one after another, so each can be tuned alone."""
         return [Job(replace(self.request, launch=name)) for name in self.launches] or [self]
 
-    def _entries(self, schedule: Schedule) -> Any:
+    def _entries(self, schedule: Schedule | None) -> Any:
         if isinstance(self.spec, MLADecode):
             return LatentEntries(self.spec, self.trace, self.target, schedule)
         return Entries(self.spec, self.trace, self.target, schedule)

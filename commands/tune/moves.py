@@ -254,7 +254,7 @@ def _packed_heads(schedule: Schedule, job: Job) -> Iterator[Change]:
 
 def _ctas(schedule: Schedule, job: Job) -> Iterator[Change]:
     ctas = 3 - schedule.ctas
-    yield f"ctas={ctas}", [{"ctas": ctas, "work_queue": "static" if ctas > 1 else "dynamic"}]
+    yield f"ctas={ctas}", [{"ctas": ctas, "work_queue": "dynamic"}]
 
 
 def _reordered(roles: tuple[Role, ...], order: tuple[str, ...]) -> tuple[Role, ...]:

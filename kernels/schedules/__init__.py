@@ -30,6 +30,7 @@ from .hopper import (
 from .invariance import PAGE_SIZES, Arithmetic, row_by_row
 from .lists import packed_heads_for, shared_rows, walking
 from .needs import Needs
+from .pairs import paired
 from .swapped import (
     suits_swapping,
     suits_wgmma,
@@ -145,6 +146,7 @@ def default_schedule(
     short_queries: bool = False,
     split_keys: bool = False,
     in_clusters: bool = False,
+    in_pairs: bool = False,
     swapped: bool = False,
 ) -> Schedule:
     """With `swapped`, return the schedule that swaps operands, even where that is not the default."""
@@ -182,4 +184,5 @@ def default_schedule(
         last_keys_first=needs.scores_by_position and not by_token,
         polynomial_share=0.0 if target.exponentials_a_cycle > 16 else schedule.polynomial_share,
     )
+    schedule = paired(schedule, needs) if in_pairs else schedule
     return schedule.replace(packed_heads=packed_heads_for(lists, schedule, group)) if lists else schedule

@@ -20,6 +20,8 @@ SPLIT_SHORT_FROM, SPLIT_LONG_FROM = 512, 4096
 # microsecond, so with more keys than these, it pays to plan equal shares over all the SMs.
 MOST_CLUSTER_SPLITS, KEYS_A_CLUSTER_CTA = 8, 512
 CLUSTER_LONG_ROWS = 64
+FEWEST_SMS = 2 * MOST_CLUSTER_SPLITS  # a smaller slice of a GPU may have no room for a cluster
+PAIR_WAVES = 4
 SMALLEST_POSITIVE_SCALE = 1e-12  # other terms of a score may be divided by it
 
 
@@ -29,6 +31,7 @@ class Variant(NamedTuple):
     short_queries: bool
     split_keys: bool
     in_clusters: bool
+    in_pairs: bool
     positive_scale: bool
     ragged_keys: bool
 
@@ -37,6 +40,7 @@ class Variant(NamedTuple):
         flags = {
             "split": self.split_keys,
             "clusters": self.in_clusters,
+            "pairs": self.in_pairs,
             "ragged_keys": self.ragged_keys,
             "any_scale": not self.positive_scale,
         }
@@ -49,6 +53,7 @@ class Variant(NamedTuple):
             "short" in flags,
             "split" in flags,
             "clusters" in flags,
+            "pairs" in flags,
             "any_scale" not in flags,
             "ragged_keys" in flags,
         )
@@ -90,9 +95,13 @@ def _suits_clusters(limits: ClusterLimits | None, short: str, q_heads: int, kv_h
     decode = _is_small_decode(limits, kv_heads) if limits.queries else "0"
     prefill = _is_small_prefill(q_heads) if limits.has_prefill else "0"
     is_plain = f"not num_splits and scale >= {SMALLEST_POSITIVE_SCALE}"
-    return (
-        f"{is_plain} and sm_count >= {2 * MOST_CLUSTER_SPLITS} and (({decode}) if {short} else ({prefill}))"
-    )
+    return f"{is_plain} and sm_count >= {FEWEST_SMS} and (({decode}) if {short} else ({prefill}))"
+
+
+def _suits_pairs(least_tokens: int, q_heads: int) -> str:
+    is_long = f"min(total_q // batch, max_kv_len) >= {least_tokens}"
+    fills_gpu = f"total_q * {q_heads} >= {PAIR_WAVES * LONG_ROWS} * sm_count"
+    return f"{is_long} and {fills_gpu} and sm_count >= {FEWEST_SMS} and scale >= {SMALLEST_POSITIVE_SCALE}"
 
 
 def entry_rules(
@@ -103,8 +112,9 @@ def entry_rules(
     latent: bool,
     batch_invariant: bool | str,
     clusters: ClusterLimits | None,
+    pairs_from: int | None,
 ) -> dict[str, str]:
-    """Return a formula for each field of `Variant`. The arguments but the last are the spec's."""
+    """Return a formula for each field of `Variant`. The arguments but the last two are the spec's."""
     short_tokens = SHORT_ROWS // whole_group(q_heads // kv_heads)
     short = "1" if latent else f"min(max_q_len, total_q // batch) <= {short_tokens}"
     if batch_invariant == "tokens":  # its long and short entries give the same bits
@@ -119,10 +129,12 @@ def entry_rules(
         pays = f"max_kv_len >= {SPLIT_SHORT_FROM} if {short} else {long_pays}"
         split = f"return_partials or (num_splits > 1 if num_splits else ({pays}))"
     in_clusters = _suits_clusters(clusters, short, q_heads, kv_heads)
+    in_pairs = f"{_suits_pairs(pairs_from, q_heads)} and not ({split})" if pairs_from and not latent else "0"
     return {
         "short_queries": short,
         "split_keys": split if in_clusters == "0" else f"({split}) and not ({in_clusters})",
         "in_clusters": in_clusters,
+        "in_pairs": in_pairs,
         "positive_scale": f"scale >= {SMALLEST_POSITIVE_SCALE}",
         "ragged_keys": "ragged_keys",
     }

@@ -53,8 +53,6 @@ def hopper(needs: Needs) -> Schedule:
     """Warpgroups take turns on the tensor cores, so one's softmax runs under another's MMAs.
 
     Past 256 columns one warpgroup cannot hold the output, so a second takes half and is sent the weights.
-    CTAs are not paired: on an H100 multicast gains 3% on long sequences, but its static queue loses 10% on
-    causal ones of 1,024 tokens.
     """
     warpgroups, key_rows, slots = _hopper_tiles(needs)
     column_tiles = 2 if needs.value_depth > 256 else 1

@@ -19,6 +19,7 @@ _ACCESSES = (
     pipe.MmaSync,
     pipe.TmaLoad,
     pipe.TmaAdd,
+    pipe.Multicast,
     pipe.DotInto,
     pipe.Tcgen05Mma,
     pipe.Wgmma,

@@ -27,7 +27,7 @@ from ..analysis.slots import ChannelUses, accessed_slots, paired_channels
 from ..registry import Kernel, channels_of, find, register_pass, roles_of
 from ..rewrite import clone, replace
 
-_ASYNC = pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd
+_ASYNC = pipe.Tcgen05Mma, pipe.Wgmma, pipe.TmaLoad, pipe.TmaAdd, pipe.Multicast
 
 
 @register_pass("lower-channels")
@@ -98,6 +98,7 @@ class _Crossings:
         self.released_by_mma, self.in_async_proxy = uses.by(pipe.Tcgen05Mma), uses.by(*_ASYNC)
         self.gathered, self.paired = uses.by(pipe.Gather), paired_channels(function)
         self.multicast = {load.channel for load in find(function, pipe.TmaLoad) if load.to == "all"}
+        self.filled_by_leader = uses.by(pipe.Multicast)
         # By side, the channels whose proxy fence follows the wait. It may lie anywhere between the accesses.
         self.fenced_late: dict[str, set[str]] = {"full": set(), "empty": set()}
         if fences_late and self.ctas == 1:
@@ -190,7 +191,8 @@ class _RoleLowering:
         if side == "full" and channel.name in self.multiplied_here & self.all.paired & self.all.gathered:
             self._relay(slot, lap, channel.name)
         elif side == "full" or not channel.self_timed:
-            with self._only_leader(channel.name in self.multiplied_here & self.all.paired):
+            is_leaders = side == "empty" and channel.name in self.all.filled_by_leader
+            with self._only_leader(is_leaders or channel.name in self.multiplied_here & self.all.paired):
                 # A new barrier counts as past an odd phase, so the first lap finds every slot free.
                 pipe.BarrierWait.build(slot, lap ^ int(side == "empty"), side=side)
                 if fenced:
@@ -241,7 +243,7 @@ class _RoleLowering:
             "all"
             if by_leader or name in self.all.multicast
             else "leader"
-            if name in self.all.paired
+            if name in self.all.paired | self.all.filled_by_leader
             else "own"
         )
         to = "own" if after == "copies" else to

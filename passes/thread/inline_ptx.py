@@ -100,6 +100,13 @@ def copy_with_policy(target: ir.Value, source: ir.Value, size: int, read: ir.Val
     llvm.inline_asm(None, operands, text, "r,l,r,l,~{memory}", has_side_effects=True)
 
 
+def store_and_signal(target: ir.Value, word: ir.Value, barrier: ir.Value) -> None:
+    """Store in any CTA of the cluster. A plain store would need a fence that waits for all of memory."""
+    text = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
+    operands = [llvm.ptrtoint(integer(32), target), word, llvm.ptrtoint(integer(32), barrier)]
+    llvm.inline_asm(None, operands, text, "r,r,r,~{memory}", has_side_effects=True)
+
+
 def with_bit(word: ir.Value, number: int, condition: ir.Value) -> ir.Value:
     """Set a bit if the condition holds. LLVM would take a select for each of its terms, and an addition."""
     return llvm.inline_asm(word.type, [word, condition], f"@$2 or.b32 $0, $0, {1 << number};", "=r,0,b")

@@ -31,7 +31,7 @@ from attnc.dialects.types import Slot, element_bits, element_bytes, i32, integer
 from attnc.dialects.values import Val, constant, constant_of, lift, select
 
 from ..pipe.allocate_smem import BARRIER_BYTES
-from .inline_ptx import l2_policy, load_with_maximum, pin
+from .inline_ptx import l2_policy, load_with_maximum, pin, store_and_signal
 from .parameters import CLUSTER_SPACE, SHARED_SPACE, TENSOR_SPACE, pointer_type
 from .thread import Cta, Element, Fragment, Half, Thread, from_words, join, lowers, register_type, words_of
 
@@ -115,6 +115,15 @@ def _tma_load(thread: Thread, load: pipe.TmaLoad) -> None:
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
             destination, tensor_map, place, barrier, [], **options
         )
+
+
+@lowers(pipe.Multicast)
+def _multicast(thread: Thread, multicast: pipe.Multicast) -> None:
+    cta, slot = thread.cta, multicast.slot
+    target = shared_pointer(cta, slot_offset(thread, slot))
+    barrier = barrier_pointer(cta, multicast.channel, "full", thread[slot])
+    with only_if(cta.lane < cta.ctas):
+        store_and_signal(in_cta(target, cta.lane), thread[multicast.value].ssa, in_cta(barrier, cta.lane))
 
 
 class SharedAddresses:

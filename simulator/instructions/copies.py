@@ -1,4 +1,4 @@
-"""Asynchronous copies: TMA, bulk copies and `cp.async`."""
+"""Asynchronous copies: TMA, bulk copies, `cp.async` and `st.async`."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def _deliver(warp: Warp, cta: Cta, barrier: MBarrier, cells: Cells, fetch: Fetch
     def finish() -> None:
         cta.shared.put(cells, *fetch())
         barrier.incoming.remove(operation)
-        barrier.complete_bytes(len(cells.index) * CHUNK, tick, clock)
+        barrier.complete_bytes(len(cells.index) * cells.width, tick, clock)
 
     operation = warp.cluster.issue("tma_load", warp.place(), finish)
     barrier.incoming.append(operation)
@@ -290,6 +290,23 @@ def bulk_copy(binder: Binder) -> Run:
         delivery.start(warp, lane, cells, lambda: (rows, None))
 
     return _in_each_lane(load)
+
+
+@instruction("st.async")
+def store_and_signal(binder: Binder) -> Run:
+    binder.signals = True
+    binder.qualifiers.flag("weak")
+    binder.qualifiers.need("b32")
+    delivery = _Delivery(binder, binder.qualifiers.need("shared::cluster"), 3)
+    word = binder.value(binder.statement.operands[1])
+
+    def store(warp: Warp, lane: int) -> None:
+        warp.grid.forms.add("st.async")
+        cells = cells_at(np.array([delivery.target.at(warp, lane)[1]]), 4)
+        data = np.array([[word.at(warp, lane)]], np.uint32).view(np.uint8)
+        delivery.start(warp, lane, cells, lambda: (data, None))
+
+    return _in_each_lane(store)
 
 
 @instruction("cp.async.bulk.prefetch")

@@ -48,7 +48,7 @@ def draw_schedule(random, target):
         last_keys_first=random.random() < 0.5,
         box_rows=random.choice((None, 8, 16)),
         tile_order=random.choice(("heavy_first", "by_head")),
-        work_queue="static" if ctas > 1 else random.choice(("static", "dynamic")),
+        work_queue=random.choice(("static", "dynamic")),
         guess_headroom=random.choice((0.0, 40.0)),
         idle_warpgroups=random.random() < 0.5,
     )

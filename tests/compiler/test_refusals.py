@@ -130,7 +130,7 @@ def test_a_bad_field_is_named_with_its_value_and_a_remedy(field, value):
     ("make", "message"),
     [
         (lambda: HOPPER.replace(stages=2), "no field 'stages'; it has query_rows"),
-        (lambda: HOPPER.replace(ctas=2, work_queue="dynamic"), '"static" with two CTAs'),
+        (lambda: HOPPER.replace(ctas=2, work_queue="none"), '"dynamic" or "static" with two CTAs'),
         (lambda: with_role(HOPPER, "load", name="math"), "the role 'math' twice"),
         (lambda: with_role(HOPPER, "load", steps=("scores",)), "the step 'scores' twice"),
         (lambda: with_role(HOPPER, "math", warps=32), "total of warps is 33"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ..support.backends import Simulator
+from ..support.defaults import paired_kernel
 from ..support.inputs import dense, latent, sequences
 
 pytestmark = pytest.mark.gpu
@@ -27,10 +28,18 @@ def twin_of(gpu):
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_same_results(gpu, problem):
     arguments = PROBLEMS[problem]()
-    (real, real_lse), (simulated, simulated_lse) = (
-        gpu.check(arguments),
-        twin_of(gpu).check(arguments),
-    )
+    assert_close(gpu.check(arguments), twin_of(gpu).check(arguments))
+
+
+def test_a_pair_that_claims_its_items(gpu):
+    """Both have more items than pairs, so both run st.async."""
+    kernel, twin = paired_kernel(q_heads=4, kv_heads=2), Simulator(gpu.target)
+    arguments = sequences([20] * 40, [40] * 40, heads=4, kv_heads=2, depth=128)
+    assert_close(gpu.check(arguments, kernel=kernel), twin.check(arguments, kernel=kernel))
+
+
+def assert_close(on_gpu, in_simulator):
+    (real, real_lse), (simulated, simulated_lse) = on_gpu, in_simulator
     # FP32 sums and approximate functions differ in their last bits. That flips a few 16-bit roundings, so on
     # average the two are far closer to each other than the rounding of the output alone.
     unit = 2.0 ** (-10 if real.dtype == np.float16 else -7)

@@ -6,15 +6,13 @@ from functools import cache
 import pytest
 
 import attnc
-from attnc import _attention, _mla
-from attnc._recall import Recall
 from attnc.commands.verify.programs import PROGRAMS
 from attnc.kernels.schedules import default_schedule
 from attnc.runtime.simulation import simulating
-from attnc.tunings import store
 
 from ..compiler.baselines import BLACKWELL, GENERIC, HOPPER, compile_with
 from ..support.backends import Simulator, assert_same_bits
+from ..support.defaults import replace_defaults
 from ..support.inputs import SERVED, decode, dense, latent, sequences
 
 IN_CLUSTERS = {"cluster_splits": 4, "work_queue": "none"}
@@ -47,11 +45,7 @@ def in_clusters(monkeypatch):
             shallow = {"rings": tuple(rings), "lagging": ()} if default.query_rows > 64 else {}
             return default.replace(**IN_CLUSTERS, **shallow)
 
-        monkeypatch.setattr(store, "default_for", schedule_for)
-        for module in (_attention, _mla):
-            old = module._recall
-            fresh = Recall(old._spec_type, old._trace, old._entries_type, old._kernel_type)
-            monkeypatch.setattr(module, "_recall", fresh)
+        replace_defaults(monkeypatch, schedule_for)
 
     return use
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-import attnc
-
+from ..support.defaults import paired_kernel
 from ..support.inputs import dense, latent, sequences
 from .own_case import OwnCase, backward_case
 from .verification_table import listed_forms
@@ -45,7 +44,7 @@ ONE_SLOT = {("sm_90a", "prefill, depth 512")}
 TWO_ORDERS = {("sm_90a", f"mla, {name}") for name in ("fp8 mmas", "fp8 mmas on a pair", "widened cache")}
 # An mma.sync is never in flight.
 SYNCHRONOUS = {("sm_90a", "decode, fp8 cache"), ("sm_90a", "decode, nvfp4 cache")}
-UNCONFIRMED = "tcgen05.mma.ws", "tcgen05.mma, cta_group::2, kind::f16, M=128, A in TMEM"
+UNCONFIRMED = "tcgen05.mma.ws", "tcgen05.mma, cta_group::2, kind::f16, M=128, A in TMEM", "st.async"
 ORDERS = [{"seed": 1, "policy": "random"}, {"seed": 2, "policy": "random"}, {"seed": 3, "policy": "early"}]
 
 
@@ -110,8 +109,8 @@ def test_backward_pass_that_holds_keys(target):
 
 
 def test_multicast():
-    spec = attnc.Attention(q_heads=1, kv_heads=1, head_dim=128)
-    schedule = attnc.compile(spec, "sm_90a").report.schedule.replace(ctas=2, work_queue="static")
-    result = check(OwnCase("sm_90a", FAMILIES["prefill"](), attnc.compile(spec, "sm_90a", schedule), ctas=2))
-    assert "TMA load, multicast" in result.forms
+    """One pair has three items, so its first CTA must tell the second what it has claimed."""
+    kernel = paired_kernel(q_heads=3, kv_heads=1)
+    result = check(OwnCase("sm_90a", dense(130, 384, heads=3, kv_heads=1, depth=128), kernel, ctas=2))
+    assert {"TMA load, multicast", "st.async"} <= result.forms
     assert_overlaps(result.trace)

@@ -81,7 +81,7 @@ def test_every_argument_and_field_is_drawn(monkeypatch):
     monkeypatch.setattr(calls.Call, "workspace_bytes", lambda call: 16)
     monkeypatch.setattr(calls, "attention", record)
     monkeypatch.setattr(calls, "mla_decode", record)
-    monkeypatch.setattr(calls, "compile", lambda spec, target: record)
+    monkeypatch.setattr(calls, "compile", lambda spec, target, schedule: record)
     rare = {"cache": "fp8_block64", "indices": "slots", "extra_page_size": 2, "index_lens": True}
     for spec in range(80):
         call = calls.Call(Draw(Seed(spec, 0), large=False, **({} if spec else rare)), Simulator("sm_90a"), {})

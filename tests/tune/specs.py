@@ -22,6 +22,7 @@ def _gated_and_largest(q, k, v, at):
 
 
 causal = attnc.Attention(**_SMALL, mask=attnc.masks.causal())
+deep = attnc.Attention(**_SMALL | {"head_dim": 128}, mask=attnc.masks.causal())
 decode = attnc.Attention(
     **_SMALL, kv_dtype="e4m3", page_size=16, max_q_len=2, sinks=True, score=attnc.scores.alibi(_slopes)
 )

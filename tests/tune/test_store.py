@@ -85,6 +85,16 @@ def test_the_latest_record_counts_and_none_is_lost(folder, causal):
     assert find(causal).key_rows == 64
 
 
+def test_pairs_take_the_unpaired_winner_until_they_are_tuned(folder, monkeypatch):
+    monkeypatch.setattr(cache, "load_or_compile", lambda *inputs: None)
+    short, long = (job("deep", batch=8, kv_lens=(keys,)) for keys in (1024, 8192))
+    assert (short.entry, long.entry, long.default.ctas) == ("long", "long+pairs", 2)
+    stored(folder, short, key_rows=64)
+    assert find(long) == short.default.replace(key_rows=64)
+    stored(folder, long)  # the default won
+    assert find(long) is None and find(short).key_rows == 64
+
+
 def test_a_backward_launch_is_found_by_what_it_writes(folder, causal, monkeypatch):
     def schedules(*wanted):
         entries = Entries(second.spec, second.trace, HOPPER, None).backward(frozenset(wanted))

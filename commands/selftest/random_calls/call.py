@@ -11,6 +11,7 @@ import numpy as np
 
 from attnc import Attention, MLADecode, attention, compile, mla_decode, table
 from attnc._attention import attention_backward
+from attnc._kernel import uncompiled
 from attnc._mla import mla_backward
 from attnc.compiler.targets import find_target
 from attnc.dtypes import dtype_name
@@ -191,8 +192,12 @@ class Call:
         kind = MLADecode if draw.cache else Attention
         spec: Arguments = self._fields_of(kind) | functions
         if captured or self.target not in self._kernels:
-            self._kernels[self.target] = compile(kind(**spec), self.target)
+            self._kernels[self.target] = self._compile(kind(**spec))
         keywords = {
             name: value for name, value in given.items() if name not in spec or name in _ALSO_OF_CALLS
         }
         return self._kernels[self.target], keywords
+
+    def _compile(self, spec: Attention | MLADecode) -> Any:
+        paired = self.draw.in_pairs and uncompiled(spec, self.target).entries.get("long+pairs")
+        return compile(spec, self.target, paired.report.schedule if paired else None)

@@ -206,5 +206,11 @@ def splitting(draw: Draw, random: Random) -> str:
 
 
 @spec_option
+def in_pairs(draw: Draw, random: Random) -> bool:
+    """No drawn call is long enough for that entry. So where a kernel has it, it is given its schedule."""
+    return bool(draw.compiled and draw.splitting != "always" and random.random() < 0.7)
+
+
+@spec_option
 def positive_scale(draw: Draw, random: Random) -> bool:
     return random.random() < 0.88
