@@ -73,6 +73,10 @@ def _unshared(schedule: Schedule) -> Schedule:
     return schedule.replace(rings=tuple(rings), lagging=tuple(x for x in schedule.lagging if x != "widen.v"))
 
 
+def _widens(schedule: Schedule) -> bool:
+    return any(step.startswith("widen") for role in schedule.roles for step in role.steps)
+
+
 def _candidates(needs: Needs, target: Target, key_rows: int | None = None) -> Iterator[tuple[Schedule, bool]]:
     """Yield schedules, the quickest first, and whether each fits."""
     with_widener = replace(needs, widens=needs.widens or needs.computes_queries)
@@ -81,6 +85,8 @@ def _candidates(needs: Needs, target: Target, key_rows: int | None = None) -> It
     ]
     for family, each in (*families, (generic, with_widener), (smallest, with_widener)):
         preferred = family(each) if each.is_regular else _unshared(family(each))
+        if each != with_widener and not _widens(preferred):
+            continue  # its math roles cannot compute the queries
         for smaller in shrunk(each, preferred.replace(key_rows=key_rows) if key_rows else preferred):
             schedule = walking(needs.lists, smaller) if needs.lists else smaller
             yield schedule or smaller, bool(schedule and fits(each, schedule, target))

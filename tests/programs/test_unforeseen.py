@@ -36,6 +36,7 @@ ONCE_REFUSED = {
         ("sm_90a", {"head_dim": 96, "dtype": "e4m3"}),
     ],
     "residual": [("sm_100a", {"head_dim": 256})],
+    "rotated": [("sm_120a", {"head_dim": 128, "max_q_len": 1, "page_size": 16})],
 }
 
 
