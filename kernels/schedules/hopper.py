@@ -30,7 +30,9 @@ def _hopper_tiles(needs: Needs) -> tuple[int, int, int]:
     """Return the math warpgroups, the keys in a tile, and the slots in each ring of K and V."""
     deepest = needs.deepest
     if deepest > 256:
-        return (1, 16, 2) if needs.widens else (1, 32, 2) if needs.short else (1, 64, 1)
+        # Values that are scored too are held from their scores until their product, which is a tile later.
+        has_one_slot = not (needs.short or needs.keys_are_values)
+        return (1, 16, 2) if needs.widens else (1, 64, 1) if has_one_slot else (1, 32, 2)
     if needs.widens and needs.short and deepest <= 128:
         return 1, 128, 2
     if needs.widens:

@@ -61,6 +61,7 @@ class Needs:
     lists: Lists | None = None
     is_masked: bool = False
     joins_keys: bool = False  # from parts that are stored in two types
+    joins_odd_queries: bool = False  # only the output needs their columns joined, and those are not whole 64s
     has_even_pieces: bool = False  # cut every 256 columns, each product's operands can be halved
     keeps_order: bool = False  # a row must meet every tile of keys in turn, in one accumulator
 
@@ -124,6 +125,10 @@ class Needs:
                 if node.op != "slice" and not _is_stored_key(node)
             ),
             joins_outputs=any(map(_joins, late)),
+            joins_odd_queries=any(
+                _joins(node) and node.args[0].shape[0] == QUERIES and node.args[0].columns % 64
+                for node in set(nodes).difference(looped, late)
+            ),
             group=problem.q_heads // problem.kv_heads,
             short=short_queries,
             most_queries=problem.most_queries,

@@ -32,7 +32,9 @@ def _widens_in_place(needs: Needs, on_tmem: bool = False) -> bool:
 
 def _can_swap(needs: Needs, on_tmem: bool = False) -> bool:
     has_other_mmas = needs.is_f32 or needs.has_fp8_weights
-    return needs.short and _widens_in_place(needs, on_tmem) and not (has_other_mmas or needs.joins_outputs)
+    # Unpadded queries of so few rows do not divide among the warps that hold the output.
+    joins = needs.joins_outputs or (needs.joins_odd_queries and not on_tmem)
+    return needs.short and _widens_in_place(needs, on_tmem) and not (has_other_mmas or joins)
 
 
 def suits_swapping(needs: Needs, on_tmem: bool = False) -> bool:

@@ -1,5 +1,7 @@
 """A program that nobody foresaw gets a default schedule that works."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,18 +10,31 @@ from attnc._entries import Entries
 from attnc._spec import trace_spec
 from attnc.commands.verify.programs import PROGRAMS
 from attnc.compiler.targets import TARGETS
+from attnc.errors import CompileError
 
 from ..support.inputs import sequences
 from .unforeseen import UNFORESEEN, with_program
 
 TYPES = [{}, {}, {"kv_dtype": "e4m3"}, {"dtype": "e4m3"}, {"dtype": "f32"}]
 LAST_PASS = "lower-to-threads"
+NO_ROOM = re.compile(r"SMEM needs \d+ bytes|needs at least \d+ registers")
 
 
 @pytest.mark.sample(1, divided=True)
 @pytest.mark.parametrize("name", UNFORESEEN)
 def test_program(backend, name):
     backend.check_program(with_program(sequences([70, 9], [100, 30], mask="causal"), UNFORESEEN[name]))
+
+
+@pytest.mark.slow
+def test_deep_values_that_are_scored_too(backend):
+    arguments = sequences([70, 9], [200, 30], depth=512, mask="causal")
+    backend.check_program(with_program(arguments, UNFORESEEN["product_of_scores"]))
+
+
+@pytest.mark.slow
+def test_decode_whose_output_reduces_queries_of_an_odd_depth(backend):
+    backend.check_program(sequences([1, 1], [300, 70], depth=96, page_size=16, program="residual"))
 
 
 def random_forms(random, count):
@@ -35,7 +50,11 @@ ONCE_REFUSED = {
         ("sm_100a", {"head_dim": 192, "kv_dtype": "e4m3"}),
         ("sm_90a", {"head_dim": 96, "dtype": "e4m3"}),
     ],
-    "residual": [("sm_100a", {"head_dim": 256})],
+    "product_of_scores": [("sm_90a", {"head_dim": 512})],
+    "residual": [
+        ("sm_100a", {"head_dim": 256}),
+        ("sm_90a", {"head_dim": 96, "max_q_len": 1, "page_size": 16}),
+    ],
     "rotated": [("sm_120a", {"head_dim": 128, "max_q_len": 1, "page_size": 16})],
 }
 
@@ -52,4 +71,11 @@ def test_the_passes_take_the_default_schedule(name, draws, random_for):
         arguments = sequences([1], [1], depth=fields["head_dim"], program=name if name in PROGRAMS else None)
         twins = (arguments if name in PROGRAMS else with_program(arguments, UNFORESEEN[name]))["program"]
         spec = attnc.Attention(**fields, mask=attnc.masks.causal(), program=twins.build(np.asarray))
-        assert "llvm.func @attention" in Entries(spec, trace_spec(spec), TARGETS[target], None).ir(LAST_PASS)
+        try:
+            code = Entries(spec, trace_spec(spec), TARGETS[target], None).ir(LAST_PASS)
+        except CompileError as error:
+            # docs/limits.md: past depth 256, sm_120a may have no room.
+            if not (target.startswith("sm_120a") and fields["head_dim"] > 256 and NO_ROOM.search(str(error))):
+                raise
+        else:
+            assert "llvm.func @attention" in code
