@@ -26,16 +26,15 @@ def synchronous_families(needs: Needs) -> Iterator[Callable[[Needs], Schedule]]:
 
 def _prefill(needs: Needs, warp_rows: int) -> Schedule:
     """Each warp reads all of K and V from shared memory, so more rows in a warp make that cheaper."""
-    widens = needs.widens or needs.computes_queries
-    math, load = (200, 40) if widens else (232, 40)
+    math, load = (200, 40) if needs.widens else (232, 40)
     steps = ("scores", "weights", "sum", "narrow", "rescale", "accumulate", "totals", "finish")
     return Schedule(
         query_rows=MATH_WARPS * warp_rows,
-        key_rows=32 if widens or warp_rows * needs.deepest > 2048 else 64,
+        key_rows=32 if needs.widens or warp_rows * needs.deepest > 2048 else 64,
         mma="mma_sync",
         roles=(
             Role("math", MATH_WARPS, steps, math),
-            *widener(replace(needs, widens=widens), 72),
+            *widener(needs, 72),
             *loaders(needs, load),
         ),
         rings=(Ring(("load.k", "load.v"), 2), Ring(("widen.k", "widen.v"), 2), Ring(("load.q",), 1)),

@@ -50,6 +50,7 @@ ONCE_REFUSED = {
         ("sm_100a", {"head_dim": 192, "kv_dtype": "e4m3"}),
         ("sm_90a", {"head_dim": 96, "dtype": "e4m3"}),
     ],
+    "partly_rotated": [("sm_120a", {"head_dim": 192})],
     "product_of_scores": [("sm_90a", {"head_dim": 512})],
     "residual": [
         ("sm_100a", {"head_dim": 256}),
@@ -74,8 +75,9 @@ def test_the_passes_take_the_default_schedule(name, draws, random_for):
         try:
             code = Entries(spec, trace_spec(spec), TARGETS[target], None).ir(LAST_PASS)
         except CompileError as error:
-            # docs/limits.md: past depth 256, sm_120a may have no room.
-            if not (target.startswith("sm_120a") and fields["head_dim"] > 256 and NO_ROOM.search(str(error))):
+            # docs/limits.md: past depth 256, these targets may have no room.
+            is_tight = TARGETS[target].mma == "mma_sync" and fields["head_dim"] > 256
+            if not (is_tight and NO_ROOM.search(str(error))):
                 raise
         else:
             assert "llvm.func @attention" in code
