@@ -19,7 +19,7 @@ from typing import Any
 from machine_code import ALL_CASES
 
 import attnc
-from attnc.commands.bench.cases import Case
+from attnc.commands.bench.cases import CASES, Case
 from attnc.commands.bench.lineup import OURS
 from attnc.commands.bench.specs import situation_of, spec_of
 from attnc.commands.explain.cycles import CARDS, UNITS, Card, Estimate, estimate
@@ -76,12 +76,13 @@ def check(run: dict[str, Any]) -> None:
     print_heads("Case", "MHz", "Limit", "Predicted, µs", "Measured, µs", "Error")
     errors = []
     for result in run["cases"]:
-        ours = result["contenders"][OURS]
-        if not ours["seconds"] or ours["wrong"]:
+        ours, case = result["contenders"][OURS], CASES[result["name"]]
+        # The model counts the forward tiles that a mask leaves, and cannot know what lists will name.
+        if not ours["seconds"] or ours["wrong"] or case.trains or case.listed or case.has_block_mask:
             continue
         clock = ours.get("sm_mhz")
         mhz = statistics.median(clock) if clock and isinstance(clock, list) else clock or card.mhz
-        found, seconds = predict(ALL_CASES[result["name"]], replace(card, mhz=mhz))
+        found, seconds = predict(case, replace(card, mhz=mhz))
         errors.append(seconds / ours["seconds"] - 1)
         times = (f"{1e6 * each:,.1f}" for each in (seconds, ours["seconds"]))
         label = f"{mhz:,.0f}" + ("" if clock else ", assumed")

@@ -175,6 +175,8 @@ def fits(needs: Needs, schedule: Schedule, target: Target) -> bool:
         return has_memory
     if on_tmem and schedule.query_rows * schedule.ctas < 128 and schedule.key_rows % 64:
         return False  # weight-stationary MMAs have no such shape
+    if on_tmem and schedule.key_rows * (1 + schedule.halve_depth) % (16 * schedule.ctas):
+        return False  # nor have a pair's
     return has_memory and _has_registers(needs, schedule, on_tmem) and _widener_has_registers(needs, schedule)
 
 

@@ -55,7 +55,8 @@ def _gathering(schedule: Schedule) -> Schedule:
     if spare == 4 and len(loaders) == 1 and loaders[0].warps == 1 and registers:
         roles = (*others, replace(loaders[0], warps=4))
         return schedule.replace(roles=roles, copies="cp_async", work_queue="static", box_rows=None)
-    gatherer = Role("gather", 2, _STREAMED, registers)
+    # One warp more than are spare would start a warpgroup, which takes its registers from the math.
+    gatherer = Role("gather", 1 if spare == 2 else 2, _STREAMED, registers)
     roles = (*others, gatherer, Role("load", 1, ("plan", "load"), registers))
     scales = next((role for role in loaders if role.name == SCALES), None)
     if scales is None or spare < 4:

@@ -16,6 +16,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks/cycle_model.py"
 
 def test_predictions_follow_the_work_the_card_and_the_measured_clock(tmp_path):
     outcomes = {"P3": Outcome([4e-3]), "D1": Outcome([1e-3]), "P6": Outcome(refusal="did not run")}
+    outcomes |= dict.fromkeys(("S1", "S4", "B3"), Outcome([1e-3]))  # which the model leaves out
     results = [CaseResult(CASES[name], {OURS: outcome}) for name, outcome in outcomes.items()]
     run = Run("NVIDIA H200", 1, cases=results).to_data()
     run["cases"][0]["contenders"][OURS]["sm_mhz"] = 1500

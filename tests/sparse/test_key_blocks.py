@@ -75,6 +75,19 @@ def test_with_other_options_and_splits(backend, block_size, fields):
     backend.check(listed(block_size, **fields) | {"num_splits": 3})
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("depth", [64, 256])
+@pytest.mark.parametrize("block_size", [(128, 16), GATHERED], ids=str)
+def test_small_blocks_in_fp8_mmas(backend, block_size, depth):
+    fields = {"dtype": "e4m3", "fp8_mma": True, "fp8_scales": "head", "depth": depth}
+    backend.check(listed(block_size, listed=20, **fields))
+
+
+@pytest.mark.sample(1)
+def test_deep_heads_in_blocks_too_small_for_a_pair(backend):
+    backend.check(listed((1, 16), listed=8, depth=512))
+
+
 @pytest.mark.slow
 @on_sm_80
 @pytest.mark.parametrize("block_size", [TILES, GATHERED, (1, 64)], ids=str)
