@@ -37,8 +37,8 @@ FAMILIES = {
     "mla, widened cache": lambda: latent([1000], cache="fp8_flashmla") | {"num_splits": 1},
 }
 CENTRAL = {"prefill", "prefill, depth 256", "prefill, depth 512", "decode, split keys", "decode, fp8 cache"}
-# Overlap is Blackwell's floor. This Hopper schedule has room for only one slot each of K and V.
-ONE_SLOT = {("sm_90a", "prefill, depth 512")}
+# These Hopper schedules have room for only one slot of what they load, so its reader waits for each copy.
+ONE_SLOT = {("sm_90a", "prefill, depth 512"), ("sm_90a", "mla, widened on a pair")}
 # Here other warpgroups accumulate. Finishing work as late as it can, the simulator finishes their MMAs before
 # the scores that were issued after them, so it takes another order to show them under the softmax.
 TWO_ORDERS = {("sm_90a", f"mla, {name}") for name in ("fp8 mmas", "fp8 mmas on a pair", "widened cache")}
@@ -84,7 +84,9 @@ def test_family(target, family):
     elif (target, family) in SYNCHRONOUS:
         assert any(form.startswith("mma.sync") for form in result.forms)
         assert result.trace.overlap("ex2", "tma_load") >= 0.5
-    elif (target, family) not in ONE_SLOT:
+    elif (target, family) in ONE_SLOT:
+        assert result.trace.overlap("ex2", "mma") >= 0.5
+    else:
         assert_overlaps(result.trace)
 
 
