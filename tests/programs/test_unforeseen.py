@@ -18,6 +18,11 @@ from .unforeseen import UNFORESEEN, with_program
 TYPES = [{}, {}, {"kv_dtype": "e4m3"}, {"dtype": "e4m3"}, {"dtype": "f32"}]
 LAST_PASS = "lower-to-threads"
 NO_ROOM = re.compile(r"SMEM needs \d+ bytes|needs at least \d+ registers")
+# docs/limits.md: at depth 512, the mma.sync targets may have no room for these.
+CROWDED = {"subtracted", "two values", "swapped", "retention", "three_temperatures"}
+CROWDED_IN_FP32 = {"rotated", "rotated keys", "partly_rotated", "exponential values", "table of values"}
+CROWDED_IN_FP32 |= {"differential", "linear", "middle_values", "odd_slices", "variance", "local_and_global"}
+CROWDED_IN_FP32 |= {"layer_norms", "laser", "clipped"}
 
 
 @pytest.mark.sample(1, divided=True)
@@ -75,9 +80,9 @@ def test_the_passes_take_the_default_schedule(name, draws, random_for):
         try:
             code = Entries(spec, trace_spec(spec), TARGETS[target], None).ir(LAST_PASS)
         except CompileError as error:
-            # docs/limits.md: past depth 256, these targets may have no room.
+            is_crowded = name in CROWDED or (name in CROWDED_IN_FP32 and fields.get("dtype") == "f32")
             is_tight = TARGETS[target].mma == "mma_sync" and fields["head_dim"] > 256
-            if not (is_tight and NO_ROOM.search(str(error))):
+            if not (is_crowded and is_tight and NO_ROOM.search(str(error))):
                 raise
         else:
             assert "llvm.func @attention" in code
