@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import attnc
+from attnc._kernel import uncompiled
 from attnc.commands.verify.scenario import expected_for, first_sequence
 from attnc.kernels import backward
 
@@ -75,7 +76,21 @@ def test_with_other_options_and_splits(backend, block_size, fields):
     backend.check(listed(block_size, **fields) | {"num_splits": 3})
 
 
-@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("target", "fields"),
+    [
+        ("sm_90a", {"dtype": "e4m3", "fp8_mma": True, "head_dim": 64, "block_size": (128, 16)}),
+        ("sm_90a", {"dtype": "e4m3", "fp8_mma": True, "head_dim": 256, "block_size": GATHERED}),
+        ("sm_100a", {"head_dim": 512, "block_size": (1, 16)}),
+    ],
+)
+def test_the_passes_take_the_default_for_small_blocks(target, fields):
+    assert "llvm.func @attention" in uncompiled(attnc.Attention(**fields), target).entries.ir(
+        "lower-to-threads"
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [64, 256])
 @pytest.mark.parametrize("block_size", [(128, 16), GATHERED], ids=str)
 def test_small_blocks_in_fp8_mmas(backend, block_size, depth):
@@ -83,7 +98,7 @@ def test_small_blocks_in_fp8_mmas(backend, block_size, depth):
     backend.check(listed(block_size, listed=20, **fields))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_deep_heads_in_blocks_too_small_for_a_pair(backend):
     backend.check(listed((1, 16), listed=8, depth=512))
 
