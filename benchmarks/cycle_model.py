@@ -19,7 +19,7 @@ from typing import Any
 from machine_code import ALL_CASES
 
 import attnc
-from attnc.commands.bench.cases import CASES, Case
+from attnc.commands.bench.cases import Case
 from attnc.commands.bench.lineup import OURS
 from attnc.commands.bench.specs import situation_of, spec_of
 from attnc.commands.explain.cycles import CARDS, UNITS, Card, Estimate, estimate
@@ -76,7 +76,7 @@ def check(run: dict[str, Any]) -> None:
     print_heads("Case", "MHz", "Limit", "Predicted, µs", "Measured, µs", "Error")
     errors = []
     for result in run["cases"]:
-        ours, case = result["contenders"][OURS], CASES[result["name"]]
+        ours, case = result["contenders"][OURS], ALL_CASES[result["name"]]
         # The model counts the forward tiles that a mask leaves, and cannot know what lists will name.
         if not ours["seconds"] or ours["wrong"] or case.trains or case.listed or case.has_block_mask:
             continue
